@@ -1,0 +1,85 @@
+"""A test behaves in a suite as it does alone, and a test that leaves state behind is named."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .assertions.counts import (
+        assert_compiles,
+        assert_graph_break_count,
+        assert_no_recompile,
+        assert_recompile_count,
+    )
+    from .assertions.parity import assert_matches_eager
+    from .assertions.snapshots import assert_expected_graph
+    from .guards.audit import audit_guard_filter
+    from .guards.filters import FilterFn, make_npu_guard_filter
+    from .guards.policy import NpuGuardPolicy, get_installed_guard_filter
+    from .mixins import (
+        CounterClearMixin,
+        DynamoResetMixin,
+        ExecutorOptimizeMixin,
+        GradModeMixin,
+        GuardPolicyMixin,
+    )
+    from .recording.recorder import record_compiles
+    from .state.model import Cache, Leak, Setting
+    from .state.scope import isolated
+    from .test_case import CompilerTestCase, InductorTestCase, run_tests
+
+# Loaded on first use, so that the pytest plugin and the command line start without torch.
+_MODULES = {
+    "assertions.counts": "assert_compiles assert_graph_break_count assert_no_recompile assert_recompile_count",
+    "assertions.parity": "assert_matches_eager",
+    "assertions.snapshots": "assert_expected_graph",
+    "guards.audit": "audit_guard_filter",
+    "guards.filters": "FilterFn make_npu_guard_filter",
+    "guards.policy": "NpuGuardPolicy get_installed_guard_filter",
+    "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin",
+    "recording.recorder": "record_compiles",
+    "state.model": "Cache Leak Setting",
+    "state.scope": "isolated",
+    "test_case": "CompilerTestCase InductorTestCase run_tests",
+}
+
+__all__ = [
+    "Cache",
+    "CompilerTestCase",
+    "CounterClearMixin",
+    "DynamoResetMixin",
+    "ExecutorOptimizeMixin",
+    "FilterFn",
+    "GradModeMixin",
+    "GuardPolicyMixin",
+    "InductorTestCase",
+    "Leak",
+    "NpuGuardPolicy",
+    "Setting",
+    "assert_compiles",
+    "assert_expected_graph",
+    "assert_graph_break_count",
+    "assert_matches_eager",
+    "assert_no_recompile",
+    "assert_recompile_count",
+    "audit_guard_filter",
+    "get_installed_guard_filter",
+    "isolated",
+    "make_npu_guard_filter",
+    "record_compiles",
+    "run_tests",
+]
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

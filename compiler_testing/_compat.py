@@ -1,0 +1,84 @@
+"""Access to torch internals that more than one feature needs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+from typing import Any
+
+import torch
+
+_LIBRARY_DIRS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def load_dynamo() -> Any:
+    """Import Dynamo. Done on first use, as it takes seconds and writes to the environment."""
+    return importlib.import_module("torch._dynamo")
+
+
+def resolve(path: str) -> Any:
+    """The object at a dotted path under ``torch``; AttributeError or ImportError if there is none."""
+    found: Any = torch
+    try:
+        for name in path.split(".")[1:]:
+            found = getattr(found, name)
+    except AttributeError:
+        return pkgutil.resolve_name(path)  # a submodule that nothing has imported yet
+    return found
+
+
+def exists(path: str) -> bool:
+    try:
+        resolve(path)
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def require(feature: str, *paths: str) -> None:
+    """Refuse to go on where a feature would otherwise do nothing."""
+    load_dynamo()
+    if missing := [path for path in paths if not exists(path)]:
+        raise RuntimeError(
+            f"{feature} cannot work on torch {torch.__version__}, which has no {', '.join(missing)}. "
+            "Install a torch release that compiler_testing's README lists as tested."
+        )
+
+
+def is_library_file(filename: str) -> bool:
+    """Whether a file is torch's or ours, and so not where a user should be sent to look."""
+    return filename.startswith(_LIBRARY_DIRS)
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function or module behind a ``torch.compile`` wrapper."""
+    frames = load_dynamo().eval_frame
+    if isinstance(fn, frames.OptimizedModule):
+        return fn._orig_mod
+    return fn if getattr(fn, "_torchdynamo_disable", False) else frames.innermost_fn(fn)
+
+
+def is_tracing_error(error: BaseException) -> bool:
+    """Whether Dynamo raised this to stand for an exception that it met in the user's code."""
+    exc = load_dynamo().exc
+    return isinstance(error, exc.TorchRuntimeError | exc.Unsupported)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, load_dynamo().exc.TorchDynamoException)
+
+
+def patch_config(changes: dict[str, Any]) -> list[Any]:
+    """Context managers that set config keys given by their full dotted names."""
+    split = ((*path.rpartition("."), value) for path, value in changes.items())
+    return [resolve(module).patch(key, value) for module, _, key, value in split]
+
+
+class YieldGradMode:
+    """Stops torch's test classes, when mixed in, from restoring grad mode before we see the drift.
+
+    Their ``tearDown`` writes back these attributes, which here always hold the current mode.
+    """
+
+    _prev_grad_state = _prior_is_grad_enabled = property(lambda self: torch.is_grad_enabled(), lambda self, value: None)

@@ -1,0 +1,1 @@
+"""Assertions on what the compiler did: free functions, and thin methods over them."""

@@ -1,0 +1,74 @@
+"""Inline snapshots of graphs and of error messages."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+import expecttest
+import torch
+
+from .._compat import uncompiled
+from ..comparison.checkpoint import Checkpoint
+from ..comparison.outcome import repeatable
+from ..recording.recorder import record_compiles
+from .counts import NOTHING_COMPILED, listing
+from .parity import check_call
+
+__unittest = True
+
+_FRAME = re.compile(r'(?P<indent> *)File "(?P<file>[^"]+)", line \d+, in (?P<function>.+)')
+_ADVICE = ("Set TORCH_LOGS", "Set TORCHDYNAMO_VERBOSE=1", "You can suppress this exception")
+
+
+def _readable(graph: Any) -> str:
+    lines = (line.rstrip() for line in graph.print_readable(print_output=False).splitlines())
+    text = "".join(f"{line}\n" for line in lines if line and not line.lstrip().startswith("#"))
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    return re.sub(r"(?<=_)\d{10,}(?:_c\d+)?", "ID", text)  # names that are made from id()
+
+
+def graph_text(fn: Any, args: tuple[Any, ...]) -> str:
+    """The graphs that Dynamo captures for one call, from empty caches."""
+    check_call(fn, args)
+    fn = uncompiled(fn)
+    with repeatable(Checkpoint({"fn": fn, "args": args})), record_compiles() as record:
+        torch.compile(fn, backend="eager")(*args)
+    if not record.graphs:
+        raise AssertionError(listing(NOTHING_COMPILED, record.fallbacks))
+    return "\n".join(map(_readable, record.graphs))
+
+
+def assert_expected_graph(fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0) -> None:
+    """The graph captured for ``fn(*args)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites.
+
+    ``skip`` counts the helper functions between the literal and this call.
+    """
+    expecttest.assert_expected_inline(graph_text(fn, args), expect, skip=skip + 1)
+
+
+def munge(message: str, test_file: str, suppress_suffix: bool) -> str:
+    """An error message without what changes between machines and edits: paths, lines, foreign frames."""
+    kept: list[str] = []
+    skipped_indent: str | None = None
+    for line in message.split("\n"):
+        if frame := _FRAME.fullmatch(line):
+            foreign = frame["file"] != test_file or frame["function"] == "<module>"
+            skipped_indent = frame["indent"] + "  " if foreign else None
+        elif skipped_indent is not None and not line.startswith(skipped_indent):
+            skipped_indent = None
+        is_marker = bool(line.strip()) and not line.strip(" ~^")
+        if skipped_indent is None and not is_marker:
+            kept.append(line.rstrip(" "))
+    text = "\n".join(kept)
+    text = re.sub(r"(line |\.py:)\d+", r"\1N", text)
+    text = text.replace(test_file, os.path.basename(test_file))
+    text = text.replace(os.path.dirname(torch.__file__) + os.sep, "")
+    heading, found, rest = text.partition("\nStack variable source attribution:\n")
+    if found and "\n\n" in rest:
+        text = heading + found + rest[rest.index("\n\n") + 1 :]
+    for advice in _ADVICE if suppress_suffix else ():
+        if advice in text:
+            text = text[: text.index(advice)].rstrip("\n")
+    return text

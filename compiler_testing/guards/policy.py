@@ -1,0 +1,124 @@
+"""``NpuGuardPolicy``: a guard filter for every frame that is compiled during a block."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .._blocks import POLICIES, F, decorate
+from . import hooks
+from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from_switches
+
+
+class DroppedGuard(NamedTuple):
+    guard_type: str
+    name: str
+
+    @classmethod
+    def of(cls, entry: Any) -> DroppedGuard:
+        return cls(entry.guard_type, entry.name)
+
+    def __str__(self) -> str:
+        return f"{self.guard_type} on {self.name}" if self.name else self.guard_type
+
+
+class _Activation:
+    """One entry into a policy, and the code that was compiled with guards missing during it."""
+
+    def __init__(self, policy: NpuGuardPolicy) -> None:
+        self.policy = policy
+        self._touched: dict[int, CodeType] = {}  # by id, as code objects compare by content
+
+    def __repr__(self) -> str:
+        return repr(self.policy)
+
+    def filter(self, code: CodeType, entries: Sequence[Any]) -> list[bool]:
+        keep = apply_filter(self.policy.filter_fn, entries)
+        if dropped := [DroppedGuard.of(entry) for entry, kept in zip(entries, keep, strict=True) if not kept]:
+            self._touched[id(code)] = code
+            self.policy.dropped += dropped
+        return keep
+
+    def close(self) -> None:
+        POLICIES.leave(self)
+        while self._touched:
+            hooks.reset_code(self._touched.popitem()[1])
+
+    def close_with_inner(self) -> None:
+        while self in POLICIES:
+            POLICIES[-1].close()
+
+
+def _filter_for(code: CodeType) -> FilterFn | None:
+    return functools.partial(POLICIES[-1].filter, code) if POLICIES else None
+
+
+POLICIES.patches = lambda: hooks.supply_filter(_filter_for)
+
+
+class NpuGuardPolicy:
+    """Filters the guards of every frame that is compiled, on any thread, while it is active.
+
+    Takes either ``filter_fn`` or the switches of ``make_npu_guard_filter``. Works as a context
+    manager and as a decorator. Code compiled with dropped guards is discarded on exit.
+    """
+
+    def __init__(
+        self,
+        *,
+        filter_fn: FilterFn | None = None,
+        disable_dict_version: bool = False,
+        disable_optional_type: bool = False,
+        disable_hasattr: bool = False,
+        disable_runtime_state: bool = False,
+    ) -> None:
+        values = disable_dict_version, disable_optional_type, disable_hasattr, disable_runtime_state
+        switches = {name: True for name, on in zip(SWITCHES, values, strict=True) if on}
+        if filter_fn is not None and switches:
+            raise ValueError(
+                f"NpuGuardPolicy got both filter_fn and {', '.join(switches)}. Pass one kind; "
+                "to combine them, call make_npu_guard_filter() from your own filter."
+            )
+        if filter_fn is not None:
+            check_filter(filter_fn)
+        self.filter_fn = filter_from_switches(switches) if filter_fn is None else filter_fn
+        #: The guards dropped since the policy last became active. It stays readable after exit.
+        self.dropped: list[DroppedGuard] = []
+        self._arguments: dict[str, Any] = switches if filter_fn is None else {"filter_fn": filter_fn}
+        self._entries: list[_Activation] = []
+
+    def __repr__(self) -> str:
+        return f"NpuGuardPolicy({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
+
+    def _activate(self) -> _Activation:
+        if all(active.policy is not self for active in POLICIES):
+            self.dropped = []
+        POLICIES.enter(activation := _Activation(self))
+        return activation
+
+    def __enter__(self) -> NpuGuardPolicy:
+        self._entries.append(self._activate())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._entries:
+            raise RuntimeError(f"{self!r} was exited without being entered. Use it in a with statement.")
+        activation = self._entries.pop()
+        inner = POLICIES[POLICIES.index(activation) + 1 :] if activation in POLICIES else []
+        activation.close_with_inner()
+        if inner and kind is None:
+            raise RuntimeError(
+                f"Guard policies were exited out of order: {self!r} was exited while {inner[-1]!r}, entered "
+                "after it, was still active. Both are now closed. Exit the innermost first, as nested "
+                "with statements do."
+            )
+
+    def __call__(self, fn: F) -> F:
+        return decorate(fn, lambda: self, "set guard_policy on a CompilerTestCase instead")
+
+
+def get_installed_guard_filter() -> FilterFn | None:
+    """The filter of the innermost active ``NpuGuardPolicy``, or None."""
+    return POLICIES[-1].policy.filter_fn if POLICIES else None

@@ -1,0 +1,1 @@
+"""Observing what Dynamo does, without changing it."""

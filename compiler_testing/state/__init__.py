@@ -1,0 +1,1 @@
+"""Watching and restoring process-wide state. Knows nothing of unittest or pytest."""

@@ -1,0 +1,121 @@
+"""The kinds of row in a table of state, and what a comparison of two values yields."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .values import Held, frozen, same
+
+
+class _Unset(enum.Enum):
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+UNSET = _Unset.UNSET
+
+
+class Leak(NamedTuple):
+    """One piece of state that a block of code left changed."""
+
+    name: str
+    before: Any
+    after: Any
+
+    @property
+    def restored(self) -> bool:
+        """False if the change could be seen but not undone."""
+        return True
+
+
+class LastingLeak(Leak):
+    __slots__ = ()
+
+    @property
+    def restored(self) -> bool:
+        return False
+
+
+def _check_row(row: Setting | Cache) -> None:
+    kind = type(row).__name__
+    if not isinstance(row.name, str):
+        raise TypeError(f"{kind} takes a name first, such as {kind}('mylib.mode', ...); got {row.name!r}.")
+    for field in dataclasses.fields(row)[1:]:
+        if not callable(value := getattr(row, field.name)):
+            raise TypeError(
+                f"{kind} {row.name!r}: {field.name} must be callable, got {value!r}. "
+                "Pass the function itself, without calling it."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """State that is compared, reported, and restored to its value at entry."""
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    def __post_init__(self) -> None:
+        _check_row(self)
+
+    def _probe(self) -> Probe:
+        def put(held: Held) -> None:
+            self.set(held.value if held.is_intact() else frozen(held.contents))
+
+        return Probe(self.name, lambda: Held(self.get()), put, view=lambda held: held.contents)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """State that is cleared at entry and at exit, without a report."""
+
+    name: str
+    clear: Callable[[], object]
+
+    def __post_init__(self) -> None:
+        _check_row(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """One piece of watched state. ``get`` must be cheap and run no tensor operation."""
+
+    name: str
+    # Either may be a dotted path until the table is loaded. With no setter, a change lasts.
+    get: Any
+    set: Any
+    # The value as a user knows it. A change that does not show here is undone without a report.
+    view: Callable[[Any], Any] = lambda value: value
+    # True for a change, given as (before, after), that is torch's doing and not the test's.
+    excuse: Callable[[Any, Any], bool] = lambda before, after: False
+    # The value is a dict of independent entries, and ``view`` gives a dict of them by name.
+    keyed: bool = False
+    # A registration, which is a normal thing for a module to make when it is imported.
+    declaration: bool = False
+    # A dotted path that this torch lacks only if it lacks the feature altogether.
+    feature: str | None = None
+    # Private names that only the setter needs.
+    uses: tuple[str, ...] = ()
+
+    def leaks(self, before: Any, after: Any) -> list[Leak]:
+        if same(before, after) or self.excuse(before, after):
+            return []
+        old, new = self.view(before), self.view(after)
+        if not self.keyed:
+            return [] if same(old, new) else [Leak(self.name, old, new)]
+        return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
+
+
+def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+    return [key for key in a | b if not same(a.get(key, UNSET), b.get(key, UNSET))]
+
+
+def always(before: Any, after: Any) -> bool:
+    """The ``excuse`` of state that is restored and never reported."""
+    return True

@@ -1,0 +1,131 @@
+"""Autograd's modes and stacks, functorch, and autocast."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ..model import Cache, Probe, always
+from .rows import attribute, force, native, recent
+
+_C: Any = torch._C
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "ipu", "mtia", "maia", "privateuseone")
+
+
+def _set_dual_level(level: int) -> None:
+    while forward_ad._current_level > level:
+        forward_ad.exit_dual_level()
+    while forward_ad._current_level < level:
+        forward_ad.enter_dual_level()
+
+
+def _pop_saved_tensors_hooks() -> tuple[Any, ...]:
+    popped: list[Any] = []
+    while (top := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        popped.insert(0, top)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    return tuple(popped)
+
+
+def _saved_tensors_hooks() -> tuple[Any, ...]:
+    stack = _pop_saved_tensors_hooks()  # only the top can be read
+    for pair in stack:
+        _C._autograd._push_saved_tensors_default_hooks(*pair)
+    return stack
+
+
+def _set_saved_tensors_hooks(stack: tuple[Any, ...]) -> None:
+    _pop_saved_tensors_hooks()
+    for pair in stack:
+        _C._autograd._saved_tensors_hooks_enable()
+        _C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def _set_saved_tensors_hooks_ban(message: str | None) -> None:
+    if message is None:
+        _C._autograd._saved_tensors_hooks_enable()
+    else:
+        _C._autograd._saved_tensors_hooks_disable(message)
+
+
+def _autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_autocast_nesting(depth: int) -> None:
+    excess = _autocast_nesting() - depth
+    step = torch.autocast_decrement_nesting if excess > 0 else torch.autocast_increment_nesting
+    for _ in range(abs(excess)):
+        step()
+
+
+def _per_device(name: str, get: Any, put: Any) -> list[Probe]:
+    return [
+        Probe(f"{name} ({device})", functools.partial(get, device), functools.partial(put, device))
+        for device in _AUTOCAST_DEVICES
+    ]
+
+
+GRAD_MODE = Probe("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
+
+SETTINGS = [
+    # The first two also write grad mode and its neighbours, so they come before them.
+    native(
+        "functorch stack depth",
+        "_functorch.get_dynamic_layer_stack_depth",
+        "_functorch.pop_dynamic_layer_stack_and_undo_to_depth",
+    ),
+    Probe(
+        "inference mode",
+        torch.is_inference_mode_enabled,
+        lambda enabled: force(_C._InferenceMode(enabled)),
+        uses=("torch._C._InferenceMode",),
+    ),
+    GRAD_MODE,
+    native("forward grad mode", "_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
+    native("autograd multithreading", "_is_multithreading_enabled", "_set_multithreading_enabled"),
+    native("view replay", "_is_view_replay_enabled", "_set_view_replay_enabled"),
+    native("autograd fallback mode", "_get_autograd_fallback_mode", "_set_autograd_fallback_mode"),
+    recent(
+        "grad layout enforcement",
+        "_is_grad_layout_enforcement_enabled",
+        "_set_grad_layout_enforcement_enabled",
+    ),
+    recent(
+        "warning on a grad stream mismatch",
+        "_warn_on_accumulate_grad_stream_mismatch",
+        "_set_warn_on_accumulate_grad_stream_mismatch",
+    ),
+    recent(
+        "override of a stale capture stream",
+        "_override_stale_capture_stream",
+        "_set_override_stale_capture_stream",
+    ),
+    Probe(
+        "anomaly mode",
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda value: torch.set_anomaly_enabled(*value),
+        view=lambda value: value[0] and (value[1] or "on, with check_nan=False"),
+    ),
+    Probe("forward-AD level", lambda: forward_ad._current_level, _set_dual_level),
+    attribute("jvp nesting", "torch._functorch.eager_transforms.JVP_NESTING", excuse=always),
+    native("vmap fallback", "_functorch._is_vmap_fallback_enabled", "_functorch._set_vmap_fallback_enabled"),
+    Probe("saved-tensor hooks", _saved_tensors_hooks, _set_saved_tensors_hooks),
+    Probe(
+        "ban on saved-tensor hooks",
+        "torch._C._autograd._saved_tensors_hooks_get_disabled_error_message",
+        _set_saved_tensors_hooks_ban,
+    ),
+    attribute("mutation of saved tensors", "torch.autograd.graph._allow_mutation_on_saved_tensors_enabled"),
+    attribute("checkpoint debugging", "torch.utils.checkpoint._checkpoint_debug_enabled"),
+    attribute("checkpoint early stop", "torch.utils.checkpoint._enable_checkpoint_early_stop"),
+    *_per_device("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
+    *_per_device("autocast dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
+    Probe("autocast caching", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    Probe("autocast nesting", _autocast_nesting, _set_autocast_nesting),
+]
+CACHES = [Cache("autocast's cast weights", torch.clear_autocast_cache)]

@@ -1,0 +1,155 @@
+"""The flags under ``torch.backends``.
+
+They are written through ``torch._C``, which works even after torch's own test utilities have
+frozen the public attributes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..model import Probe
+from .rows import attribute, later, native, recent
+
+_C: Any = torch._C
+_native_ops = later("torch._native.registry")
+_NATIVE_FILTERS = ("dsl_names", "op_symbols", "dispatch_keys")
+
+# A public name under torch.backends, then what follows "_get_" and "_set_" in torch._C.
+_FLAGS = [
+    ("cudnn.enabled", "cudnn_enabled", "cudnn_enabled"),
+    ("cudnn.benchmark", "cudnn_benchmark", "cudnn_benchmark"),
+    ("cudnn.deterministic", "cudnn_deterministic", "cudnn_deterministic"),
+    ("mkldnn.enabled", "mkldnn_enabled", "mkldnn_enabled"),
+    ("mkldnn.deterministic", "mkldnn_deterministic", "mkldnn_deterministic"),
+    ("mkldnn.allow_tf32", "onednn_allow_tf32", "onednn_allow_tf32"),
+    ("miopen.immediate", "miopen_immediate", "miopen_immediate"),
+    ("nnpack.enabled", "nnpack_enabled", "nnpack_enabled"),
+    (
+        "cuda.matmul.allow_fp16_accumulation",
+        "cublas_allow_fp16_accumulation",
+        "cublas_allow_fp16_accumulation",
+    ),
+    ("cuda.flash_sdp_enabled", "flash_sdp_enabled", "sdp_use_flash"),
+    ("cuda.mem_efficient_sdp_enabled", "mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
+    ("cuda.math_sdp_enabled", "math_sdp_enabled", "sdp_use_math"),
+    ("cuda.cudnn_sdp_enabled", "cudnn_sdp_enabled", "sdp_use_cudnn"),
+    (
+        "cuda.fp16_bf16_reduction_math_sdp_allowed",
+        "math_sdp_allow_fp16_bf16_reduction",
+        "math_sdp_allow_fp16_bf16_reduction",
+    ),
+    ("cuda.preferred_linalg_library", "linalg_preferred_backend", "linalg_preferred_backend"),
+    ("cuda.preferred_rocm_fa_library", "rocm_fa_preferred_backend", "rocm_fa_preferred_backend"),
+]
+
+
+def _reduction(dtype: str) -> Probe:
+    name = f"allow_{dtype}_reduced_precision_reduction"
+
+    def put(value: Any) -> None:  # a bool, or a pair on releases that can also forbid split-K
+        getattr(_C, f"_set_cublas_{name}")(*(value if isinstance(value, tuple) else (value,)))
+
+    uses = (f"torch._C._set_cublas_{name}",)
+    return Probe(f"torch.backends.cuda.matmul.{name}", f"torch._C._get_cublas_{name}", put, uses=uses)
+
+
+def _blas_library() -> Any:
+    # On ROCm the getter asks the device, which would start the runtime.
+    return None if torch.version.hip and not torch.cuda.is_initialized() else _C._get_blas_preferred_backend()
+
+
+def _opt_einsum(key: str) -> Probe:
+    """Assigning to the attribute shadows the variable that ``flags()`` writes, so both are kept."""
+    module: Any = torch.backends.opt_einsum
+
+    def put(value: tuple[tuple[Any, ...], Any]) -> None:
+        shadow, vars(module.m)[key] = value
+        vars(module).pop(key, None)
+        if shadow:
+            vars(module)[key] = shadow[0]
+
+    def get() -> tuple[tuple[Any, ...], Any]:
+        return (vars(module)[key],) if key in vars(module) else (), getattr(module.m, key)
+
+    return Probe(f"torch.backends.opt_einsum.{key}", get, put, view=lambda value: (*value[0], value[1])[0])
+
+
+def _disabled_native_ops() -> list[set[str]]:
+    state = _native_ops()._filter_state
+    return [set(state._dsl_names), set(state._op_symbols), set(state._dispatch_keys)]
+
+
+def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
+    for kind, now, goal in zip(_NATIVE_FILTERS, _disabled_native_ops(), wanted, strict=True):
+        if now - goal:
+            _native_ops().reenable_op_overrides(**{f"enable_{kind}": sorted(now - goal)})
+        if goal - now:
+            _native_ops().deregister_op_overrides(**{f"disable_{kind}": sorted(goal - now)})
+
+
+def _set_flash_attention(name: str | None) -> None:
+    attention: Any = torch.nn.attention
+    if name is None:
+        attention.restore_flash_attention_impl()
+    else:
+        attention.activate_flash_attention_impl(name)
+
+
+SETTINGS = [
+    *(native(f"torch.backends.{name}", f"_get_{get}", f"_set_{put}") for name, get, put in _FLAGS),
+    _reduction("fp16"),
+    _reduction("bf16"),
+    Probe(
+        "torch.backends.cuda.preferred_blas_library",
+        _blas_library,
+        lambda library: library is None or _C._set_blas_preferred_backend(library),
+        excuse=lambda before, after: before is None,
+    ),
+    recent(
+        "torch.backends.cuda.matmul.prefer_cublaslt_grouped_gemm",
+        "_get_cublaslt_prefer_grouped_gemm",
+        "_set_cublaslt_prefer_grouped_gemm",
+    ),
+    recent(
+        "torch.backends.cudnn.benchmark_limit",
+        "_cuda_get_cudnn_benchmark_limit",
+        "_cuda_set_cudnn_benchmark_limit",
+    ),
+    recent("torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
+    attribute("torch.backends.quantized.engine", "torch.backends.quantized.engine"),
+    Probe(
+        "torch.backends.mha fast path",
+        "torch.backends.mha.get_fastpath_enabled",
+        "torch.backends.mha.set_fastpath_enabled",
+    ),
+    _opt_einsum("enabled"),
+    _opt_einsum("strategy"),
+    Probe(
+        "torch.backends.python_native",
+        _disabled_native_ops,
+        _set_disabled_native_ops,
+        view=lambda value: dict(zip(_NATIVE_FILTERS, value, strict=True)),
+        feature="torch.backends.python_native",
+    ),
+    recent("ahead-of-time native kernels", "_get_native_aot_enabled", "_set_native_aot_enabled"),
+    Probe(
+        "flash attention implementation",
+        "torch.nn.attention.current_flash_attention_impl",
+        _set_flash_attention,
+        feature="torch.nn.attention.restore_flash_attention_impl",
+    ),
+    native("overrideable SDPA kernel", "_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
+    recent("FA3 SDPA kernel", "_get_fa3_sdp_enabled", "_set_sdp_use_fa3"),
+    recent("FA4 SDPA kernel", "_get_fa4_sdp_enabled", "_set_sdp_use_fa4"),
+    Probe(
+        "SDPA priority order",
+        "torch._C._get_sdp_priority_order",
+        "torch._C._set_sdp_priority_order",
+        # torch reorders the kernels itself, once, on the first attention call on some GPUs.
+        excuse=lambda before, after: torch.cuda.is_initialized(),
+    ),
+    recent("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),
+]

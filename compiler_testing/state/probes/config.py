@@ -1,0 +1,112 @@
+"""Every config module, found by its type.
+
+Only overrides are read, straight from the entries. Reading keys the usual way is ten times
+slower, warns about deprecated ones and copies default containers.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+import sys
+import warnings
+from typing import Any
+
+from ..model import UNSET, Probe, differing
+from ..values import CONTAINERS, Held, frozen, refill, same
+from .rows import later
+
+_internals = later("torch.utils._config_module")
+
+# torch itself writes to these while it compiles.
+_SCRATCH = ("torch._inductor.config.aot_inductor.metadata", "torch._inductor.config.compile_threads")
+
+
+class _Overrides:
+    """Maps the full name of each overridden key to its value. Rebuilt only when something changed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[Any, str, Any]] = {}  # the module, the key and torch's entry
+        self._found_at: tuple[int, int] | None = None
+        self._slots: list[Any] = []
+        self._read: Any = None
+        self._context: Any = None
+        self._raw: list[Any] = []
+        self._live: list[Any] = []
+        self._copies: list[Any] = []
+        self._value: dict[str, Held] = {}
+
+    def _discover(self) -> None:
+        base = _internals().ConfigModule
+        mark = len(sys.modules), len(base.__subclasses__())
+        if mark == self._found_at:
+            return
+        self._found_at = mark
+        found = {
+            f"{module.__name__}.{key}": (module, key, entry)
+            for module in list(sys.modules.values())
+            if issubclass(type(module), base)
+            for key, entry in module._config.items()
+            if entry.alias is None
+        }
+        self._entries |= found
+        self._slots = [entry for _, _, entry in self._entries.values()]
+        self._read = operator.attrgetter("user_override")
+        if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):
+            self._slots, self._read = list(map(self._read, self._slots)), contextvars.ContextVar.get
+        self._context = None
+
+    def get(self) -> dict[str, Held]:
+        self._discover()
+        # Comparing two copies of an unchanged context takes no time, however many keys there are.
+        context = contextvars.copy_context() if self._read is contextvars.ContextVar.get else None
+        unchanged = context is not None and _equal(context, self._context)
+        raw = self._raw if unchanged else list(map(self._read, self._slots))
+        if not (unchanged or _equal(raw, self._raw)) or not _equal(self._live, self._copies):
+            unset = _internals()._UNSET_SENTINEL
+            pairs = zip(self._entries, raw, strict=True)
+            self._value = {name: Held(value) for name, value in pairs if value is not unset}
+            mutable = [held for held in self._value.values() if isinstance(held.value, CONTAINERS)]
+            self._live, self._copies = [held.value for held in mutable], [held.contents for held in mutable]
+        elif not unchanged and not all(map(operator.is_, raw, self._raw)):
+            self._raw = []  # equal, but in other objects, which are now the ones to follow
+            self._context = None
+            return self.get()
+        self._context, self._raw = context, raw
+        return self._value
+
+    def set(self, wanted: dict[str, Held]) -> None:
+        internals = _internals()
+        for name in differing(self.get(), wanted):
+            module, key, entry = self._entries[name]
+            held = wanted.get(name)
+            if held is not None and isinstance(held.value, CONTAINERS) and not held.is_intact():
+                refill(held.value, frozen(held.contents))
+            value = internals._UNSET_SENTINEL if held is None else held.value
+            if getattr(entry, "deprecated", False):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    internals.ConfigModule.__setattr__(module, key, value)
+            else:
+                # The base class's method skips checks of one key against another that is not yet restored.
+                internals.ConfigModule.__setattr__(module, key, value)
+
+    def view(self, overrides: dict[str, Held]) -> dict[str, Any]:
+        unset = _internals()._UNSET_SENTINEL
+        values = {
+            name: entry.default if entry.env_value_default is unset else entry.env_value_default
+            for name, (_, _, entry) in self._entries.items()
+        }
+        values |= {name: held.contents for name, held in overrides.items()}
+        return values | dict.fromkeys(_SCRATCH, UNSET)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except Exception:
+        return same(a, b)
+
+
+_overrides = _Overrides()
+CONFIG = Probe("config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True)

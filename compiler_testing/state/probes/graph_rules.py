@@ -1,0 +1,134 @@
+"""What has been registered with Dynamo: backends, and the rules for what goes into a graph."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import inspect
+import sys
+import traceback
+import weakref
+from typing import Any
+
+from ..model import Probe
+from ..values import refill
+from .rows import describe, labelled, later
+
+_registry = later("torch._dynamo.backends.registry")
+_rules = later("torch._dynamo.trace_rules")
+_variables = later("torch._dynamo.variables")
+
+
+@functools.cache
+def _installed_backends() -> set[str]:
+    return set(importlib.metadata.entry_points(group="torch_dynamo_backends").names)
+
+
+def _own_backends(backends: dict[str, Any]) -> dict[str, Any]:
+    """Leave out entry points, which torch registers once, when they are first looked up."""
+    return {name: fn for name, fn in backends.items() if name not in _installed_backends()}
+
+
+def _set_backends(wanted: dict[str, Any]) -> None:
+    registry = _registry()
+    for name in _own_backends(registry._COMPILER_FNS).keys() - wanted.keys():
+        del registry._COMPILER_FNS[name]
+        registry._BACKENDS.pop(name, None)
+    registry._COMPILER_FNS.update(wanted)
+    for name in wanted:
+        registry._BACKENDS.setdefault(name, None)
+
+
+def _living_callables() -> dict[int, Any]:
+    """Dynamo keeps only ids. Each callable that it allowed has a finalizer, which leads back to it."""
+    found = (finalizer.peek() for finalizer in list(weakref.finalize._registry))  # type: ignore[attr-defined]
+    return {id(entry[0]): entry[0] for entry in found if entry}
+
+
+def _outlives_its_test(fn: Any) -> bool:
+    """False for what was defined in a function that has returned, as no other test can reach it."""
+    if "<locals>" not in getattr(fn, "__qualname__", ""):
+        return True
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return inspect.isfunction(fn) and any(fn.__code__ in frame.f_code.co_consts for frame in frames)
+
+
+def _wrapper_ids() -> set[int]:
+    """``nonstrict_trace`` and ``leaf_function`` return a new function, and change nothing for any other."""
+    names = ("_nonstrict_trace_callable_ids", "_leaf_function_ids")
+    return {key for name in names for key in getattr(_rules(), name, set)()}
+
+
+class _IdSet:
+    """One of Dynamo's sets of ids, as a dict that is rebuilt only when the set changes."""
+
+    def __init__(self, attribute: str) -> None:
+        self._ids = later(f"torch._dynamo.trace_rules.{attribute}")
+        self._seen: set[int] = set()
+        self._value: dict[int, bool] = {}
+
+    def live(self) -> set[int]:
+        return self._ids()()  # type: ignore[no-any-return]
+
+    def get(self) -> dict[int, bool]:
+        if (ids := self.live()) != self._seen:
+            self._seen, self._value = set(ids), dict.fromkeys(ids, True)
+        return self._value
+
+
+_allowed, _disallowed = _IdSet("_allowed_callable_ids"), _IdSet("_disallowed_callable_ids")
+
+
+def _set_allowed(wanted: dict[int, bool]) -> None:
+    ids = _allowed.live()
+    # The id of a collected function must not come back: another object may have it by now.
+    refill(ids, (ids & (wanted.keys() | _wrapper_ids())) | (wanted.keys() & _living_callables().keys()))
+
+
+def _allowed_view(ids: dict[int, bool]) -> dict[str, bool]:
+    living, built_in = _living_callables(), set(map(id, _rules().get_torch_obj_rule_map()))
+    functions = (living[key] for key in (ids.keys() & living.keys()) - built_in - _wrapper_ids())
+    return {f"allow_in_graph({describe(fn)})": True for fn in functions if _outlives_its_test(fn)}
+
+
+def _disallowed_view(ids: dict[int, bool]) -> dict[str, bool]:
+    known = {id(fn): fn for fn in _rules().get_torch_obj_rule_map()} | _living_callables()
+    names = (describe(known[key]) if key in known else hex(key) for key in ids if _outlives_its_test(known.get(key)))
+    return {f"disallow_in_graph({name})": True for name in names}
+
+
+def _polyfills() -> dict[Any, Any]:
+    return _variables().PolyfilledFunctionVariable._get_polyfill_handlers()  # type: ignore[no-any-return]
+
+
+def _set_polyfills(wanted: dict[Any, Any]) -> None:
+    for fn in _polyfills().keys() - wanted.keys():
+        del _polyfills()[fn]
+        _rules().get_torch_obj_rule_map().pop(fn, None)
+        _rules()._polyfilled_function_ids.remove(id(fn))
+        _variables().builder.VariableBuilder._id_dispatch().pop(id(fn), None)
+
+
+def _polyfills_view(handlers: dict[Any, Any]) -> dict[str, bool]:
+    originals = (fn for fn, handler in handlers.items() if fn is not handler and _outlives_its_test(fn))
+    return {f"substitute_in_graph({describe(fn)})": True for fn in originals}
+
+
+_registration = functools.partial(Probe, keyed=True, declaration=True)
+
+SETTINGS = [
+    _registration(
+        "registered backends",
+        lambda: _registry()._COMPILER_FNS.copy(),
+        _set_backends,
+        view=lambda backends: labelled("registered backends")(_own_backends(backends)),
+    ),
+    _registration("allow_in_graph", _allowed.get, _set_allowed, view=_allowed_view),
+    _registration(
+        "disallow_in_graph",
+        _disallowed.get,
+        lambda ids: refill(_disallowed.live(), ids),
+        view=_disallowed_view,
+    ),
+    _registration("substitute_in_graph", lambda: _polyfills().copy(), _set_polyfills, view=_polyfills_view),
+]

@@ -1,0 +1,113 @@
+"""Defaults, determinism, precision and threads."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from typing import Any
+
+import torch
+
+from ..model import Probe
+from .rows import native, recent
+
+_C: Any = torch._C
+_MIXED = "<conflicts with fp32_precision>"
+
+# Parents come before their children, which inherit from them while they are "none".
+_PRECISIONS = {
+    "fp32_precision": ("generic", "all"),
+    "cudnn.fp32_precision": ("cuda", "all"),
+    "cuda.matmul.fp32_precision": ("cuda", "matmul"),
+    "cudnn.conv.fp32_precision": ("cuda", "conv"),
+    "cudnn.rnn.fp32_precision": ("cuda", "rnn"),
+    "mkldnn.fp32_precision": ("mkldnn", "all"),
+    "mkldnn.matmul.fp32_precision": ("mkldnn", "matmul"),
+    "mkldnn.conv.fp32_precision": ("mkldnn", "conv"),
+    "mkldnn.rnn.fp32_precision": ("mkldnn", "rnn"),
+}
+# The older API: a name, the torch._C suffix, and every value.
+_LEGACY: list[tuple[str, str, tuple[Any, ...]]] = [
+    ("float32_matmul_precision", "float32_matmul_precision", ("highest", "high", "medium")),
+    ("cudnn.allow_tf32", "cudnn_allow_tf32", (True, False)),
+]
+
+
+def _legacy(suffix: str) -> Any:
+    try:
+        return getattr(_C, f"_get_{suffix}")()
+    except RuntimeError:
+        return _MIXED
+
+
+def _precision() -> tuple[list[Any], list[str]]:
+    current = list(itertools.starmap(_C._get_fp32_precision_getter, _PRECISIONS.values()))
+    return [_legacy(suffix) for _, suffix, _ in _LEGACY], current
+
+
+def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
+    legacy, current = wanted
+
+    def write_current() -> None:
+        for key, value in zip(_PRECISIONS.values(), current, strict=True):
+            for attempt in ("none", value):  # inheriting is preferred, where it gives the right value
+                if _C._get_fp32_precision_getter(*key) != value:
+                    _C._set_fp32_precision_setter(*key, attempt)
+
+    write_current()
+    for (_, suffix, choices), value in zip(_LEGACY, legacy, strict=True):
+        # A legacy value that could not be read is found again by trying each.
+        for attempt in choices if value == _MIXED else (value,):
+            if _legacy(suffix) != value:
+                getattr(_C, f"_set_{suffix}")(attempt)
+                write_current()
+
+
+def _precision_view(value: tuple[list[Any], list[str]]) -> dict[str, Any]:
+    legacy, current = value
+    # Putting a legacy value back leaves "ieee" where there was "none", which means the same.
+    effective = ["ieee" if precision == "none" else precision for precision in current]
+    return dict(zip([*(row[0] for row in _LEGACY), *_PRECISIONS], [*legacy, *effective], strict=True))
+
+
+def _determinism() -> tuple[bool, bool]:
+    return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+
+
+def _set_default_tensor_device(device: str) -> None:
+    dtype = torch.get_default_dtype()
+    _C._set_default_tensor_type(torch.FloatTensor if device == "cpu" else getattr(torch, device).FloatTensor)
+    torch.set_default_dtype(dtype)
+
+
+SETTINGS = [
+    Probe("device of the default tensor type", "torch._C._get_default_device", _set_default_tensor_device),
+    Probe("default dtype", torch.get_default_dtype, torch.set_default_dtype),
+    Probe(
+        "deterministic algorithms",
+        _determinism,
+        # The public setter, as it also undoes what it wrote to Inductor's config.
+        lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
+        view=lambda value: value[0] and (not value[1] or "warn only"),
+    ),
+    native(
+        "torch.utils.deterministic.fill_uninitialized_memory",
+        "_get_deterministic_fill_uninitialized_memory",
+        "_set_deterministic_fill_uninitialized_memory",
+    ),
+    Probe(
+        "float32 precision",
+        _precision,
+        _set_precision,
+        view=_precision_view,
+        uses=("torch._C._set_fp32_precision_setter",),
+    ),
+    recent(
+        "fp16 reduction on CPU",
+        "_get_cpu_allow_fp16_reduced_precision_reduction",
+        "_set_cpu_allow_fp16_reduced_precision_reduction",
+    ),
+    Probe("number of threads", torch.get_num_threads, torch.set_num_threads),
+    Probe("number of inter-op threads", torch.get_num_interop_threads, None),
+    Probe("flushing of denormals", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+]

@@ -1,0 +1,66 @@
+"""Copying and comparing the arbitrary values that settings hold."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+CONTAINERS = (list, set, dict)
+
+
+def frozen(value: Any) -> Any:
+    """A copy that later in-place changes do not reach. Other objects are shared, never deep-copied."""
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = frozen(item)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(map(frozen, value))
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, CONTAINERS) or _is_array(value) else value
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array_interface__")
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that never raises, and that holds for NaN and for equal tensors."""
+    if a is b:
+        return True
+    try:
+        if isinstance(a, torch.Tensor) or _is_array(a):
+            return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
+        if isinstance(a, dict) and isinstance(b, dict):
+            return a.keys() == b.keys() and all(same(item, b[key]) for key, item in a.items())
+        if isinstance(a, list | tuple) and type(a) is type(b):
+            return len(a) == len(b) and all(map(same, a, b))
+        return bool(a == b or (isinstance(a, float) and a != a and b != b))
+    except Exception:
+        return False
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Replace a list's, set's or dict's contents in place, so that every holder sees them."""
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+class Held:
+    """An object together with its contents at one moment."""
+
+    __slots__ = ("contents", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.contents = frozen(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and same(self.contents, other.contents)
+
+    def is_intact(self) -> bool:
+        return same(self.value, self.contents)
