@@ -1,0 +1,1 @@
+"""The ``leaks`` and ``order`` commands. Tests only ever run in child processes."""

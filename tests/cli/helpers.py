@@ -1,0 +1,18 @@
+import json
+import os
+import subprocess
+import sys
+
+from tests.helpers import environment, python
+
+
+def command(folder, *args, status=1):
+    """Run a command, and return what it printed and its JSON report."""
+    output = python("-m", "compiler_testing", args[0], "--json", "report.json", *args[1:], cwd=folder, status=status)
+    report = folder / "report.json"
+    return output, json.loads(report.read_text()) if report.exists() else None
+
+
+def shell(folder, line):
+    env = environment(PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    return subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True)
