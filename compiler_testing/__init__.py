@@ -1,4 +1,7 @@
-"""A test behaves in a suite as it does alone, and a test that leaves state behind is named."""
+"""A test behaves in a suite as it does alone, and a test that leaves state behind is named.
+
+PYTEST_DONT_REWRITE: this spares a warning where the package is imported before pytest starts.
+"""
 
 from __future__ import annotations
 

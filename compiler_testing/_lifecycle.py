@@ -16,6 +16,8 @@ from typing import Any
 from .state.probes.config import CONFIG
 from .state.watch import set_aside
 
+__unittest = True  # keeps these frames out of unittest's tracebacks
+
 Opener = Callable[[contextlib.ExitStack], None]
 
 

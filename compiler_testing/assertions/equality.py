@@ -33,6 +33,8 @@ def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tenso
     exact = torch.as_tensor(other, device="cpu")
     if exact.is_floating_point():
         exact = torch.as_tensor(other, dtype=torch.float64, device="cpu")
+        if not (tensor.is_floating_point() or tensor.is_complex()) and torch.equal(exact.long().double(), exact):
+            exact = exact.long()  # whole numbers are compared exactly
     dtype = tensor.dtype if torch.can_cast(exact.dtype, tensor.dtype) and tensor.is_floating_point() else None
     dtype = dtype or (tensor.dtype if tensor.is_complex() else torch.promote_types(tensor.dtype, exact.dtype))
     if exact.ndim == 0 and tensor.numel() == 1:  # as == would have it

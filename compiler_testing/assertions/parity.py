@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -13,8 +12,9 @@ import torch
 from .._compat import uncompiled
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.closeness import check_tolerances
+from ..comparison.copying import copy_call
 from ..comparison.outcome import Outcome, differences, repeatable
-from ..comparison.walk import leaves, reachable
+from ..comparison.walk import leaves, reachable, tensors
 from ..recording.recorder import record_compiles
 from .counts import NOTHING_COMPILED, listing
 
@@ -30,35 +30,6 @@ def check_call(fn: Any, args: Any) -> None:
         raise TypeError(f"args must be a tuple, got {type(args).__name__}. For one argument, write (x,).")
 
 
-def _tensors(roots: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return {path: value for path, value in reachable(roots) if isinstance(value, torch.Tensor)}
-
-
-def _copy_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Copy the model and its inputs together, so that what they share stays shared.
-
-    Also returns, by path, the leaf that collects the gradient of each input that is not a leaf itself.
-    """
-    is_model = isinstance(getattr(fn, "__self__", fn), torch.nn.Module) or isinstance(fn, functools.partial)
-    call = {"args": args, "kwargs": kwargs} | ({"model": fn} if is_model else {})
-    memo: dict[int, Any] = {}
-    sources = {}
-    for path, tensor in _tensors(call).items():
-        if not tensor.is_leaf:  # deepcopy refuses these
-            sources[path] = tensor.detach().clone().requires_grad_()
-            with torch.enable_grad():
-                memo[id(tensor)] = sources[path].clone()
-    for name, value in call.items():
-        try:
-            call[name] = copy.deepcopy(value, memo)
-        except Exception as error:
-            raise TypeError(
-                f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
-                "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
-            ) from error
-    return call if is_model else call | {"fn": fn}, sources
-
-
 def _backward(output: Any, inputs: list[torch.Tensor]) -> None:
     outputs = [t for _, t in leaves(output, "") if isinstance(t, torch.Tensor) and t.requires_grad]
     if not outputs or not inputs:
@@ -71,12 +42,12 @@ def _backward(output: Any, inputs: list[torch.Tensor]) -> None:
 
 
 def _run(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any] | None) -> Outcome:
-    call, sources = _copy_call(fn, args, kwargs)
+    call, sources = copy_call(fn, args, kwargs)
     target = call.get("model", fn)
     outcome = Outcome()
     # Functions are not copied, so what they capture has to be put back.
     with repeatable(Checkpoint({name: value for name, value in reachable(call) if inspect.isroutine(value)})):
-        inputs = {path: tensor for path, tensor in (_tensors(call) | sources).items() if tensor.requires_grad}
+        inputs = {path: tensor for path, tensor in (tensors(call) | sources).items() if tensor.requires_grad}
         for tensor in inputs.values():
             if tensor.is_leaf:
                 tensor.grad = None
@@ -87,7 +58,7 @@ def _run(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[s
         try:
             output = target(*call["args"], **call["kwargs"])
             outcome.add("output", output)
-            for path, tensor in _tensors(call).items():
+            for path, tensor in tensors(call).items():
                 outcome.add(f"{path} (after the call)", tensor)
         except Exception as error:
             outcome.error = error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -73,7 +74,7 @@ def _same_error(actual: Exception, expected: Exception) -> bool:
 def _ending(outcome: Outcome) -> str:
     if outcome.error is None:
         return "returned"
-    return f"raised {type(outcome.error).__name__}: {str(outcome.error).strip().partition(chr(10))[0]}"
+    return f"raised {type(outcome.error).__name__}: {textwrap.shorten(str(outcome.error), 200)}"
 
 
 def differences(actual: Outcome, expected: Outcome, rtol: float | None = None, atol: float | None = None) -> list[str]:

@@ -89,8 +89,11 @@ def captured(value: Any) -> Parts:
     return found
 
 
-def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object that can be reached from the roots, once, with its shortest path."""
+def reachable(roots: Mapping[str, Any], captures: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each object that can be reached from the roots, once, with its shortest path.
+
+    Without ``captures``, the variables of plain functions are left out.
+    """
     seen: dict[int, Any] = {}
     queue = deque(roots.items())
     while queue:
@@ -98,7 +101,8 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen:
             seen[id(value)] = value
             yield path, value
-            queue.extend((path + step, part) for step, part in (parts(value) or []) + captured(value))
+            follow = captures or not inspect.isfunction(value)
+            queue.extend((path + step, part) for step, part in (parts(value) or []) + captured(value) * follow)
 
 
 def leaves(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -110,3 +114,7 @@ def leaves(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tu
         yield path, type(value)
         for step, part in inside:
             yield from leaves(part, path + step, (*_parents, id(value)))
+
+
+def tensors(roots: Mapping[str, Any], captures: bool = True) -> dict[str, torch.Tensor]:
+    return {path: value for path, value in reachable(roots, captures) if isinstance(value, torch.Tensor)}

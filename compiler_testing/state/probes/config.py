@@ -18,8 +18,17 @@ from .rows import later
 
 _internals = later("torch.utils._config_module")
 
-# torch itself writes to these while it compiles.
-_SCRATCH = ("torch._inductor.config.aot_inductor.metadata", "torch._inductor.config.compile_threads")
+# torch itself writes to these, so a change is undone without a report.
+_SCRATCH = [
+    f"torch._inductor.config.{key}"
+    for key in (
+        "aot_inductor.metadata",
+        "compile_threads",
+        "rocm.ck_dir",
+        "_fuse_ddp_communication",
+        "_fuse_ddp_bucket_size",
+    )
+]
 
 
 class _Overrides:

@@ -26,7 +26,7 @@ _ENV_PREFIXES = (
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ASCEND_", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
 )
 # torch writes these itself, once, and does not expect them to go away.
-_ENV_OWNED = ("CUDA_MODULE_LOADING", "CUDA_HOME", "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
+_ENV_OWNED = ("TORCH_WARM_POOL", "CUDA_MODULE_LOADING", "CUDA_HOME", "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
 
 _logging = later("torch._logging._internal")
 _print_options = later("torch._tensor_str.PRINT_OPTS")

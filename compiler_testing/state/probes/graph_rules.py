@@ -53,10 +53,16 @@ def _outlives_its_test(fn: Any) -> bool:
     return inspect.isfunction(fn) and any(fn.__code__ in frame.f_code.co_consts for frame in frames)
 
 
-def _wrapper_ids() -> set[int]:
-    """``nonstrict_trace`` and ``leaf_function`` return a new function, and change nothing for any other."""
+def _ids_to_keep(living: dict[int, Any]) -> set[int]:
+    """Allowed functions that have to stay so, and that change nothing for any other.
+
+    These are the new functions that ``nonstrict_trace`` and ``leaf_function`` return, and
+    some of torch's own, which it allows once, as it needs them.
+    """
     names = ("_nonstrict_trace_callable_ids", "_leaf_function_ids")
-    return {key for name in names for key in getattr(_rules(), name, set)()}
+    own = ("torch._", "torch.sparse.")
+    private = {key for key, fn in living.items() if str(getattr(fn, "__module__", "")).startswith(own)}
+    return private.union(*(getattr(_rules(), name, set)() for name in names))
 
 
 class _IdSet:
@@ -80,14 +86,14 @@ _allowed, _disallowed = _IdSet("_allowed_callable_ids"), _IdSet("_disallowed_cal
 
 
 def _set_allowed(wanted: dict[int, bool]) -> None:
-    ids = _allowed.live()
+    ids, living = _allowed.live(), _living_callables()
     # The id of a collected function must not come back: another object may have it by now.
-    refill(ids, (ids & (wanted.keys() | _wrapper_ids())) | (wanted.keys() & _living_callables().keys()))
+    refill(ids, (ids & (wanted.keys() | _ids_to_keep(living))) | (wanted.keys() & living.keys()))
 
 
 def _allowed_view(ids: dict[int, bool]) -> dict[str, bool]:
     living, built_in = _living_callables(), set(map(id, _rules().get_torch_obj_rule_map()))
-    functions = (living[key] for key in (ids.keys() & living.keys()) - built_in - _wrapper_ids())
+    functions = (living[key] for key in (ids.keys() & living.keys()) - built_in - _ids_to_keep(living))
     return {f"allow_in_graph({describe(fn)})": True for fn in functions if _outlives_its_test(fn)}
 
 

@@ -1,0 +1,170 @@
+import copy
+import dataclasses
+import functools
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from compiler_testing import CompilerTestCase, assert_matches_eager
+
+matches = functools.partial(assert_matches_eager, backend="aot_eager")
+GLOBAL_MODEL = nn.BatchNorm1d(3)
+
+
+@dataclasses.dataclass
+class Output:
+    hidden: torch.Tensor
+    extras: dict
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.unused = nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(1, 1)
+
+    def forward(self, x, scale=1.0):
+        y = nn.functional.dropout(self.norm(self.linear(x))).softmax(-1) * scale
+        return Output(y, {"parts": [y.argmax(), None, "text", 3]})
+
+
+def data():
+    return torch.randn(4, 3, requires_grad=True)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_module_with_nested_outputs_buffers_and_dropout(backend):
+    CompilerTestCase().assertMatchesEager(Net(), (data(),), {"scale": 2.0}, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        lambda model: model.forward,
+        lambda model: lambda x: model(x),
+        lambda model: functools.partial(model),
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: lambda x: GLOBAL_MODEL(x),
+    ],
+)
+def test_callers_model_inputs_and_generator_are_left_alone(wrap):
+    model, x = Net(), data()
+    model.linear.weight.grad = torch.ones(3, 3)
+    before = copy.deepcopy([model.state_dict(), GLOBAL_MODEL.state_dict(), x.detach(), torch.get_rng_state()])
+    matches(wrap(model), (x,))
+    torch.testing.assert_close(
+        [model.state_dict(), GLOBAL_MODEL.state_dict(), x.detach(), torch.get_rng_state()], before
+    )
+    assert (x.grad, model.linear.bias.grad, GLOBAL_MODEL.weight.grad) == (None, None, None)
+    assert torch.equal(model.linear.weight.grad, torch.ones(3, 3))
+
+
+def test_mutated_aliased_and_non_leaf_inputs():
+    def fn(a, view, hidden, log):
+        a.add_(1)
+        log.append(a.sum())
+        return view * hidden.mul_(2)
+
+    a, leaf, log = torch.zeros(4), torch.ones(2, requires_grad=True), []
+    matches(fn, (a, a[:2], leaf * 3, log))
+    assert (a.sum(), leaf.grad, log) == (0, None, [])
+
+
+def test_can_be_repeated_beyond_the_recompile_limit():
+    for length in range(2, 12):
+        assert_matches_eager(torch.sin, (torch.randn(length),), backend="eager", dynamic=False)
+
+
+def corrupt(change):
+    def backend(graph, inputs):
+        return lambda *args: change(graph(*args), args)
+
+    return backend
+
+
+def same_value_twice_the_gradient(outputs, args):
+    return [2 * out - out.detach() for out in outputs]
+
+
+def bump_buffer(outputs, args):
+    next(arg for arg in args if arg.dtype == torch.int64).add_(1)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "change, only",
+    [
+        (lambda outputs, args: [out + 0.01 for out in outputs], "output values differ"),
+        (same_value_twice_the_gradient, "gradient of"),
+        (bump_buffer, "num_batches_tracked (after the call)"),
+    ],
+)
+@pytest.mark.parametrize("captured", [False, True])
+def test_fails_when_one_thing_is_corrupted(change, only, captured):
+    model = nn.BatchNorm1d(3)
+    with pytest.raises(AssertionError) as caught:
+        assert_matches_eager((lambda x: model(x)) if captured else model, (data(),), backend=corrupt(change))
+    _, *listed = str(caught.value).splitlines()
+    assert listed and all(only in line for line in listed)
+
+
+def test_fails_on_a_wrong_gradient_that_a_plain_sum_would_hide():
+    with pytest.raises(AssertionError, match=r"gradient of args\[0\]"):
+        assert_matches_eager(lambda x: x.softmax(-1), (data(),), backend=corrupt(same_value_twice_the_gradient))
+
+
+def test_fails_on_a_mutated_input_and_on_another_structure():
+    with pytest.raises(AssertionError, match=r"args\[0\] \(after the call\) values differ"):
+        assert_matches_eager(torch.sin, (torch.ones(2),), backend=corrupt(lambda out, args: (args[0].add_(1), out)[1]))
+    with pytest.raises(AssertionError, match="output is a list, expected a tuple"):
+        matches(lambda x: [x + 1] if torch.compiler.is_compiling() else (x + 1,), (data(),))
+
+
+def test_tolerances():
+    slightly_off = corrupt(lambda outputs, args: [out + 1e-3 for out in outputs])
+    assert_matches_eager(torch.sin, (data(),), backend=slightly_off, atol=1e-2)
+    with pytest.raises(AssertionError):
+        assert_matches_eager(torch.sin, (data(),), backend=slightly_off, rtol=1e-9)
+
+
+def raises(x):
+    raise ValueError(x.sum().item())
+
+
+@pytest.mark.parametrize("fn", [raises, lambda x: x @ x, lambda x: x[9]])
+def test_both_sides_raising_is_agreement(fn):
+    matches(fn, (data(),))
+
+
+def test_one_side_raising_or_another_error_is_not():
+    def failing(graph, inputs):
+        raise OSError("no compiler")
+
+    with pytest.raises(AssertionError, match=r"compiled raised BackendCompilerFailed.*eager returned"):
+        assert_matches_eager(torch.sin, (data(),), backend=failing)
+    with pytest.raises(AssertionError, match=r"compiled raised BackendCompilerFailed.*eager raised _?LinAlgError"):
+        assert_matches_eager(torch.linalg.cholesky, (-torch.eye(2),), backend=failing)
+    with pytest.raises(AssertionError, match="compiled returned, but eager raised"):
+        matches(lambda x: x + 1 if torch.compiler.is_compiling() else raises(x), (data(),))
+
+
+@pytest.mark.parametrize(
+    "fn, options",
+    [(lambda x: x, {}), (torch.sin, {"disable": True}), (lambda: None, {}), (raises, {"disable": True})],
+)
+def test_fails_if_nothing_was_compiled(fn, options):
+    with pytest.raises(AssertionError, match="Nothing was compiled"):
+        matches(fn, (data(),), **options)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match=r"args must be a tuple, got Tensor.*\(x,\)"):
+        matches(torch.sin, data())
+    with pytest.raises(ValueError, match="atol must be"):
+        matches(torch.sin, (data(),), atol=-1)
+    model = nn.ReLU()
+    model.lock = threading.Lock()
+    with pytest.raises(TypeError, match="model cannot be copied"):
+        matches(model, (data(),))

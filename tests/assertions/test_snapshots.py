@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from compiler_testing import CompilerTestCase, assert_expected_graph
+from compiler_testing.assertions.snapshots import graph_text
+from tests.helpers import python, script, write
+
+
+def test_graph_has_no_addresses_paths_or_lines_and_does_not_depend_on_earlier_calls():
+    def fn(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        torch._dynamo.graph_break()
+        return y.add_(x.add_(1))
+
+    x = torch.ones(3)
+    text = graph_text(fn, (x,))
+    assert text.count("class GraphModule") == 2 and "torch.sin" in text
+    assert not any(part in text for part in ("0x", ".py", "#"))
+    torch.compile(fn, backend="eager")(torch.ones(5))
+    assert_expected_graph(fn, (x,), text)
+    assert x.tolist() == [1, 1, 1]
+    with pytest.raises(AssertionError, match=r"f32\[4\]"):
+        CompilerTestCase().assertExpectedGraph(fn, (torch.ones(4),), text)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="args must be a tuple"):
+        assert_expected_graph(torch.sin, [torch.ones(1)], "")
+    with pytest.raises(AssertionError, match="Nothing was compiled"):
+        assert_expected_graph(lambda x: x, (torch.ones(1),), "")
+
+
+def test_accept_rewrites_the_literals_in_the_callers_file(tmp_path):
+    write(
+        tmp_path,
+        test_it='''
+        import torch
+        from compiler_testing import CompilerTestCase, assert_expected_graph
+
+        def fail():
+            raise ValueError(f"at {__file__}:12")
+
+        class T(CompilerTestCase):
+            def test(self):
+                assert_expected_graph(lambda x: x.sin(), (torch.ones(2),), """""")
+                self.assertExpectedGraph(
+                    lambda x: x.cos(),
+                    (torch.ones(2),),
+                    """old""",
+                )
+                self.assertExpectedInlineMunged(ValueError, fail, """""")
+        ''',
+    )
+    python("-m", "unittest", cwd=tmp_path, status=1)
+    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1)
+    source = (tmp_path / "test_it.py").read_text()
+    assert all(text in source for text in ("l_x_.sin()", "l_x_.cos()", '"""at test_it.py:N"""'))
+    python("-m", "unittest", cwd=tmp_path)
+
+
+def test_munged_assertion_fails():
+    case = CompilerTestCase()
+    with pytest.raises(AssertionError, match="Did not raise KeyError"):
+        case.assertExpectedInlineMunged(KeyError, dict, """""")
+    with pytest.raises(AssertionError, match="EXPECTTEST_ACCEPT"):
+        case.assertExpectedInlineMunged(KeyError, lambda: {}["a"], """'b'""")
+    case.assertExpectedInlineMunged(KeyError, lambda: {}["a"], """'A'""", post_munge=str.upper)
+
+
+def test_munged_text_is_what_suites_written_for_torchs_class_expect(tmp_path):
+    script(
+        tmp_path,
+        """
+        import torch
+        from torch.testing._internal.common_utils import munge_exc
+        from compiler_testing import CompilerTestCase
+
+        def breaks(x):
+            torch._dynamo.graph_break()
+
+        for fn in (lambda x: breaks(x), lambda x: x + 1 if x.sum() else x, lambda x: torch.nn.functional.unfold(x, 9)):
+            for suppress in (True, False):
+                try:
+                    torch.compile(fn, backend="eager", fullgraph=True)(torch.ones(2))
+                except Exception as caught:
+                    error = caught
+
+                def again():
+                    raise error
+
+                expected = munge_exc(error, suppress_suffix=suppress)
+                CompilerTestCase().assertExpectedInlineMunged(Exception, again, expected, suppress_suffix=suppress)
+        """,
+    )

@@ -1,0 +1,112 @@
+import itertools
+import types
+
+import pytest
+import torch
+
+from compiler_testing import NpuGuardPolicy, audit_guard_filter, make_npu_guard_filter
+from tests.helpers import cached, needs_global_state_filter
+
+x = torch.ones(3)
+
+
+def drop(*names):
+    return lambda entries: [entry.name not in names for entry in entries]
+
+
+def scale(x, k=2):
+    return x * k
+
+
+def no_grad(f):
+    with torch.no_grad():
+        return f(x)
+
+
+@needs_global_state_filter
+def test_runtime_state_is_safe_for_inference_and_unsafe_before_training():
+    runtime_state, weight = make_npu_guard_filter(disable_runtime_state=True), torch.ones(3, requires_grad=True)
+    inference = audit_guard_filter(scale, [no_grad, lambda f: f(x)], runtime_state)
+    assert (inference.safe, inference.compiles_unfiltered, inference.compiles_filtered) == (True, 2, 1)
+    assert "saved 1" in str(inference) and "only for the calls given" in str(inference)
+
+    training = audit_guard_filter(lambda x: x * weight, [no_grad, lambda f: f(x)], runtime_state)
+    (mismatch,) = training.mismatches
+    assert (training.safe, mismatch.index, mismatch.guard.guard_type) == (False, 1, "GLOBAL_STATE")
+    assert "output requires_grad is False, expected True" in str(training)
+    assert "grad_mode" in str(mismatch)
+
+
+def checked(x, k):
+    if k == "bad":
+        raise ValueError(k)
+    return {"double": x.double(), "longer": x.repeat(2), "more": x + 1}.get(k, x + 0)
+
+
+@pytest.mark.parametrize(
+    "k, what", [("more", "values"), ("double", "dtype"), ("longer", "shape"), ("bad", "exception")]
+)
+def test_names_what_differs_and_the_one_guard_that_mattered(k, what):
+    calls = [lambda f: f(x, "plain"), lambda f: f(x, "plain"), lambda f: f(x, k)]
+    audit = audit_guard_filter(checked, calls, lambda entries: [False] * len(entries))
+    (mismatch,) = audit.mismatches
+    assert (mismatch.index, mismatch.guard.name) == (2, "k")
+    assert what in mismatch.differences[0]
+    assert len(audit.dropped) > 3
+
+
+def test_filter_that_saves_nothing_and_the_recompiles_that_remain():
+    audit = audit_guard_filter(scale, [lambda f: f(x), lambda f: f(x.double())], drop("k"))
+    assert (audit.safe, audit.compiles_saved, len(audit.recompiles)) == (True, 0, 1)
+    assert "saved nothing" in str(audit) and "dtype mismatch" in str(audit)
+
+
+def test_leaves_no_filtered_code_and_ignores_what_was_cached_or_active():
+    torch.compile(scale, backend="aot_eager")(x, 2)
+    with NpuGuardPolicy(filter_fn=drop("k")):
+        audit = audit_guard_filter(scale, [lambda f: f(x, 2), lambda f: f(x, 3)], drop("k"))
+    assert (audit.safe, audit.compiles_unfiltered, cached(scale)) == (False, 2, 0)
+
+
+def test_every_pass_starts_from_the_same_state():
+    model, options, data = torch.nn.BatchNorm1d(3), types.SimpleNamespace(k="a"), torch.randn(4, 3)
+
+    def fn(x):
+        return torch.nn.functional.dropout(model(x.add_(1))) + model.running_mean + len(options.k)
+
+    def changed(f):
+        options.k = "ab"
+        return f(data)
+
+    original = data.clone()
+    assert audit_guard_filter(fn, [lambda f: f(data), changed], drop()).differ_anyway == []
+    unsafe = audit_guard_filter(fn, [lambda f: f(data), changed], drop("options.k"))
+    assert [mismatch.index for mismatch in unsafe.mismatches] == [1]
+    assert (options.k, model.num_batches_tracked.item(), torch.equal(data, original)) == ("a", 0, True)
+
+
+def test_fault_of_the_backend_is_not_blamed_on_the_filter():
+    audit = audit_guard_filter(scale, [lambda f: f(x)], drop("k"), backend=lambda gm, _: lambda *a: (x * 9,))
+    assert (audit.safe, audit.differ_anyway) == (True, [0])
+
+
+def test_calls_that_cannot_be_repeated():
+    counter = itertools.count()
+    with pytest.raises(ValueError, match="different results from run to run"):
+        audit_guard_filter(scale, [lambda f: f(x + next(counter))], drop("k"))
+
+
+@pytest.mark.parametrize(
+    "calls, filter_fn, error, text",
+    [
+        ([], drop(), ValueError, "calls is empty"),
+        ([(x,)], drop(), TypeError, "one-argument callables"),
+        (no_grad, drop(), TypeError, "one-argument callables"),
+        ([lambda: None], drop(), ValueError, "compiled nothing.*TypeError"),
+        ([no_grad], None, TypeError, "must be callable"),
+        ([no_grad], lambda entries: [], ValueError, "wrong length"),
+    ],
+)
+def test_bad_input(calls, filter_fn, error, text):
+    with pytest.raises(error, match=text):
+        audit_guard_filter(scale, calls, filter_fn)

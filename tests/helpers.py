@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+import textwrap
+import unittest
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo.guards
+
+ROOT = Path(__file__).parent.parent
+# Taken on import, before any scope: child processes then share the kernel store of this run.
+_CACHE_DIR = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+
+FILTERS_GLOBAL_STATE = hasattr(torch._dynamo.guards.GuardBuilder, "GLOBAL_STATE")
+needs_global_state_filter = pytest.mark.skipif(not FILTERS_GLOBAL_STATE, reason="this torch cannot filter it")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+
+
+class Counting:
+    """A backend that keeps each graph, and runs it with another backend."""
+
+    def __init__(self, backend="eager"):
+        self.graphs = []
+        self.backend = torch._dynamo.lookup_backend(backend)
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        return self.backend(graph, inputs)
+
+    @property
+    def count(self):
+        return len(self.graphs)
+
+
+def cached(fn):
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(fn.__code__))
+
+
+def run_classes(*classes):
+    result = unittest.TestResult()
+    unittest.TestSuite(map(unittest.defaultTestLoader.loadTestsFromTestCase, classes)).run(result)
+    return result
+
+
+def problems(result):
+    return [text.strip() for _, text in result.errors + result.failures]
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "compiler_testing"]
+
+
+def write(folder, **files):
+    for name, source in files.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(source))
+
+
+def environment(**extra):
+    dropped = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTEST_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    if _CACHE_DIR:
+        env["TORCHINDUCTOR_CACHE_DIR"] = _CACHE_DIR
+    return env | {name: str(value) for name, value in extra.items()}
+
+
+def python(*args, cwd=None, status=0, stdin=None, **env):
+    """Run a fresh interpreter, check its exit status, and return all that it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=environment(**env),
+        input=stdin or "",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def script(folder, source, *args, **options):
+    write(folder, script=source)
+    return python("script.py", *args, cwd=folder, **options)

@@ -1,0 +1,110 @@
+import random
+
+import numpy
+import pytest
+import torch
+
+from compiler_testing import Cache, CompilerTestCase, Setting
+from tests.helpers import messages, problems, run_classes, script
+
+
+def leaky(**members):
+    return type("T", (CompilerTestCase,), {"test": lambda self: torch.set_grad_enabled(False) and None, **members})
+
+
+@pytest.mark.parametrize(
+    "attribute, variable, failures, logged",
+    [(None, "", 0, 1), (None, "fail", 1, 1), (None, "ignore", 0, 0), ("fail", "ignore", 1, 1), ("warn", "fail", 0, 1)],
+)
+def test_on_leak(attribute, variable, failures, logged, monkeypatch, caplog):
+    monkeypatch.setenv("COMPILER_TESTING_ON_LEAK", variable)
+    result = run_classes(leaky(on_leak=attribute))
+    assert (len(result.failures), len(messages(caplog)), result.errors) == (failures, logged, [])
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    "members, variable, text",
+    [
+        ({"on_leak": "error"}, "", "on_leak is 'error'; set it to"),
+        ({}, "1", "$COMPILER_TESTING_ON_LEAK is '1'; set it to"),
+        ({"seed": "7"}, "", "T.seed is '7'; set it to an int"),
+        ({"extra_state": [print]}, "", "wrap it as Setting"),
+    ],
+)
+def test_bad_class_attributes(members, variable, text, monkeypatch):
+    monkeypatch.setenv("COMPILER_TESTING_ON_LEAK", variable)
+    (problem,) = problems(run_classes(leaky(**members)))
+    assert text in problem
+    assert torch.is_grad_enabled() and torch._dynamo.config.log_compilation_metrics
+
+
+def draw():
+    return torch.rand(1).item(), random.random(), numpy.random.rand()
+
+
+@pytest.mark.parametrize("seed", [1234, 7, None])
+def test_seed(seed):
+    draws = []
+
+    def record(_):
+        draws.append(draw())
+
+    members = {"setUpClass": classmethod(record), "test_1": record, "test_2": record}
+    run_classes(type("T", (CompilerTestCase,), members | ({} if seed == 1234 else {"seed": seed})))
+    if seed is not None:
+        for generator in (torch.manual_seed, random.seed, numpy.random.seed):
+            generator(seed)
+    assert draws == [draw(), second := draw(), second]
+
+
+def test_class_config_patch_changes_three_keys_and_is_undone():
+    config, seen = torch._dynamo.config, {}
+    config.suppress_errors, config.raise_on_ctx_manager_usage = True, False
+    before = config.get_config_copy()
+    run_classes(leaky(test=lambda self: seen.update(config.get_config_copy())))
+    changed = {key: value for key, value in seen.items() if value != before[key]}
+    assert changed == {"suppress_errors": False, "raise_on_ctx_manager_usage": True, "log_compilation_metrics": False}
+    assert config.get_config_copy() == before
+
+
+def test_extra_state(caplog):
+    mode, cache, seen = ["fast"], {}, []
+
+    class T(CompilerTestCase):
+        extra_state = [Setting("mode", lambda: mode[0], lambda v: mode.__setitem__(0, v)), Cache("c", cache.clear)]
+
+        def test_1(self):
+            seen.append((mode[0], len(cache)))
+            mode[0] = cache["key"] = "slow"
+
+        test_2 = test_1
+
+    assert problems(run_classes(T)) == []
+    assert (seen, len(messages(caplog))) == ([("fast", 0)] * 2, 2)
+
+
+def test_inline_snapshots():
+    case = CompilerTestCase()
+    case.assertExpectedInline("a", """a""")
+    with pytest.raises(AssertionError, match="EXPECTTEST_ACCEPT"):
+        case.assertExpectedInline("a", """b""")
+
+
+@pytest.mark.parametrize(
+    "needs, status, text",
+    [("'json'", 1, "FAILED (failures=1)"), ("('json', 'no_such_module', 'npu')", 0, "OK (skipped=1)")],
+)
+def test_run_tests(tmp_path, needs, status, text):
+    source = f"""
+        from compiler_testing import CompilerTestCase, run_tests
+
+        class T(CompilerTestCase):
+            def test(self):
+                self.fail()
+
+        run_tests(needs={needs})
+    """
+    output = script(tmp_path, source, status=status)
+    assert text in output
+    assert ("needs no_such_module" in output and "needs npu" in output) == (status == 0)
