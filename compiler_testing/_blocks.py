@@ -36,7 +36,8 @@ class OpenBlocks(list[B]):
 
     def leave(self, block: B) -> None:
         with self._lock:
-            self[:] = [other for other in self if other is not block]
+            if block in self:
+                self.remove(block)
             while self._applied and not self:
                 owner, name, original, replacement = self._applied.pop()
                 # Someone who patched over us keeps their patch; ours is inert with no block open.

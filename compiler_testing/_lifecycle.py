@@ -8,48 +8,72 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 import unittest
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .state.probes.config import CONFIG
 from .state.watch import set_aside
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
 
-Opener = Callable[[contextlib.ExitStack], None]
+_STOCK_CALLS = [fn.__code__ for fn in (unittest.TestSuite.run, unittest.TestCase.__call__, unittest.TestCase.run)]
+
+Call = Callable[[], Any]
+# Takes whether an error is already on its way up, in which case leaks are only logged.
+Close = Callable[[bool], object]
 
 
 class _Span:
-    """The life of one scope, for a test or for a class."""
+    """The life of the scope of one test or class."""
 
-    def __init__(self, open_scope: Opener) -> None:
-        with contextlib.ExitStack() as stack:
-            open_scope(stack)
-            self._stack = stack.pop_all()
+    def __init__(self, owner: Any, close: Close, cleanups: list[Any]) -> None:
+        self._key, self._close, self._cleanups = id(owner), close, cleanups
+        self.in_fixture = False
+        self.cleanups_follow = True
         self.resume: Callable[[], None] | None = None
+        self.stock_suite: object = None  # for a class: what ran its previous test
+        _spans[self._key] = self
 
-    def close(self, error: BaseException | None = None) -> None:
-        """With an ``error`` on its way up, leaks are logged and nothing is raised."""
-        self._stack.__exit__(type(error) if error else None, error, None)
+    def close(self, failing: bool = False) -> None:
+        if _spans.get(self._key) is self:
+            del _spans[self._key]
+            self._close(failing)
 
-    def close_last(self, cleanups: list[Any], error: BaseException | None = None) -> None:
-        """Close now, or else after the cleanups. After an error, a leak is then a failure of its own."""
-        if isinstance(error, Exception) or (cleanups and error is None):
-            cleanups.insert(0, (self.close, (), {}))
+    def end(self, error: BaseException | None = None) -> None:
+        """Close now, or as the last cleanup. There, a leak is a failure of its own beside ``error``."""
+        if self.cleanups_follow and (isinstance(error, Exception) if error else self._cleanups):
+            self._cleanups.insert(0, (self.close, (), {}))
         else:
-            self.close(error)
+            self.close(error is not None)
+
+    def run_fixture(self, call: Call) -> None:
+        self.in_fixture = True
+        try:
+            call()
+        except BaseException as error:
+            self.end(error)
+            raise
+        finally:
+            self.in_fixture = False
 
 
-_tests: dict[int, _Span] = {}  # by id, as test cases compare equal by name
-_classes: dict[type, _Span] = {}
-_running: set[int] = set()
-_in_fixture: list[Any] = []  # the tests and classes that are inside one of their fixture methods
+class _Run(NamedTuple):
+    # An async test's context was copied when it was loaded, and so lacks the config that its class set.
+    config: Any
+    # Nothing but unittest's own code has run since the previous test of the class.
+    back_to_back: bool
+
+
+_spans: dict[int, _Span] = {}  # by id, as test cases compare equal by name
+_running: dict[int, _Run] = {}  # the tests that are inside run() or debug()
+_class_fixtures: list[type[Scoped]] = []
 
 
 def is_scoped(test: unittest.TestCase) -> bool:
-    return id(test) in _tests
+    return id(test) in _spans
 
 
 def teardown_is_postponed(test: unittest.TestCase) -> bool:
@@ -61,99 +85,88 @@ def pending_cleanups(test: unittest.TestCase) -> list[Any]:
     return test._cleanups  # type: ignore[attr-defined,no-any-return]
 
 
-@contextlib.contextmanager
-def _fixture(owner: Any, end: Callable[[Any, BaseException], None]) -> Iterator[None]:
-    _in_fixture.append(owner)
-    try:
-        yield
-    except BaseException as error:
-        end(owner, error)
-        raise
-    finally:
-        _in_fixture.pop()
-
-
-def _end_test(test: Scoped, error: BaseException | None = None) -> None:
-    if (span := _tests.get(id(test))) is None:
-        return
-    if id(test) in _running:
-        span.close_last(pending_cleanups(test), error)
-    else:  # called by hand or postponed: no cleanups will follow
-        span.close(error)
-
-
-def _set_up(test: Scoped, call: Callable[[], None]) -> None:
-    if id(test) in _tests:
-        return call()
-
-    def open_scope(stack: contextlib.ExitStack) -> None:
-        stack.callback(_tests.pop, id(test), None)
-        if (config := vars(test).pop("_class_config", None)) is not None:
-            CONFIG.set(config)
-        test._open_test(stack)
-
-    _tests[id(test)] = _Span(open_scope)
-    with _fixture(test, _end_test):
+def _set_up(test: Scoped, call: Call) -> None:
+    if id(test) in _spans:
         call()
+        return
+    run = _running.get(id(test))
+    if run and run.config is not None:
+        CONFIG.set(run.config)
+    span = _Span(test, test._open_test(bool(run and run.back_to_back)), pending_cleanups(test))
+    span.cleanups_follow = run is not None  # or else setUp was called by hand
+    span.run_fixture(call)
 
 
-def _tear_down(test: Scoped, call: Callable[[], None]) -> None:
-    span = _tests.get(id(test))
-    # A test that calls its own tearDown and setUp half way is still running.
-    if span is None or any(test is other for other in _in_fixture) or _called_by(test):
-        return call()
+def _tear_down(test: Scoped, call: Call) -> None:
+    span = _spans.get(id(test))
+    if span is None or span.in_fixture or (span.cleanups_follow and _is_inside_test_method(test)):
+        call()
+        return
     if span.resume:
         span.resume()
-    with _fixture(test, _end_test):
-        call()
-    _end_test(test)
+    span.run_fixture(call)
+    span.end()
 
 
-def _called_by(test: Scoped) -> bool:
+def _is_inside_test_method(test: Scoped) -> bool:
+    """Some tests call their own ``tearDown`` and ``setUp`` half way through."""
     frame = sys._getframe().f_back
     while frame and frame.f_code is not unittest.TestCase.run.__code__:
         if frame.f_code.co_name == test._testMethodName:
-            return id(test) in _running
+            return True
         frame = frame.f_back
     return False
 
 
-def _open_class(cls: type[Scoped]) -> None:
-    def open_scope(stack: contextlib.ExitStack) -> None:
-        stack.callback(_classes.pop, cls, None)
+def _stock_suite(next_run: Any, result: Any) -> object:
+    """The suite that called our ``run``, if it, the result and all the calls in between are unittest's own."""
+    caller = sys._getframe(2)
+    if type(result) not in (unittest.TestResult, unittest.TextTestResult) or caller.f_back is None:
+        return None
+    codes = caller.f_back.f_code, caller.f_code, getattr(next_run, "__code__", None)
+    if not all(map(operator.is_, codes, _STOCK_CALLS)):
+        return None
+    return suite if type(suite := caller.f_back.f_locals["self"]) is unittest.TestSuite else None
+
+
+async def _async_fixture(test: Scoped, call: Call) -> None:
+    try:
+        await call()
+    except Exception as error:  # unittest now skips tearDown
+        if span := _spans.get(id(test)):
+            span.end(error)
+        raise
+
+
+def _open_class(cls: type[Scoped]) -> _Span:
+    with contextlib.ExitStack() as stack:
         cls._open_class(stack)
-
-    _classes[cls] = _Span(open_scope)
-
-
-def _enclosing_class(cls: type) -> Any:
-    return next((other for other in _in_fixture if isinstance(other, type) and issubclass(other, cls)), None)
+        opened = stack.pop_all()
+    return _Span(cls, lambda _: opened.close(), cls._class_cleanups)
 
 
-def _set_up_class(cls: type[Scoped], call: Callable[[], None]) -> None:
-    if outer := _enclosing_class(cls):
-        cls._exit_stack = outer._exit_stack  # for a base that is called by name
-        return call()
-    if cls in _classes:  # an earlier run was cut short
-        _classes[cls].close()
-    _open_class(cls)
-    with _fixture(cls, _end_class):
+def _class_fixture(cls: type[Scoped], call: Call, opens: bool) -> None:
+    span = _spans.get(id(cls))
+    if outer := next((other for other in _class_fixtures if issubclass(other, cls)), None):
+        cls._exit_stack, span = outer._exit_stack, None  # a base may be called by name, with its own cls
+    elif opens:
+        if span:  # an earlier run was cut short
+            span.close()
+        span = _open_class(cls)
+    if span is None:
         call()
-
-
-def _tear_down_class(cls: type[Scoped], call: Callable[[], None]) -> None:
-    if cls not in _classes or _enclosing_class(cls):
-        return call()
-    with _fixture(cls, _end_class):
-        call()
-    _end_class(cls)
-
-
-def _end_class(cls: type[Scoped], error: BaseException | None = None) -> None:
-    if cls._class_cleanups:
-        _classes[cls].close_last(cls._class_cleanups, error)
-    else:
-        _classes[cls].close(error)
+        return
+    _class_fixtures.append(cls)
+    try:
+        span.run_fixture(call)
+    except Exception:
+        if len(cls._class_cleanups) == 1:  # only ours, and a caller other than a suite would not run it
+            span.close(failing=True)
+        raise
+    finally:
+        _class_fixtures.pop()
+    if not opens:
+        span.end()
 
 
 def _wrap(cls: type, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
@@ -179,17 +192,9 @@ def _wrap(cls: type, name: str, around: Callable[[Any, Callable[[], Any]], Any])
     setattr(cls, name, classmethod(outer) if for_class else outer)
 
 
-async def _async_fixture(test: Scoped, call: Callable[[], Any]) -> None:
-    try:
-        await call()
-    except Exception as error:  # unittest now skips tearDown
-        _end_test(test, error)
-        raise
-
-
 _FIXTURES: dict[str, Callable[..., Any]] = {
-    "setUpClass": _set_up_class,
-    "tearDownClass": _tear_down_class,
+    "setUpClass": functools.partial(_class_fixture, opens=True),
+    "tearDownClass": functools.partial(_class_fixture, opens=False),
     "setUp": _set_up,
     "tearDown": _tear_down,
     "asyncSetUp": _async_fixture,
@@ -207,7 +212,7 @@ class Scoped(unittest.TestCase):
     def _open_class(cls, stack: contextlib.ExitStack) -> None:
         raise NotImplementedError
 
-    def _open_test(self, stack: contextlib.ExitStack) -> None:
+    def _open_test(self, back_to_back: bool) -> Close:
         raise NotImplementedError
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -223,35 +228,33 @@ class Scoped(unittest.TestCase):
         return super().__new__(cls)
 
     def run(self, result: Any = None) -> Any:
-        with self._while_running(stops_suite=isinstance(result, unittest.TestResult)):
-            return super().run(result)
+        run = super().run
+        return self._guarded(run, _stock_suite(run, result), result)
 
     def debug(self) -> None:
-        with self._while_running(stops_suite=False):
-            super().debug()
+        self._guarded(super().debug, None)
 
-    @contextlib.contextmanager
-    def _while_running(self, stops_suite: bool) -> Iterator[None]:
-        cls, error = type(self), None
-        alone = cls not in _classes and not getattr(cls, "__unittest_skip__", False)
+    def _guarded(self, run: Callable[..., Any], suite: object, *result: Any) -> Any:
+        cls, failing = type(self), True
+        alone = id(cls) not in _spans and not getattr(cls, "__unittest_skip__", False)
         if alone:  # no suite has called setUpClass
             _open_class(cls)
-        if hasattr(self, "asyncSetUp"):
-            # Its context was copied when it was loaded, and so lacks the config that the class set.
-            self._class_config = CONFIG.get()
-        _running.add(id(self))
+        back_to_back = False
+        if span := _spans.get(id(cls)):
+            back_to_back, span.stock_suite = suite is not None and suite is span.stock_suite, suite
+        _running[id(self)] = _Run(CONFIG.get() if hasattr(self, "asyncSetUp") else None, back_to_back)
         try:
-            yield
-        except BaseException as raised:
-            error = raised
-            raise
+            outcome = run(*result)
+            failing = False
+            return outcome
         finally:
-            _running.discard(id(self))
-            span = _tests.get(id(self))
-            if span and error is None and teardown_is_postponed(self):
-                span.resume = set_aside()  # pytest's fixtures are torn down in between
-            elif span:
-                span.close(error or RuntimeError("tearDown never ran"))
+            _running.pop(id(self), None)
+            if span := _spans.get(id(self)):
+                if failing or not teardown_is_postponed(self):
+                    span.close(failing=True)
+                else:  # pytest's fixtures are torn down in between, and what they do is not the test's doing
+                    span.cleanups_follow, span.resume = False, set_aside()
             # unittest does not tear a class down after an interrupt.
-            if cls in _classes and (alone or (error and stops_suite)):
-                _classes[cls].close(error)
+            interrupted = failing and any(isinstance(given, unittest.TestResult) for given in result)
+            if (alone or interrupted) and (span := _spans.get(id(cls))):
+                span.close(failing)

@@ -14,7 +14,7 @@ import expecttest
 import torch
 
 from ._compat import YieldGradMode, load_dynamo, patch_config, resolve
-from ._lifecycle import Scoped
+from ._lifecycle import Close, Scoped
 from .assertions.methods import CompileAssertions
 from .mixins import (
     CounterClearMixin,
@@ -76,10 +76,19 @@ class CompilerTestCase(
         if cls.seed is not None:
             seed_all(cls.seed)
 
-    def _open_test(self, stack: contextlib.ExitStack) -> None:
-        if self.guard_policy is not None:
-            stack.callback(self._enter_guard_policy())
-        stack.enter_context(Scope(self.id(), self.on_leak, self.extra_state))
+    def _open_test(self, back_to_back: bool) -> Close:
+        if self.guard_policy is None:
+            return Scope(self.id(), self.on_leak, self.extra_state, back_to_back=back_to_back).close
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._enter_guard_policy())  # first, so that the scope takes it as given
+            scope = Scope(self.id(), self.on_leak, self.extra_state)
+            policy = stack.pop_all()
+
+        def close(failing: bool) -> None:
+            with policy:
+                scope.close(failing)
+
+        return close
 
 
 class InductorTestCase(CompilerTestCase):

@@ -312,3 +312,56 @@ def test_mixed_with_torchs_own_class(tmp_path):
     assert output.count("Running test changed grad mode: ") == 13
     assert output.count("changed torch.backends.cudnn.benchmark") == 12
     assert output.count("Running ") == 25
+
+
+class Flipping:
+    """Changes state between two tests, which is then neither test's doing."""
+
+    def flip(self):
+        torch.set_grad_enabled(not torch.is_grad_enabled())
+        torch.compile(double, backend="eager")(torch.ones(1))
+
+
+class FlippingResult(Flipping, unittest.TestResult):
+    def startTest(self, test):
+        self.flip()
+
+
+class FlippingSuite(Flipping, unittest.TestSuite):
+    def __iter__(self):
+        for test in super().__iter__():
+            self.flip()
+            yield test
+
+
+class FlippingRun(Flipping, unittest.TestCase):
+    def run(self, result):
+        self.flip()
+        return super().run(result)
+
+
+@pytest.mark.parametrize(
+    "bases, suite, result",
+    [
+        ((CompilerTestCase,), unittest.TestSuite, FlippingResult),
+        ((CompilerTestCase,), FlippingSuite, unittest.TestResult),
+        ((FlippingRun, CompilerTestCase), unittest.TestSuite, unittest.TestResult),
+        ((CompilerTestCase, FlippingRun), unittest.TestSuite, unittest.TestResult),
+    ],
+)
+def test_what_a_runner_does_between_tests_is_seen(bases, suite, result, caplog):
+    seen = []
+    cls = make(*bases, test=lambda self: seen.append((torch.is_grad_enabled(), cached(double))))
+    suite([cls("test") for _ in range(4)]).run(result())
+    assert (seen, messages(caplog)) == ([(False, 0), (True, 0)] * 2, [])
+
+
+def test_leak_after_tidy_tests_is_pinned_on_the_right_one(caplog):
+    seen = []
+
+    def look(_):
+        seen.append((state(), torch.rand(1).item()))
+
+    run_classes(make(CompilerTestCase, test=look, test_2=look, test_3=leak, test_4=look, test_5=look))
+    assert seen == [seen[0]] * 4
+    assert ["T.test_3" in message for message in messages(caplog)] == [True, True]

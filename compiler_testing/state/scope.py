@@ -12,9 +12,9 @@ from .._blocks import F, OpenBlocks, decorate
 from . import hooks
 from .disk import FreshCache
 from .model import Cache, Leak, Setting
-from .probes import catalogue
+from .probes import accelerators, catalogue
 from .report import announce, choose_on_leak, log
-from .table import Table, failure
+from .table import Snapshot, Table, equal, failure
 from .watch import Watch, put_back
 
 ExtraState = Iterable[Setting | Cache]
@@ -41,26 +41,40 @@ def _clear(caches: Sequence[Cache], errors: list[Exception]) -> None:
 
 
 class Scope:
-    """One isolated stretch of code, open from its creation. ``leaks`` is filled in when it closes."""
+    """One isolated stretch of code, open from its creation. ``leaks`` is filled in when it closes.
+
+    With ``back_to_back``, the caller vouches that nothing has run since the previous scope at this
+    depth closed. If that one left all as it found it, its readings are reused, which halves the cost.
+    """
 
     def __init__(
-        self, owner: str, on_leak: str | None = None, extra_state: ExtraState = (), kind: str = "test"
+        self,
+        owner: str,
+        on_leak: str | None = None,
+        extra_state: ExtraState = (),
+        kind: str = "test",
+        back_to_back: bool = False,
     ) -> None:
         self.leaks: list[Leak] = []
         self._owner, self._kind, self._on_leak = owner, kind, choose_on_leak(on_leak)
-        extra = check_extra_state(extra_state)
+        self._rows = extra = check_extra_state(extra_state)
         known = catalogue()
-        self._caches = [*known.caches, *(row for row in extra if isinstance(row, Cache))]
-        errors: list[Exception] = []
-        _clear(self._caches, errors)
-        if errors:
-            raise errors[0]
-        self._extra = Table(row._probe() for row in extra if isinstance(row, Setting))
-        self._extra_entry = self._extra.read(strict=True)
-        self._generators = known.save_generators()
+        self._caches = known.caches + [row for row in extra if isinstance(row, Cache)]
+        self._extra = Table([row._probe() for row in extra if isinstance(row, Setting)])
+        self._left_by_inner: tuple[Snapshot, Snapshot] | None = None
+        entry: Snapshot | None = None
+        if back_to_back and not extra and _open and (readings := _open[-1]._left_by_inner):
+            entry, self._generators = readings
+        else:
+            errors: list[Exception] = []
+            _clear(self._caches, errors)
+            if errors:
+                raise errors[0]
+            self._extra_entry = self._extra.read(strict=True)
+            self._generators = known.save_generators()
         self._disk = FreshCache()
         try:
-            self._watch = Watch()
+            self._watch = Watch(entry=entry)
         except BaseException:
             self._disk.close()
             raise
@@ -88,11 +102,16 @@ class Scope:
     def _restore(self, errors: list[Exception]) -> None:
         target, now = self._watch.stop()
         # torch comes first, so that the user's functions do not run under a leaked mode.
-        self.leaks = put_back(target, now, errors)
+        is_clean = equal(target, now)
+        self.leaks = [] if is_clean else put_back(target, now, errors)
         if self._extra.probes:
             self.leaks += self._extra.restore(self._extra_entry, self._extra.read(), errors)
         catalogue().restore_generators(self._generators, errors)
         _clear(self._caches, errors)
+        if len(_open) > 1:
+            # Whatever ran may have started an accelerator, whose generators are then not among those saved.
+            reusable = is_clean and not (self._rows or errors) and not accelerators.any_started()
+            _open[-2]._left_by_inner = (now, self._generators) if reusable else None
 
     def __enter__(self) -> Scope:
         return self

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 from .model import LastingLeak, Leak, Probe, differing
 from .values import same
+
+_call = getattr(operator, "call", lambda get: get())  # the C version is new in Python 3.11
 
 Snapshot = list[Any]  # one value for each probe of a table
 
@@ -43,7 +46,7 @@ class Table:
     def read(self, strict: bool = False) -> Snapshot:
         """The current values. A getter that raises is an error now if ``strict``, or else in ``restore``."""
         try:
-            return [get() for get in self._getters]
+            return list(map(_call, self._getters))
         except Exception:
             values = []
             for probe in self.probes:

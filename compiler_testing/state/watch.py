@@ -27,11 +27,11 @@ _pinned: dict[int, Any] = {}
 class Watch:
     """Remembers the state at its creation, until ``stop``."""
 
-    def __init__(self, own_module: str | None = None) -> None:
+    def __init__(self, own_module: str | None = None, entry: Snapshot | None = None) -> None:
         self.table = catalogue().settings
         # The last part of the name of a module whose import is the code under watch.
         self.own_module = own_module
-        self.entry = self.table.read(strict=True)
+        self.entry = entry or self.table.read(strict=True)
         self._imported = self.entry
         _watches.enter(self)
 

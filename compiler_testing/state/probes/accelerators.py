@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,24 +10,32 @@ import torch
 from ..model import Probe
 from .rows import native
 
-_BUILT_IN = ("cuda", "xpu", "mtia")
+
+@functools.cache
+def _kinds(private_use: str) -> set[str]:
+    built_in = torch.accelerator.current_accelerator()  # what torch was built for; this starts nothing
+    return {private_use} | ({built_in.type} if built_in else set())
 
 
 def _started() -> dict[str, Any]:
     """The device modules, such as ``torch.cuda`` or ``torch.npu``, whose runtime is already up."""
-    modules = vars(torch)
-    started = {
-        kind: module
-        for kind in (*_BUILT_IN, torch._C._get_privateuse1_backend_name())
-        if hasattr(module := modules.get(kind), "is_initialized") and module.is_initialized()  # type: ignore[union-attr]
-    }
+    started = {}
+    for kind in _kinds(torch._C._get_privateuse1_backend_name()):
+        is_initialized = getattr(module := vars(torch).get(kind), "is_initialized", None)
+        if is_initialized and is_initialized():
+            started[kind] = module
     if getattr(torch.mps, "_default_mps_generator", None) is not None:  # it has no is_initialized
         started["mps"] = torch.mps
     return started
 
 
+def any_started() -> bool:
+    return bool(_started())
+
+
 def _having(function: str) -> list[tuple[str, Any]]:
-    return [(kind, module) for kind, module in _started().items() if hasattr(module, function)]
+    started = _started()
+    return [(kind, module) for kind, module in started.items() if hasattr(module, function)] if started else []
 
 
 def _devices() -> dict[str, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..model import Probe
-from .rows import attribute, later, native, recent
+from .rows import later, native, recent
 
 _C: Any = torch._C
 _native_ops = later("torch._native.registry")
@@ -77,6 +77,10 @@ def _opt_einsum(key: str) -> Probe:
     return Probe(f"torch.backends.opt_einsum.{key}", get, put, view=lambda value: (*value[0], value[1])[0])
 
 
+def _engine_name(engine: int) -> str:
+    return str(torch.backends.quantized.m._get_qengine_str(engine))  # type: ignore[attr-defined]
+
+
 def _disabled_native_ops() -> list[set[str]]:
     state = _native_ops()._filter_state
     return [set(state._dsl_names), set(state._op_symbols), set(state._dispatch_keys)]
@@ -119,7 +123,7 @@ SETTINGS = [
         "_cuda_set_cudnn_benchmark_limit",
     ),
     recent("torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
-    attribute("torch.backends.quantized.engine", "torch.backends.quantized.engine"),
+    native("torch.backends.quantized.engine", "_get_qengine", "_set_qengine", view=_engine_name),
     Probe(
         "torch.backends.mha fast path",
         "torch.backends.mha.get_fastpath_enabled",

@@ -75,10 +75,9 @@ SETTINGS = [
     _open_blocks("open guard policies", POLICIES),
     _open_blocks("open compile recordings", RECORDINGS),
     attribute("compiler stance", "torch._dynamo.eval_frame._stance"),
-    Probe(
+    attribute(
         "default backend",
-        "torch.compiler.get_default_backend",
-        "torch.compiler.set_default_backend",
+        "torch._dynamo.backends.registry._default_backend",
         feature="torch.compiler.set_default_backend",
     ),
     Probe(
@@ -106,6 +105,9 @@ SETTINGS = [
 ]
 
 
+_NOTHING_TO_LOSE = [{}, {}, ((False, False, False, 0), (None, False))]
+
+
 @functools.cache
 def _lost_in_reset() -> Table:
     return table_of(_LOST_IN_RESET)
@@ -116,8 +118,8 @@ def reset_dynamo() -> None:
     table = _lost_in_reset()
     before = table.read()
     _dynamo().reset()
-    if before != (after := table.read()):
-        table.restore(before, after, [])
+    if before != _NOTHING_TO_LOSE:
+        table.restore(before, table.read(), [])
 
 
 def clear_counters() -> None:

@@ -6,10 +6,11 @@ import os
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 
 from ..model import Probe, always, differing
 from ..values import refill
-from .rows import attribute, labelled, later, mapping, members, native
+from .rows import attribute, labelled, later, mapping, members, native, remembering
 
 _MODULE = "torch.nn.modules.module"
 _MODULE_HOOKS = (
@@ -29,6 +30,7 @@ _ENV_PREFIXES = (
 _ENV_OWNED = ("TORCH_WARM_POOL", "CUDA_MODULE_LOADING", "CUDA_HOME", "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
 
 _logging = later("torch._logging._internal")
+_first_compile = later("torch._dynamo.eval_frame.TorchPatcher.patch")
 _print_options = later("torch._tensor_str.PRINT_OPTS")
 
 
@@ -36,26 +38,17 @@ def is_torch_variable(name: str) -> bool:
     return name.startswith(_ENV_PREFIXES) and name not in _ENV_OWNED
 
 
-class _Environment:
-    """torch's environment variables. Decoding all of ``os.environ`` is slow, so that waits for a change."""
+@remembering(lambda: getattr(os.environ, "_data", None) or dict(os.environ))  # decoding it all is slow
+def _environment(_: Any) -> dict[str, str]:
+    return {name: os.environ[name] for name in filter(is_torch_variable, os.environ)}
 
-    def __init__(self) -> None:
-        self._raw: Any = None
-        self._ours: dict[str, str] = {}
 
-    def get(self) -> dict[str, str]:
-        raw = getattr(os.environ, "_data", os.environ)
-        if raw != self._raw:
-            self._raw = dict(raw)
-            self._ours = {name: os.environ[name] for name in filter(is_torch_variable, os.environ)}
-        return self._ours
-
-    def set(self, wanted: dict[str, str]) -> None:
-        for name in differing(self.get(), wanted):
-            if name in wanted:
-                os.environ[name] = wanted[name]
-            else:
-                del os.environ[name]
+def _set_environment(wanted: dict[str, str]) -> None:
+    for name in differing(_environment(), wanted):
+        if name in wanted:
+            os.environ[name] = wanted[name]
+        else:
+            del os.environ[name]
 
 
 def _logs() -> tuple[dict[str, Any], set[str]]:
@@ -78,20 +71,16 @@ def _set_profiler(running: bool) -> None:
         torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
-def _first_compile() -> Any:
-    return torch._dynamo.eval_frame.TorchPatcher.patch
-
-
 def _validation() -> tuple[bool, bool]:
     """Whether distributions validate, and whether the first compile, which ends that, is past."""
-    return torch.distributions.Distribution._validate_args, _first_compile().cache_info().currsize > 0
+    return Distribution._validate_args, _first_compile().cache_info().currsize > 0
 
 
 def _set_validation(value: tuple[bool, bool]) -> None:
     enabled, compiled_before = value
     if not compiled_before:
         _first_compile().cache_clear()  # the next compile is the first again, as it would be alone
-    torch.distributions.Distribution.set_default_validate_args(enabled)
+    Distribution.set_default_validate_args(enabled)
 
 
 def _set_parametrization_cache(depth: int) -> None:
@@ -99,9 +88,6 @@ def _set_parametrization_cache(depth: int) -> None:
     parametrize._cache_enabled = depth
     parametrize._cache = {}
 
-
-_environment = _Environment()
-ENVIRONMENT = Probe("os.environ", _environment.get, _environment.set, view=labelled("os.environ"), keyed=True)
 
 SETTINGS = [
     *(mapping(f"module {kind} hooks", f"{_MODULE}._global_{kind}_hooks") for kind in _MODULE_HOOKS),
@@ -143,7 +129,8 @@ SETTINGS = [
     attribute("hub directory", "torch.hub._hub_dir"),
     attribute("tensor sharing strategy", "torch.multiprocessing._sharing_strategy"),
     Probe("running profiler", "torch._C._autograd._profiler_enabled", _set_profiler),
-    ENVIRONMENT,  # before the logs, whose set-up reads it
+    # Before the logs, whose set-up reads it.
+    Probe("os.environ", _environment, _set_environment, view=labelled("os.environ"), keyed=True),
     Probe(
         "torch._logging.set_logs",
         _logs,

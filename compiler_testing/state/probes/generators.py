@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from ..model import Probe
+
+_MT19937_BYTES = 4 * (624 + 1)  # the key and the position
 
 
 def _numpy_random() -> Any:
@@ -30,18 +33,33 @@ def _set_torch(value: tuple[int, torch.Tensor]) -> None:
     torch.default_generator.set_state(state)
 
 
-def _numpy() -> Any:
-    numpy_random = _numpy_random()
-    return numpy_random and (numpy_random.get_bit_generator(), numpy_random.get_state(legacy=False))
+class _NumPy:
+    """NumPy takes 50 us to give or take its state, so a look at the raw bytes first tells if it has moved."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, bytes | None, Any] = (None, None, None)
+
+    def get(self) -> Any:
+        if not (numpy_random := _numpy_random()):
+            return None
+        bits = numpy_random.get_bit_generator()
+        known = type(bits) is numpy_random.MT19937
+        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if known else None
+        last_bits, last_raw, last_state = self._last
+        # A spare Gaussian is kept outside those bytes, and can be drawn without changing them.
+        if raw is None or bits is not last_bits or raw != last_raw or last_state["has_gauss"]:
+            self._last = bits, raw, numpy_random.get_state(legacy=False)
+        return self._last
+
+    def set(self, value: Any) -> None:
+        if value and self.get() is not value:
+            bits, _, state = self._last = value
+            if _numpy_random().get_bit_generator() is not bits:
+                _numpy_random().set_bit_generator(bits)
+            _numpy_random().set_state(state)
 
 
-def _set_numpy(value: Any) -> None:
-    if value:
-        numpy_random = _numpy_random()
-        if numpy_random.get_bit_generator() is not value[0]:
-            numpy_random.set_bit_generator(value[0])
-        numpy_random.set_state(value[1])
-
+_numpy = _NumPy()
 
 GENERATORS = [
     Probe(
@@ -50,5 +68,5 @@ GENERATORS = [
         _set_torch,
     ),
     Probe("Python's random module", random.getstate, random.setstate),
-    Probe("NumPy's global generator", _numpy, _set_numpy),
+    Probe("NumPy's global generator", _numpy.get, _numpy.set),
 ]

@@ -8,11 +8,12 @@ import inspect
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ..model import Probe
 from ..values import refill
-from .rows import describe, labelled, later
+from .rows import Late, describe, labelled, later, remembering
 
 _registry = later("torch._dynamo.backends.registry")
 _rules = later("torch._dynamo.trace_rules")
@@ -65,28 +66,20 @@ def _ids_to_keep(living: dict[int, Any]) -> set[int]:
     return private.union(*(getattr(_rules(), name, set)() for name in names))
 
 
-class _IdSet:
-    """One of Dynamo's sets of ids, as a dict that is rebuilt only when the set changes."""
-
-    def __init__(self, attribute: str) -> None:
-        self._ids = later(f"torch._dynamo.trace_rules.{attribute}")
-        self._seen: set[int] = set()
-        self._value: dict[int, bool] = {}
-
-    def live(self) -> set[int]:
-        return self._ids()()  # type: ignore[no-any-return]
-
-    def get(self) -> dict[int, bool]:
-        if (ids := self.live()) != self._seen:
-            self._seen, self._value = set(ids), dict.fromkeys(ids, True)
-        return self._value
+def _allowed() -> set[int]:
+    return _rules()._allowed_callable_ids()  # type: ignore[no-any-return]
 
 
-_allowed, _disallowed = _IdSet("_allowed_callable_ids"), _IdSet("_disallowed_callable_ids")
+def _disallowed() -> set[int]:
+    return _rules()._disallowed_callable_ids()  # type: ignore[no-any-return]
+
+
+def _ids(read: Callable[[], set[int]]) -> Callable[[], dict[int, bool]]:
+    return remembering(read)(lambda ids: dict.fromkeys(ids, True))
 
 
 def _set_allowed(wanted: dict[int, bool]) -> None:
-    ids, living = _allowed.live(), _living_callables()
+    ids, living = _allowed(), _living_callables()
     # The id of a collected function must not come back: another object may have it by now.
     refill(ids, (ids & (wanted.keys() | _ids_to_keep(living))) | (wanted.keys() & living.keys()))
 
@@ -125,16 +118,16 @@ _registration = functools.partial(Probe, keyed=True, declaration=True)
 SETTINGS = [
     _registration(
         "registered backends",
-        lambda: _registry()._COMPILER_FNS.copy(),
+        Late(lambda: _registry()._COMPILER_FNS.copy),
         _set_backends,
         view=lambda backends: labelled("registered backends")(_own_backends(backends)),
     ),
-    _registration("allow_in_graph", _allowed.get, _set_allowed, view=_allowed_view),
+    _registration("allow_in_graph", _ids(_allowed), _set_allowed, view=_allowed_view),
     _registration(
         "disallow_in_graph",
-        _disallowed.get,
-        lambda ids: refill(_disallowed.live(), ids),
+        _ids(_disallowed),
+        lambda ids: refill(_disallowed(), ids),
         view=_disallowed_view,
     ),
-    _registration("substitute_in_graph", lambda: _polyfills().copy(), _set_polyfills, view=_polyfills_view),
+    _registration("substitute_in_graph", Late(lambda: _polyfills().copy), _set_polyfills, view=_polyfills_view),
 ]

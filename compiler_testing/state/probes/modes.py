@@ -37,10 +37,8 @@ def _dispatch_modes() -> Modes:
 
 
 def _pre_dispatch_modes() -> Modes:
-    stack = torch._ops.mode_stack_state_for_pre_dispatch()
-    if not stack.count():
-        return ()
-    return tuple(mode for mode in (stack.get(0), stack.get(1), stack._schema_check_mode) if mode is not None)
+    stack = torch._ops._mode_stack_state_for_pre_dispatch
+    return tuple(filter(None, (stack.get(0), stack.get(1), stack._schema_check_mode)))
 
 
 def _is_device(mode: Any) -> bool:

@@ -26,23 +26,28 @@ _PRECISIONS = {
     "mkldnn.conv.fp32_precision": ("mkldnn", "conv"),
     "mkldnn.rnn.fp32_precision": ("mkldnn", "rnn"),
 }
-# The older API: a name, the torch._C suffix, and every value.
-_LEGACY: list[tuple[str, str, tuple[Any, ...]]] = [
-    ("float32_matmul_precision", "float32_matmul_precision", ("highest", "high", "medium")),
-    ("cudnn.allow_tf32", "cudnn_allow_tf32", (True, False)),
+# The older API: a name, the getter and setter in torch._C, and every value.
+_LEGACY: list[tuple[str, str, str, tuple[Any, ...]]] = [
+    (
+        "float32_matmul_precision",
+        "_get_float32_matmul_precision",
+        "_set_float32_matmul_precision",
+        ("highest", "high", "medium"),
+    ),
+    ("cudnn.allow_tf32", "_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32", (True, False)),
 ]
 
 
-def _legacy(suffix: str) -> Any:
+def _legacy(getter: str) -> Any:
     try:
-        return getattr(_C, f"_get_{suffix}")()
+        return getattr(_C, getter)()
     except RuntimeError:
         return _MIXED
 
 
 def _precision() -> tuple[list[Any], list[str]]:
     current = list(itertools.starmap(_C._get_fp32_precision_getter, _PRECISIONS.values()))
-    return [_legacy(suffix) for _, suffix, _ in _LEGACY], current
+    return [_legacy(getter) for _, getter, _, _ in _LEGACY], current
 
 
 def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
@@ -55,11 +60,11 @@ def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
                     _C._set_fp32_precision_setter(*key, attempt)
 
     write_current()
-    for (_, suffix, choices), value in zip(_LEGACY, legacy, strict=True):
+    for (_, getter, setter, choices), value in zip(_LEGACY, legacy, strict=True):
         # A legacy value that could not be read is found again by trying each.
         for attempt in choices if value == _MIXED else (value,):
-            if _legacy(suffix) != value:
-                getattr(_C, f"_set_{suffix}")(attempt)
+            if _legacy(getter) != value:
+                getattr(_C, setter)(attempt)
                 write_current()
 
 

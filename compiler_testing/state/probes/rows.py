@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -11,12 +12,19 @@ from typing import Any
 import torch
 
 from ..._compat import exists, resolve
-from ..model import Probe
+from ..model import UNSET, Probe
 from ..table import Table
 from ..values import refill
 
 # RAII guards that were entered to set state with no setter. Releasing one would undo its work.
 _guards: list[Any] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Late:
+    """A getter that is made when the table is loaded, so that calling it runs no Python code."""
+
+    make: Callable[[], Any]
 
 
 def force(guard: Any) -> None:
@@ -42,8 +50,8 @@ def recent(name: str, getter: str, setter: str, **options: Any) -> Probe:
 def attribute(name: str, path: str, **options: Any) -> Probe:
     """A global variable or other attribute."""
     parent, _, key = path.rpartition(".")
-    owner = later(parent)
-    return Probe(name, lambda: getattr(owner(), key), lambda value: setattr(owner(), key, value), **options)
+    get = Late(lambda: functools.partial(getattr, resolve(parent), key))
+    return Probe(name, get, lambda value: setattr(resolve(parent), key, value), **options)
 
 
 def exchanged(name: str, setter: str, harmless: Any) -> Probe:
@@ -70,16 +78,32 @@ def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
 
 def mapping(name: str, path: str, **options: Any) -> Probe:
     """A dict that is changed in place, such as a registry of hooks."""
-    parent, _, key = path.rpartition(".")
-    owner = later(parent)
     return Probe(
         name,
-        lambda: {**entries} if (entries := getattr(owner(), key)) else {},
-        lambda entries: refill(getattr(owner(), key), entries),
+        Late(lambda: functools.partial(dict, resolve(path))),
+        lambda entries: refill(resolve(path), entries),
         view=labelled(name),
         keyed=True,
         **options,
     )
+
+
+def remembering(read: Callable[[], Any]) -> Callable[[Callable[[Any], Any]], Callable[[], Any]]:
+    """Make a getter from a conversion of the container that ``read`` gives. It runs only after a change."""
+
+    def decorate(convert: Callable[[Any], Any]) -> Callable[[], Any]:
+        seen: Any = UNSET
+        value = None
+
+        def get() -> Any:
+            nonlocal seen, value
+            if (now := read()) != seen:
+                seen, value = copy.copy(now), convert(now)
+            return value
+
+        return get
+
+    return decorate
 
 
 def members(name: str, path: str, **options: Any) -> Probe:
@@ -87,13 +111,14 @@ def members(name: str, path: str, **options: Any) -> Probe:
     parent, _, key = path.rpartition(".")
     owner = later(parent)
 
-    def get() -> dict[Any, Any]:
-        entries: dict[Any, Any] = {}
-        for item in getattr(owner(), key) or ():
-            repeat = 0
-            while (id(item), repeat) in entries:
-                repeat += 1
-            entries[id(item), repeat] = item
+    @remembering(lambda: getattr(owner(), key))
+    def get(items: Any) -> dict[int, Any]:
+        items = items or ()
+        entries = dict(zip(map(id, items), items, strict=True))
+        if len(entries) < len(items):  # a repeat gets a key that is no id
+            entries = {}
+            for index, item in enumerate(items):
+                entries[-1 - index if id(item) in entries else id(item)] = item
         return entries
 
     def put(entries: dict[Any, Any]) -> None:
@@ -102,10 +127,7 @@ def members(name: str, path: str, **options: Any) -> Probe:
         refill(getattr(owner(), key), entries.values())
 
     def view(entries: dict[Any, Any]) -> dict[str, Any]:
-        return {
-            f"{name}[{describe(item)}]" + f" #{repeat + 1}" * bool(repeat): item
-            for (_, repeat), item in entries.items()
-        }
+        return {f"{name}[{describe(item)}]" + " again" * (place < 0): item for place, item in entries.items()}
 
     return Probe(name, get, put, view=view, keyed=True, **options)
 
@@ -122,6 +144,7 @@ def _bind(probe: Probe) -> Probe | None:
         return None
     try:
         get, put, *_ = (resolve(f) if isinstance(f, str) else f for f in (probe.get, probe.set, *probe.uses))
+        get = get.make() if isinstance(get, Late) else get
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # some getters warn on their first call
             get()

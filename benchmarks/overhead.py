@@ -1,0 +1,74 @@
+"""CPU time of an empty test after a first compile, and how time and memory grow with the suite."""
+
+import gc
+import json
+import pkgutil
+import sys
+import time
+import tracemalloc
+import unittest
+
+from .processes import timed
+
+OURS, TORCHS = "compiler_testing:CompilerTestCase", "torch._dynamo.test_case:TestCase"
+
+
+class Custom(unittest.TestResult):
+    """Stands for a runner whose own code runs between tests."""
+
+
+def run(base, count, at_last_test=lambda: None, result_class=unittest.TestResult):
+    """CPU milliseconds per test."""
+    tests = {f"test_{index:05}": lambda self: None for index in range(count - 1)}
+    cls = type("Empty", (base,), tests | {"test_last": lambda self: at_last_test() and None})
+    suite, result = unittest.defaultTestLoader.loadTestsFromTestCase(cls), result_class()
+    gc.collect()
+    start = time.process_time()
+    suite.run(result)
+    elapsed = time.process_time() - start
+    assert result.wasSuccessful() and result.testsRun == count
+    return elapsed / count * 1000
+
+
+def held(base, count):
+    """Kilobytes that were allocated on the package's behalf and are alive at the last test."""
+    sizes = []
+
+    def look():
+        gc.collect()
+        ours = tracemalloc.Filter(True, "*/compiler_testing/*.py", all_frames=True)
+        sizes.extend(trace.size for trace in tracemalloc.take_snapshot().filter_traces([ours]).traces)
+
+    class Untraced(base):
+        @classmethod
+        def setUpClass(cls):
+            tracemalloc.start(3)
+            cls.addClassCleanup(tracemalloc.stop)
+
+    run(Untraced, count, look)
+    return sum(sizes) / 1000
+
+
+def child():
+    import torch
+
+    torch.compile(lambda x: x + 1)(torch.ones(1))
+    ours, torchs = pkgutil.resolve_name(OURS), pkgutil.resolve_name(TORCHS)
+    run(ours, 10), run(torchs, 10)
+    rounds = [
+        (run(ours, 1000), run(torchs, 1000), run(ours, 10_000), run(ours, 1000, result_class=Custom)) for _ in range(9)
+    ]
+    # The fastest round of each is the one that the machine disturbed least.
+    print(json.dumps([*map(min, zip(*rounds, strict=True)), held(ours, 1000), held(ours, 10_000)]))
+
+
+def measure():
+    ours, torchs, at_scale, custom, small, large = json.loads(timed("-m", __name__)[1])
+    yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", 0.5
+    yield "  under a runner other than unittest's", custom, torchs, "ms", None
+    yield "Time per test at 10,000 tests, against 1,000", at_scale, ours, "ms", 1.1
+    yield "Our memory at 10,000 tests, against 1,000", large, small, "kB", 1.1
+
+
+if __name__ == "__main__":
+    sys.exit(child())
