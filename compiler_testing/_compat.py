@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
+import types
 from typing import Any
 
 import torch
@@ -56,6 +57,8 @@ def uncompiled(fn: Any) -> Any:
     frames = load_dynamo().eval_frame
     if isinstance(fn, frames.OptimizedModule):
         return fn._orig_mod
+    if isinstance(fn, types.MethodType):
+        return types.MethodType(uncompiled(fn.__func__), fn.__self__)
     return fn if getattr(fn, "_torchdynamo_disable", False) else frames.innermost_fn(fn)
 
 

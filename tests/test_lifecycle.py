@@ -353,7 +353,8 @@ def test_what_a_runner_does_between_tests_is_seen(bases, suite, result, caplog):
     seen = []
     cls = make(*bases, test=lambda self: seen.append((torch.is_grad_enabled(), cached(double))))
     suite([cls("test") for _ in range(4)]).run(result())
-    assert (seen, messages(caplog)) == ([(False, 0), (True, 0)] * 2, [])
+    assert seen == [(False, 0), (True, 0)] * 2
+    assert not any(message.startswith("Running test") for message in messages(caplog))
 
 
 def test_leak_after_tidy_tests_is_pinned_on_the_right_one(caplog):

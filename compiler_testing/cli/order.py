@@ -13,7 +13,7 @@ from .pool import Job, Trial, UsageError
 from .suite import FAILURES, Suite
 
 # Forked runs that have to agree, both alone and after the culprits, before a test is not called flaky.
-# With the other runs, a test that fails half the time is mistaken less than once in 4,000 times.
+# With the other runs, a test that fails half the time is mistaken about once in 2,000 times.
 _REPEATS = 4
 _MAX_SINGLE_SUSPECTS = 6
 
@@ -46,9 +46,11 @@ class OrderSearch:
         self._in_suite: dict[str, Trial] = {}  # the run of the suite in which each test had its turn
         self._casualties: set[str] = set()
         self._checked = 0
+        self._compiles = True
 
     def run(self) -> None:
         self._survey()
+        self._compiles = any(self._effects(test)["compiled"] for test in self._in_suite)
         tests = [test for test in self.suite.tests if test in self._in_suite and self.only in (None, test)]
         for test, alone in zip(tests, self.suite.run_each(self._job([], test) for test in tests), strict=True):
             self._checked += 1
@@ -88,7 +90,7 @@ class OrderSearch:
         return [candidate for candidate in self.suite.tests if candidate in chosen] if others else [test]
 
     def _job(self, others: list[str], test: str, **options: Any) -> Job:
-        return self.suite.job(self._with(others, test), until=test, **options)
+        return self.suite.job(self._with(others, test), until=test, compiles=self._compiles, **options)
 
     def _note(self, test: str, alone: Trial, differs: bool) -> None:
         fails_in_suite = self._suite_verdict(test) == "failed"

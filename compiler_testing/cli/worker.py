@@ -7,6 +7,7 @@ A job has ``runner`` ("unittest" or "pytest"), ``targets`` and ``mode``:
 - "leaks" isolates them, and reports the leaks.
 
 With ``tests`` it runs just those, as found in ``suite``, and it stops after ``until``.
+If ``compiles`` is false, it saves the time that setting up the kernel store takes.
 torch is not imported before the tests are, unless the mode needs it and ``torch_last`` is not set.
 """
 
@@ -78,7 +79,7 @@ class Session:
                 self.send(loaded={"tests": tests, "torch_last": True})
                 self.send(finished=True)
                 os._exit(0)
-        if "torch" in sys.modules:
+        if "torch" in sys.modules and self.job.get("compiles", True):
             from ..state.disk import FreshCache, home_in
 
             FreshCache(store_home=home_in(self._shared_cache))  # for the kernels that trials do share

@@ -164,6 +164,8 @@ CASES = [
          lambda: _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Negative)),
     variable("FX node metadata preservation", "torch.fx.traceback.should_preserve_node_meta"),
     Case("functorch stack depth", lambda: enter(vmap_increment_nesting(2, "error")), _C._functorch.maybe_current_level),
+    Case("functorch stack depth", lambda: enter(torch._functorch.eager_transforms.grad_increment_nesting()),
+         _C._functorch.maybe_current_level),
     Case("inference mode", lambda: enter(torch.inference_mode()),
          lambda: (torch.is_inference_mode_enabled(), torch.is_grad_enabled(), _C._is_fwd_grad_enabled())),
     pair("grad mode", "torch.is_grad_enabled", "torch.set_grad_enabled"),
@@ -312,7 +314,7 @@ CASES = [
     jit_exchange("profiling mode", "_jit_set_profiling_mode"),
     jit_exchange("autocast", "_jit_set_autocast_mode"),
     jit_exchange("fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)], lambda _: [("DYNAMIC", 7)]),
-    Case("JIT emit hooks", lambda: _C._jit_set_emit_hooks(hook, hook), _C._jit_get_emit_hooks),
+    Case("JIT emit hooks", lambda: _C._jit_set_emit_hooks(hook, hook), lambda: all(_C._jit_get_emit_hooks())),
 ]
 # fmt: on
 if sys.platform == "linux":

@@ -15,6 +15,13 @@ _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "ipu", "mtia", "maia", "privateuseone")
 
 
+def _set_functorch_depth(depth: int) -> None:
+    # torch's own pop-to-depth function pops too many on some releases.
+    leave = {"Vmap": "vmap", "Grad": "grad", "Jvp": "jvp", "Functionalize": "func"}
+    while _C._functorch.get_dynamic_layer_stack_depth() > depth:
+        getattr(_C._functorch, f"_{leave[_C._functorch.peek_interpreter_stack().key().name]}_decrement_nesting")()
+
+
 def _set_dual_level(level: int) -> None:
     while forward_ad._current_level > level:
         forward_ad.exit_dual_level()
@@ -74,11 +81,7 @@ GRAD_MODE = Probe("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
 
 SETTINGS = [
     # The first two also write grad mode and its neighbours, so they come before them.
-    native(
-        "functorch stack depth",
-        "_functorch.get_dynamic_layer_stack_depth",
-        "_functorch.pop_dynamic_layer_stack_and_undo_to_depth",
-    ),
+    Probe("functorch stack depth", "torch._C._functorch.get_dynamic_layer_stack_depth", _set_functorch_depth),
     Probe(
         "inference mode",
         torch.is_inference_mode_enabled,

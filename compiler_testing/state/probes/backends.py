@@ -94,6 +94,11 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
             _native_ops().deregister_op_overrides(**{f"disable_{kind}": sorted(goal - now)})
 
 
+def _is_torchs_own_order() -> bool:
+    """On some GPUs the first attention call moves cuDNN to the front, once, and that has to stay."""
+    return torch.cuda.is_initialized() and _C._get_sdp_priority_order()[0] == int(_C._SDPBackend.CUDNN_ATTENTION)
+
+
 def _set_flash_attention(name: str | None) -> None:
     attention: Any = torch.nn.attention
     if name is None:
@@ -151,9 +156,8 @@ SETTINGS = [
     Probe(
         "SDPA priority order",
         "torch._C._get_sdp_priority_order",
-        "torch._C._set_sdp_priority_order",
-        # torch reorders the kernels itself, once, on the first attention call on some GPUs.
-        excuse=lambda before, after: torch.cuda.is_initialized(),
+        lambda order: _is_torchs_own_order() or _C._set_sdp_priority_order(order),
+        excuse=lambda before, after: _is_torchs_own_order(),
     ),
     recent("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -86,6 +87,19 @@ def _retire_class_names() -> None:
                 del _class_names[cls]
 
 
+@dataclasses.dataclass
+class _EmitHooks:
+    """Compared by presence only, as some releases wrap a hook anew each time it is read."""
+
+    present: tuple[bool, bool]
+    hooks: tuple[Any, Any] = dataclasses.field(compare=False, repr=False)
+
+
+def _emit_hooks() -> _EmitHooks:
+    module_hook, function_hook = hooks = _C._jit_get_emit_hooks()
+    return _EmitHooks((module_hook is not None, function_hook is not None), hooks)
+
+
 def _drop_new_classes(wanted: dict[type, Any]) -> None:
     classes = _state()._script_classes
     # A module-level class is the same in every test, and code outside any scope may go on using it.
@@ -129,7 +143,7 @@ SETTINGS = [
     exchanged("JIT profiling mode", "_jit_set_profiling_mode", True),
     exchanged("JIT autocast", "_jit_set_autocast_mode", True),
     exchanged("JIT fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)]),
-    Probe("JIT emit hooks", "torch._C._jit_get_emit_hooks", lambda hooks: _C._jit_set_emit_hooks(*hooks)),
+    Probe("JIT emit hooks", _emit_hooks, lambda value: _C._jit_set_emit_hooks(*value.hooks)),
     _additions("scripted functions", lambda: _state()._jit_caching_layer.data.copy(), _drop_new_functions),
     _additions("scripted module types", _module_types, _drop_new_module_types),
     _additions("scripted classes", lambda: _state()._script_classes.copy(), _drop_new_classes),
