@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -83,6 +84,12 @@ def _check(options: argparse.Namespace) -> None:
         raise UsageError(f"--json cannot write to {options.json}. Give a file in a folder that exists.")
 
 
+def _pytest_plugins() -> list[str]:
+    if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
+        return []
+    return [entry.module for entry in importlib.metadata.entry_points(group="pytest11")]
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -96,7 +103,7 @@ def _search(options: argparse.Namespace) -> int:
     complete = False
     try:
         progress.show("Importing torch")
-        pool.preload([*_PRELOADED, f"compiler_testing.cli.run_{runner}"])
+        pool.preload([*_PRELOADED, f"compiler_testing.cli.run_{runner}"], _pytest_plugins() if options.pytest else ())
         search.run()
         complete = True
     except KeyboardInterrupt:

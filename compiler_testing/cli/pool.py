@@ -189,12 +189,17 @@ class Pool:
         self._children: list[_Child] = []
         self._root = Path(tempfile.mkdtemp(prefix="compiler_testing-"))
 
-    def preload(self, modules: Iterable[str]) -> None:
-        """Import, once, what every forked trial needs."""
+    def preload(self, modules: Iterable[str], plugins: Iterable[str] = ()) -> None:
+        """Import, once, what every forked trial needs. ``plugins`` are not ours, and may do anything."""
         if self.fork:
             for module in modules:
                 importlib.import_module(module)
-            self.fork = threading.active_count() == 1 and not sys.modules["torch"].cuda.is_initialized()
+            native_threads = len(os.listdir("/proc/self/task"))
+            for module in plugins:
+                with contextlib.suppress(Exception):  # the trial will report it
+                    importlib.import_module(module)
+            has_threads = threading.active_count() > 1 or len(os.listdir("/proc/self/task")) > native_threads
+            self.fork = not has_threads and not sys.modules["torch"].cuda.is_initialized()
             gc.freeze()  # or each child's collector would copy every page
 
     def run(self, jobs: Iterable[Job], on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:

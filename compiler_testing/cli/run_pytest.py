@@ -92,6 +92,7 @@ def run(session: Session) -> None:
     else:
         arguments = [*job["suite"]["options"], *dict.fromkeys(test.partition("::")[0] for test in tests)]
     own = ["-q", "--tb=short", "-o", f"cache_dir={os.path.join(session.folder, 'pytest')}"]
+    own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # a fork has the plugins imported already
     if session.mode == "leaks":
         own += ["-p", _PLUGIN, "--compiler-isolate", "--compiler-on-leak=warn"]
     reporter = _Reporter(session, arguments)

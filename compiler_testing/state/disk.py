@@ -70,12 +70,22 @@ def _sweep(home: str) -> None:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def _build(command: str, target: str, compiler: str, run: Callable[[], None]) -> None:
+def _locate(file: str) -> tuple[str | None, str]:
+    """The kernel store and the scope's directory for a file. There is no store for one outside every scope."""
     for cache in _open[::-1]:
-        if target.startswith(cache.path + os.sep):
-            store = kernels.location(cache.store_home)
-            return kernels.build(store, cache.path, command, target, compiler, run) if store else run()
-    return run()
+        if file.startswith(cache.path + os.sep):
+            return kernels.location(cache.store_home), cache.path
+    return None, ""
 
 
-_open: OpenBlocks[FreshCache] = OpenBlocks(lambda: hooks.kernel_patches(_build))
+def _build(command: str, target: str, compiler: str, run: Callable[[], None]) -> None:
+    store, workdir = _locate(target)
+    return kernels.build(store, workdir, command, target, compiler, run) if store else run()
+
+
+def _loads(binary: str, check: Callable[[], bool]) -> bool:
+    store, _ = _locate(binary)
+    return kernels.loads(store, binary, check) if store else check()
+
+
+_open: OpenBlocks[FreshCache] = OpenBlocks(lambda: [*hooks.kernel_patches(_build), *hooks.load_check_patches(_loads)])

@@ -87,6 +87,16 @@ def kernel_patches(
     return _patch("torch._inductor.cpp_builder.CppBuilder.build", wrap, "kernels are rebuilt for every test")
 
 
+def load_check_patches(check_through_store: Callable[[str, Callable[[], bool]], bool]) -> Iterator[Patch]:
+    """Inductor starts a process to see if a vectorised binary loads. Only time is lost without this patch."""
+
+    def wrap(probe_load: Any) -> Any:
+        return lambda isa, binary: check_through_store(binary, functools.partial(probe_load, isa, binary))
+
+    if exists("torch._inductor.cpu_vec_isa.VecISA._probe_load"):
+        yield resolve("torch._inductor.cpu_vec_isa.VecISA"), "_probe_load", wrap
+
+
 def inductor_cache_dir() -> str:
     return str(resolve("torch._inductor.runtime.cache_dir_utils.default_cache_dir")())
 

@@ -68,3 +68,14 @@ def build(store: str, workdir: str, command: str, target: str, compiler: str, ru
         with tempfile.NamedTemporaryFile(dir=store, prefix=".partial-", delete=False) as partial:
             partial.write(hashlib.sha256(binary).digest() + binary)
         os.replace(partial.name, entry)
+
+
+def loads(store: str, binary: str, check: Callable[[], bool]) -> bool:
+    """Whether a binary loads on this machine. A yes is remembered."""
+    marker = Path(store, hashlib.sha256(_machine().encode() + Path(binary).read_bytes()).hexdigest() + ".loads")
+    if marker.exists():
+        return True
+    if works := check():
+        with contextlib.suppress(OSError):
+            marker.touch()
+    return works

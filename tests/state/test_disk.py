@@ -108,6 +108,14 @@ def test_build_that_is_cut_short_leaves_nothing_in_the_store(tmp_path):
     assert build_in(tmp_path / "b", tmp_path / "store", "x", lambda target: target.write_bytes(b"whole")) == b"whole"
 
 
+def test_only_a_successful_load_of_the_same_binary_is_remembered(tmp_path):
+    def loads(content, answer):
+        (tmp_path / "a.so").write_text(content)
+        return kernels.loads(str(tmp_path), str(tmp_path / "a.so"), lambda: answer)
+
+    assert [loads("x", False), loads("x", True), loads("x", False), loads("y", False)] == [False, True, True, False]
+
+
 def test_parallel_workers_never_see_half_an_entry(tmp_path):
     binary = b"k" * 2_000_000
 

@@ -96,7 +96,7 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
 
 def _is_torchs_own_order() -> bool:
     """On some GPUs the first attention call moves cuDNN to the front, once, and that has to stay."""
-    return torch.cuda.is_initialized() and _C._get_sdp_priority_order()[0] == int(_C._SDPBackend.CUDNN_ATTENTION)
+    return torch.cuda.is_initialized() and int(_C._get_sdp_priority_order()[0]) == int(_C._SDPBackend.CUDNN_ATTENTION)
 
 
 def _set_flash_attention(name: str | None) -> None:
