@@ -46,7 +46,7 @@ def _run(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[s
     target = call.get("model", fn)
     outcome = Outcome()
     # Functions are not copied, so what they capture has to be put back.
-    with repeatable(Checkpoint({name: value for name, value in reachable(call) if inspect.isroutine(value)})):
+    with repeatable(Checkpoint({"functions": [value for _, value in reachable(call) if inspect.isroutine(value)]})):
         inputs = {path: tensor for path, tensor in (tensors(call) | sources).items() if tensor.requires_grad}
         for tensor in inputs.values():
             if tensor.is_leaf:

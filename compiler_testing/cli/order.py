@@ -51,6 +51,8 @@ class OrderSearch:
     def run(self) -> None:
         self._survey()
         self._compiles = any(self._effects(test)["compiled"] for test in self._in_suite)
+        if self._compiles:
+            self.suite.pool.preload([], optional=["torch._inductor.compile_fx"])
         tests = [test for test in self.suite.tests if test in self._in_suite and self.only in (None, test)]
         for test, alone in zip(tests, self.suite.run_each(self._job([], test) for test in tests), strict=True):
             self._checked += 1

@@ -189,13 +189,13 @@ class Pool:
         self._children: list[_Child] = []
         self._root = Path(tempfile.mkdtemp(prefix="compiler_testing-"))
 
-    def preload(self, modules: Iterable[str], plugins: Iterable[str] = ()) -> None:
-        """Import, once, what every forked trial needs. ``plugins`` are not ours, and may do anything."""
+    def preload(self, modules: Iterable[str], optional: Iterable[str] = ()) -> None:
+        """Import, once, what every forked trial needs. The ``optional`` modules may fail, or start threads."""
         if self.fork:
             for module in modules:
                 importlib.import_module(module)
             native_threads = len(os.listdir("/proc/self/task"))
-            for module in plugins:
+            for module in optional:
                 with contextlib.suppress(Exception):  # the trial will report it
                     importlib.import_module(module)
             has_threads = threading.active_count() > 1 or len(os.listdir("/proc/self/task")) > native_threads

@@ -42,6 +42,8 @@ class Checkpoint:
         for _, value in reachable(roots):
             if isinstance(value, torch.Tensor):
                 self._save_tensor(value)
+            elif isinstance(value, torch.Generator):
+                self._steps.append(partial(value.set_state, value.get_state()))
             elif type(value).__module__ in ("builtins", "collections") and isinstance(value, CONTAINERS):
                 self._save_container(value)
             elif is_users_function(value):

@@ -18,12 +18,13 @@ Parts = list[tuple[str, Any]]
 
 # Objects of these packages belong to the process, not to a test's data: loggers, files, fixtures.
 _FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "torch"}
+_DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, types.SimpleNamespace)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def has_own_attributes(value: Any) -> bool:
     """Whether a value is an instance whose attributes are the user's data."""
-    if isinstance(value, torch.nn.Module | types.SimpleNamespace):
+    if isinstance(value, _DATA_HOLDERS):
         return True
     if isinstance(value, torch.Tensor | type | types.ModuleType) or not hasattr(value, "__dict__"):
         return False
@@ -33,7 +34,9 @@ def has_own_attributes(value: Any) -> bool:
 def parts(value: Any) -> Parts | None:
     """The direct parts of a value, each with the text that leads to it, or None for a leaf."""
     if isinstance(value, Mapping) and not isinstance(value, types.MappingProxyType):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
+        # A key that is a tensor, as in an optimizer's state, would put its values in the path.
+        keys = (f"tensor {place}" if isinstance(key, torch.Tensor) else repr(key) for place, key in enumerate(value))
+        return [(f"[{key}]", item) for key, item in zip(keys, value.values(), strict=True)]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):

@@ -72,6 +72,25 @@ def test_mutated_aliased_and_non_leaf_inputs():
     assert (a.sum(), leaf.grad, log) == (0, None, [])
 
 
+def test_method_that_takes_a_training_step():
+    class Trainer:
+        def __init__(self):
+            self.model, self.generator = nn.BatchNorm1d(3), torch.Generator()
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+
+        def step(self, x):
+            self.model(x + torch.rand(4, 3, generator=self.generator)).sin().sum().backward()
+            self.optimizer.step()
+
+    trainer = Trainer()
+    matches(trainer.step, (data(),))
+    assert (trainer.model.weight.tolist(), trainer.model.num_batches_tracked, trainer.optimizer.state) == (
+        [1] * 3,
+        0,
+        {},
+    )
+
+
 def test_can_be_repeated_beyond_the_recompile_limit():
     for length in range(2, 12):
         assert_matches_eager(torch.sin, (torch.randn(length),), backend="eager", dynamic=False)
