@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 
-from compiler_testing import Cache, CompilerTestCase, Setting
+from compiler_testing import Cache, CompilerTestCase, NpuGuardPolicy, Setting, get_installed_guard_filter
 from tests.helpers import messages, problems, run_classes, script
 
 
@@ -82,6 +82,18 @@ def test_extra_state(caplog):
 
     assert problems(run_classes(T)) == []
     assert (seen, len(messages(caplog))) == ([("fast", 0)] * 2, 2)
+
+
+def test_guard_policy_for_one_test_only(caplog):
+    class T(CompilerTestCase):
+        guard_policy = property(lambda self: NpuGuardPolicy() if self.id().endswith("1") else None)
+
+        def test_1(self):
+            self.assertEqual(get_installed_guard_filter() is None, self.id().endswith("2"))
+
+        test_2 = test_1
+
+    assert (problems(run_classes(T)), messages(caplog)) == ([], [])
 
 
 def test_inline_snapshots():

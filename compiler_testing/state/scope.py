@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterable, Sequence
-from types import TracebackType
 from typing import Any
 
-from .._blocks import F, OpenBlocks, decorate
+from .._blocks import POLICIES, F, OpenBlocks, decorate
 from . import hooks
 from .disk import FreshCache
 from .model import Cache, Leak, Setting
@@ -109,8 +107,8 @@ class Scope:
         catalogue().restore_generators(self._generators, errors)
         _clear(self._caches, errors)
         if len(_open) > 1:
-            # Whatever ran may have started an accelerator, whose generators are then not among those saved.
-            reusable = is_clean and not (self._rows or errors) and not accelerators.any_started()
+            # A guard policy may end before the next scope, and an accelerator may have started in this one.
+            reusable = is_clean and not (self._rows or errors or POLICIES or accelerators.any_started())
             _open[-2]._left_by_inner = (now, self._generators) if reusable else None
 
     def __enter__(self) -> Scope:
@@ -120,7 +118,7 @@ class Scope:
         self.close(failing=kind is not None)
 
 
-class isolated(contextlib.AbstractContextManager[Scope]):
+class isolated:
     """Run a block, or each call of a function, with empty compile caches, and restore torch's state after.
 
     ``on_leak`` is "warn", "fail" or "ignore"; None takes it from ``$COMPILER_TESTING_ON_LEAK``.
@@ -142,9 +140,7 @@ class isolated(contextlib.AbstractContextManager[Scope]):
         self._scopes.append(Scope(self._place, **self._options))
         return self._scopes[-1]
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._scopes.pop().close(failing=kind is not None)
 
     def __call__(self, fn: F) -> F:

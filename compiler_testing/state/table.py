@@ -29,10 +29,11 @@ def failure(name: str, step: str, error: Exception) -> RuntimeError:
     return problem
 
 
-def equal(a: Snapshot, b: Snapshot) -> bool:
+def equal(a: Any, b: Any) -> bool:
+    """A quick comparison, in which False means only that a closer look is needed."""
     try:
-        return a == b
-    except Exception:  # a value such as a tensor, which the slower comparison can handle
+        return bool(a == b)
+    except Exception:  # a value such as a tensor
         return False
 
 

@@ -165,6 +165,16 @@ def test_config_container_is_restored_in_place():
     assert (functions, replacement) == ({repr}, {len})
 
 
+def test_change_to_a_config_container_that_replaced_an_equal_one():
+    config = torch._dynamo.config
+    config.reorderable_logging_functions = {repr}
+    with isolated(on_leak="ignore"):
+        config.reorderable_logging_functions = {repr}
+        with isolated(on_leak="ignore") as scope:
+            config.reorderable_logging_functions.add(print)
+        assert (config.reorderable_logging_functions, len(scope.leaks)) == ({repr}, 1)
+
+
 def test_config_value_that_cannot_be_copied_is_no_leak():
     class Pass:
         lock = None

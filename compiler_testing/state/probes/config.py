@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextvars
 import operator
 import sys
-import warnings
 from typing import Any
 
 from ..model import UNSET, Probe, differing
-from ..values import CONTAINERS, Held, frozen, refill, same
+from ..table import equal
+from ..values import CONTAINERS, Held, frozen, refill
 from .rows import later
 
 _internals = later("torch.utils._config_module")
@@ -39,8 +39,7 @@ class _Overrides:
         self._found_at: tuple[int, int] | None = None
         self._slots: list[Any] = []
         self._read: Any = None
-        self._context: Any = None
-        self._raw: list[Any] = []
+        self._mark: Any = None
         self._live: list[Any] = []
         self._copies: list[Any] = []
         self._value: dict[str, Held] = {}
@@ -63,42 +62,34 @@ class _Overrides:
         self._read = operator.attrgetter("user_override")
         if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):
             self._slots, self._read = list(map(self._read, self._slots)), contextvars.ContextVar.get
-        self._context = None
+        self._mark = None
+
+    def _overrides(self) -> list[Any]:
+        return list(map(self._read, self._slots))
 
     def get(self) -> dict[str, Held]:
         self._discover()
         # Comparing two copies of an unchanged context takes no time, however many keys there are.
-        context = contextvars.copy_context() if self._read is contextvars.ContextVar.get else None
-        unchanged = context is not None and _equal(context, self._context)
-        raw = self._raw if unchanged else list(map(self._read, self._slots))
-        if not (unchanged or _equal(raw, self._raw)) or not _equal(self._live, self._copies):
+        mark = contextvars.copy_context() if self._read is contextvars.ContextVar.get else self._overrides()
+        if not (equal(mark, self._mark) and equal(self._live, self._copies)):
             unset = _internals()._UNSET_SENTINEL
-            pairs = zip(self._entries, raw, strict=True)
-            self._value = {name: Held(value) for name, value in pairs if value is not unset}
+            pairs = zip(self._entries, self._overrides(), strict=True)
+            self._mark, self._value = mark, {name: Held(value) for name, value in pairs if value is not unset}
             mutable = [held for held in self._value.values() if isinstance(held.value, CONTAINERS)]
             self._live, self._copies = [held.value for held in mutable], [held.contents for held in mutable]
-        elif not unchanged and not all(map(operator.is_, raw, self._raw)):
-            self._raw = []  # equal, but in other objects, which are now the ones to follow
-            self._context = None
-            return self.get()
-        self._context, self._raw = context, raw
         return self._value
 
     def set(self, wanted: dict[str, Held]) -> None:
         internals = _internals()
         for name in differing(self.get(), wanted):
-            module, key, entry = self._entries[name]
+            module, key, _ = self._entries[name]
             held = wanted.get(name)
             if held is not None and isinstance(held.value, CONTAINERS) and not held.is_intact():
                 refill(held.value, frozen(held.contents))
             value = internals._UNSET_SENTINEL if held is None else held.value
-            if getattr(entry, "deprecated", False):
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    internals.ConfigModule.__setattr__(module, key, value)
-            else:
-                # The base class's method skips checks of one key against another that is not yet restored.
-                internals.ConfigModule.__setattr__(module, key, value)
+            # The base class's method skips checks of one key against another that is not yet restored.
+            # A deprecated key warns only once, which it did when the test used it.
+            internals.ConfigModule.__setattr__(module, key, value)
 
     def view(self, overrides: dict[str, Held]) -> dict[str, Any]:
         unset = _internals()._UNSET_SENTINEL
@@ -108,13 +99,6 @@ class _Overrides:
         }
         values |= {name: held.contents for name, held in overrides.items()}
         return values | dict.fromkeys(_SCRATCH, UNSET)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    try:
-        return bool(a == b)
-    except Exception:
-        return same(a, b)
 
 
 _overrides = _Overrides()
