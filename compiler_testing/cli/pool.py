@@ -119,7 +119,8 @@ class _Child:
                 self.trial.take(json.loads(line))
         quiet = time.monotonic() - self.last_heard
         if self.trial.finished:
-            return self.status is not None or quiet > _EXIT_SECONDS
+            # Shutting torch down takes a second, which a confirmation need not wait for.
+            return self.status is not None or quiet > _EXIT_SECONDS or "fresh" in self.trial.job
         if self.status is not None:
             tail = (self.folder / worker.OUTPUT).read_text(errors="replace").strip().splitlines()[-3:]
             self.trial.cut_short("crashed", " | ".join([f"exit status {self.status}", *tail]))

@@ -36,7 +36,7 @@ class _Overrides:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Any, str, Any]] = {}  # the module, the key and torch's entry
-        self._found_at: tuple[int, int] | None = None
+        self._found_at: int | None = None
         self._slots: list[Any] = []
         self._read: Any = None
         self._mark: Any = None
@@ -46,7 +46,8 @@ class _Overrides:
 
     def _discover(self) -> None:
         base = _internals().ConfigModule
-        mark = len(sys.modules), len(base.__subclasses__())
+        # Each config module gets a class of its own, so the classes tell when to look again.
+        mark = len(kinds := base.__subclasses__()) + sum(map(len, map(type.__subclasses__, kinds)))
         if mark == self._found_at:
             return
         self._found_at = mark
