@@ -22,7 +22,7 @@ def test_page_is_valid_and_its_links_lead_somewhere(page):
     assert all((page.parent / link).exists() for link in re.findall(r"<(\S+\.rst)>`_", page.read_text()))
 
 
-@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path):
     (tmp_path / "test_page.py").write_text(source := code(page))
     python(*(["-m", "pytest", "-pno:randomly"] if "def test" in source else []), "test_page.py", cwd=tmp_path)
