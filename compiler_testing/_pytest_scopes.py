@@ -28,18 +28,16 @@ class _FixtureLedger:
     def __init__(self, owner: str, kind: str, on_leak: str) -> None:
         self.owner, self.kind, self.on_leak = owner, kind, on_leak
         self.generators = catalogue().save_generators()
-        self._begin()
+        self.begin()
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Start watching the fixture's set-up, or its teardown."""
         self.resume = set_aside()  # a test that asks for the fixture late is not blamed for it
         self.watch = Watch()
 
     def set_up(self) -> None:
         self.before, self.after = self.watch.stop()
         self.resume()
-
-    def tearing_down(self) -> None:
-        self._begin()
 
     def torn_down(self) -> None:
         table, errors = self.watch.table, list[Exception]()
@@ -137,7 +135,7 @@ class Isolation:
             return (yield)
         finally:
             ledger.set_up()
-            fixturedef.addfinalizer(ledger.tearing_down)
+            fixturedef.addfinalizer(ledger.begin)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
