@@ -6,7 +6,10 @@ PYTEST_DONT_REWRITE: this spares a warning where the package is imported before 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from . import _twister as _twister  # looks at ``random`` before anything can draw from it
 
 if TYPE_CHECKING:
     from .assertions.counts import (
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
         ExecutorOptimizeMixin,
         GradModeMixin,
         GuardPolicyMixin,
+        TorchStateMixin,
     )
     from .recording.recorder import record_compiles
     from .state.model import Cache, Leak, Setting
@@ -40,7 +44,7 @@ _MODULES = {
     "guards.audit": "audit_guard_filter",
     "guards.filters": "FilterFn make_npu_guard_filter",
     "guards.policy": "NpuGuardPolicy get_installed_guard_filter",
-    "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin",
+    "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
     "recording.recorder": "record_compiles",
     "state.model": "Cache Leak Setting",
     "state.scope": "isolated",
@@ -60,6 +64,7 @@ __all__ = [
     "Leak",
     "NpuGuardPolicy",
     "Setting",
+    "TorchStateMixin",
     "assert_compiles",
     "assert_expected_graph",
     "assert_graph_break_count",
@@ -85,4 +90,5 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    # Tools such as freezegun read every attribute that a module lists, and must not import torch that way.
+    return sorted({*globals(), *(__all__ if "torch" in sys.modules else ())})

@@ -6,9 +6,14 @@ import importlib
 import os
 import pkgutil
 import types
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from ._decorating import F
+from ._patching import Patch
 
 _LIBRARY_DIRS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
@@ -47,6 +52,15 @@ def require(feature: str, *paths: str) -> None:
         )
 
 
+def patch_or_warn(path: str, wrap: Callable[[Any], Any], loss: str) -> Iterator[Patch]:
+    """The patch of a private name, or a warning about what is lost without it."""
+    owner, _, name = path.rpartition(".")
+    if exists(path):
+        yield resolve(owner), name, wrap
+    else:
+        warnings.warn(f"torch {torch.__version__} has no {path}, so {loss}.", RuntimeWarning, stacklevel=2)
+
+
 def is_library_file(filename: str) -> bool:
     """Whether a file is torch's or ours, and so not where a user should be sent to look."""
     return filename.startswith(_LIBRARY_DIRS)
@@ -78,10 +92,16 @@ def patch_config(changes: dict[str, Any]) -> list[Any]:
     return [resolve(module).patch(key, value) for module, _, key, value in split]
 
 
-class YieldGradMode:
-    """Stops torch's test classes, when mixed in, from restoring grad mode before we see the drift.
+def unseen_by_dynamo(fn: F) -> F:
+    """Keep Dynamo from compiling a function, or what it calls, when it runs in the eager part of compiled code.
 
-    Their ``tearDown`` writes back these attributes, which here always hold the current mode.
+    Unlike ``torch.compiler.disable``, this adds no frame and does not import Dynamo.
     """
+    set_strategy(fn.__code__, "SKIP")
+    return fn
 
-    _prev_grad_state = _prior_is_grad_enabled = property(lambda self: torch.is_grad_enabled(), lambda self, value: None)
+
+def set_strategy(code: types.CodeType, action: str) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    chosen = getattr(frames._FrameAction, action)
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(chosen, chosen))

@@ -1,260 +1,363 @@
-"""Runs each test and each class inside a scope, whether or not a subclass calls ``super()``.
+"""The bracket, which makes ``super()`` optional. All of unittest's private API is used here.
 
-The fixture methods are wrapped wherever they are defined. The outermost ``setUp`` opens the
-scope, and it closes once both ``tearDown`` and the cleanups have run.
+In a class laid out as ``(Bracketed, *mixins)``, a runner gets this order::
+
+    the mixins' setUp, the test's setUp, the test, its tearDown, its cleanups, the mixins' tearDown
+
+The bracket hooks the instance, and rewrites no ``setUp``. A class has no instance to hook, so
+``setUpClass`` and ``tearDownClass`` are wrapped, to run inside the class's context.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import operator
-import sys
+import inspect
 import unittest
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from ._interrupts import to_the_end, uninterrupted
+from ._torch_classes import fit_beside_torchs
+from .state.probes import catalogue
 from .state.probes.config import CONFIG
-from .state.watch import set_aside
+from .state.watch import Aside
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
 
-_STOCK_CALLS = [fn.__code__ for fn in (unittest.TestSuite.run, unittest.TestCase.__call__, unittest.TestCase.run)]
+Cleanup = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
-Call = Callable[[], Any]
-# Takes whether an error is already on its way up, in which case leaks are only logged.
-Close = Callable[[bool], object]
+_brackets: dict[int, _Bracket] = {}  # by id, as test cases compare equal by name
 
 
-class _Span:
-    """The life of the scope of one test or class."""
-
-    def __init__(self, owner: Any, close: Close, cleanups: list[Any]) -> None:
-        self._key, self._close, self._cleanups = id(owner), close, cleanups
-        self.in_fixture = False
-        self.cleanups_follow = True
-        self.resume: Callable[[], None] | None = None
-        self.stock_suite: object = None  # for a class: what ran its previous test
-        _spans[self._key] = self
-
-    def close(self, failing: bool = False) -> None:
-        if _spans.get(self._key) is self:
-            del _spans[self._key]
-            self._close(failing)
-
-    def end(self, error: BaseException | None = None) -> None:
-        """Close now, or as the last cleanup. There, a leak is a failure of its own beside ``error``."""
-        if self.cleanups_follow and (isinstance(error, Exception) if error else self._cleanups):
-            self._cleanups.insert(0, (self.close, (), {}))
-        else:
-            self.close(error is not None)
-
-    def run_fixture(self, call: Call) -> None:
-        self.in_fixture = True
-        try:
-            call()
-        except BaseException as error:
-            self.end(error)
-            raise
-        finally:
-            self.in_fixture = False
+def pending_cleanups(test: Any) -> list[Cleanup]:
+    return test._cleanups  # type: ignore[no-any-return]
 
 
-class _Run(NamedTuple):
-    # An async test's context was copied when it was loaded, and so lacks the config that its class set.
-    config: Any
-    # Nothing but unittest's own code has run since the previous test of the class.
-    back_to_back: bool
+def is_bracketed(test: unittest.TestCase) -> bool:
+    return id(test) in _brackets
 
 
-_spans: dict[int, _Span] = {}  # by id, as test cases compare equal by name
-_running: dict[int, _Run] = {}  # the tests that are inside run() or debug()
-_class_fixtures: list[type[Scoped]] = []
+def cleanups_will_run(test: Any) -> bool:
+    return test._outcome is not None
 
 
-def is_scoped(test: unittest.TestCase) -> bool:
-    return id(test) in _spans
+def subtest_id(test: Any) -> str:
+    return str((test._subtest or test).id())
 
 
 def teardown_is_postponed(test: unittest.TestCase) -> bool:
     """``pytest --pdb`` swaps ``tearDown`` for a no-op on the instance, and calls the real one later."""
-    return "tearDown" in vars(test) and "_pytest" in getattr(test.tearDown, "__module__", "")
+    return "_pytest" in str(getattr(vars(test).get("tearDown"), "__module__", ""))
 
 
-def pending_cleanups(test: unittest.TestCase) -> list[Any]:
-    return test._cleanups  # type: ignore[attr-defined,no-any-return]
+class Repeatable(functools.partial[None]):
+    """A cleanup that is run again if an interrupt cuts it short."""
 
 
-def _set_up(test: Scoped, call: Call) -> None:
-    if id(test) in _spans:
-        call()
-        return
-    run = _running.get(id(test))
-    if run and run.config is not None:
-        CONFIG.set(run.config)
-    span = _Span(test, test._open_test(bool(run and run.back_to_back)), pending_cleanups(test))
-    span.cleanups_follow = run is not None  # or else setUp was called by hand
-    span.run_fixture(call)
+class _Hook(functools.partial[Any]):
+    """Stands in for a method on one instance. Unlike a closure, it can be pickled and copied with the test."""
 
 
-def _tear_down(test: Scoped, call: Call) -> None:
-    span = _spans.get(id(test))
-    if span is None or span.in_fixture or (span.cleanups_follow and _is_inside_test_method(test)):
-        call()
-        return
-    if span.resume:
-        span.resume()
-    span.run_fixture(call)
-    span.end()
+def _unhook(test: Any, *names: str) -> None:
+    for name in names:
+        if isinstance(vars(test).get(name), _Hook):
+            del vars(test)[name]
 
 
-def _is_inside_test_method(test: Scoped) -> bool:
-    """Some tests call their own ``tearDown`` and ``setUp`` half way through."""
-    frame = sys._getframe().f_back
-    while frame and frame.f_code is not unittest.TestCase.run.__code__:
-        if frame.f_code.co_name == test._testMethodName:
-            return True
-        frame = frame.f_back
-    return False
+def _bound(attribute: Any, instance: Any, cls: type) -> Any:
+    return attribute.__get__(instance, cls) if hasattr(attribute, "__get__") else attribute
 
 
-def _stock_suite(next_run: Any, result: Any) -> object:
-    """The suite that called our ``run``, if it, the result and all the calls in between are unittest's own."""
-    caller = sys._getframe(2)
-    if type(result) not in (unittest.TestResult, unittest.TextTestResult) or caller.f_back is None:
-        return None
-    codes = caller.f_back.f_code, caller.f_code, getattr(next_run, "__code__", None)
-    if not all(map(operator.is_, codes, _STOCK_CALLS)):
-        return None
-    return suite if type(suite := caller.f_back.f_locals["self"]) is unittest.TestSuite else None
+def _method(test: Any, name: str) -> Any:
+    """The class's method, whatever the instance has by that name."""
+    return _bound(inspect.getattr_static(type(test), name), test, type(test))
 
 
-async def _async_fixture(test: Scoped, call: Call) -> None:
-    try:
-        await call()
-    except Exception as error:  # unittest now skips tearDown
-        if span := _spans.get(id(test)):
-            span.end(error)
-        raise
+class _Bracket:
+    """The mixins' part in one run of one test."""
 
+    def __init__(self, test: Any, by_runner: bool) -> None:
+        self.test, self.by_runner = test, by_runner
+        self.in_mixins = self.in_hook = False
+        self.cleanups = pending_cleanups(test)
+        self.closers: list[Cleanup] = []  # the mixins' own cleanups, out of reach of a test's doCleanups()
+        self.own_set_up = None if isinstance(vars(test).get("setUp"), _Hook) else vars(test).get("setUp")
+        self.aside: Aside | None = None
+        # An async test's context was copied when it was loaded, and so lacks the config that its class set.
+        self.config = CONFIG.get() if by_runner and hasattr(test, "asyncSetUp") else None
 
-def _open_class(cls: type[Scoped]) -> _Span:
-    with contextlib.ExitStack() as stack:
-        cls._open_class(stack)
-        opened = stack.pop_all()
-    return _Span(cls, lambda _: opened.close(), cls._class_cleanups)
+    def _call_mixins(self, name: str) -> None:
+        self.in_mixins, self.test._cleanups = True, self.closers
+        try:
+            getattr(super(Bracketed, self.test), name)()
+        finally:
+            self.in_mixins, self.test._cleanups = False, self.cleanups
 
+    def open(self) -> None:
+        if self.config is not None:
+            CONFIG.set(self.config)
+        uninterrupted(lambda: self._call_mixins("setUp"))
+        self.closers.append((self._call_mixins, ("tearDown",), {}))
 
-def _class_fixture(cls: type[Scoped], call: Call, opens: bool) -> None:
-    span = _spans.get(id(cls))
-    if outer := next((other for other in _class_fixtures if issubclass(other, cls)), None):
-        cls._exit_stack, span = outer._exit_stack, None  # a base may be called by name, with its own cls
-    elif opens:
-        if span:  # an earlier run was cut short
-            span.close()
-        span = _open_class(cls)
-    if span is None:
-        call()
-        return
-    _class_fixtures.append(cls)
-    try:
-        span.run_fixture(call)
-    except Exception:
-        if len(cls._class_cleanups) == 1:  # only ours, and a caller other than a suite would not run it
-            span.close(failing=True)
-        raise
-    finally:
-        _class_fixtures.pop()
-    if not opens:
-        span.end()
+    def queue_close(self) -> None:
+        self.cleanups.insert(0, (self.close, (), {}))
 
+    def end_aside(self) -> None:
+        if self.aside:
+            self.aside.finish()
+            self.aside = None
 
-def _wrap(cls: type, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    if getattr(getattr(cls, name), "_scoped", None) is getattr(getattr(cls, name), "__code__", False):
-        return
-    own, for_class = vars(cls).get(name), name.endswith("Class")
+    def close(self) -> None:
+        errors: list[Exception] = []
+        to_the_end(lambda: self._run_closers(errors))
+        for error in errors:
+            raise error
 
-    def wrapper(target: Any) -> Any:
-        if own is None:
-            inner = getattr(super(cls, target), name)
-        elif hasattr(own, "__get__"):
-            inner = own.__get__(None, target) if for_class else own.__get__(target)
+    def _run_closers(self, errors: list[Exception]) -> None:
+        self.test._cleanups = self.cleanups
+        self.end_aside()
+        while self.closers:
+            function, args, kwargs = closer = self.closers[-1]
+            if not isinstance(function, Repeatable):
+                self.closers.pop()
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+            if self.closers and self.closers[-1] is closer:
+                self.closers.pop()
+        if not self.by_runner:
+            _brackets.pop(id(self.test), None)
+
+    def abandon(self) -> None:
+        """Close while an error is on its way up. Leaks are logged, and nothing is raised over it."""
+        self.by_runner = False
+        with contextlib.suppress(Exception):
+            self.close()
+
+    def hook(self) -> None:
+        """Take the place of the three calls that only a runner makes."""
+        _unhook(self.test, "tearDown")
+        hooks = {"setUp": _set_up_for_runner, "_callSetUp": _call_set_up, "_callTearDown": _call_tear_down}
+        vars(self.test).update({name: _Hook(hook, self.test) for name, hook in hooks.items()})
+
+    def unhook(self, *names: str) -> None:
+        _unhook(self.test, *names)
+        if self.own_set_up is not None:
+            vars(self.test)["setUp"] = self.own_set_up
+
+    def end_run(self) -> None:
+        self.unhook("setUp", "_callSetUp", "_callTearDown")
+        self.by_runner = False
+        if self.closers and teardown_is_postponed(self.test):
+            self.aside = Aside(catalogue().settings)  # pytest tears its fixtures down first
+        elif self.closers:
+            self.close()
         else:
-            inner = own
-        return around(target, inner)
-
-    async def async_wrapper(target: Any) -> None:
-        await wrapper(target)
-
-    outer: Any = async_wrapper if name.startswith("async") else wrapper
-    functools.update_wrapper(outer, getattr(cls, name))
-    outer._scoped = outer.__code__  # a decorator that copies attributes does not pass for ours
-    setattr(cls, name, classmethod(outer) if for_class else outer)
+            _brackets.pop(id(self.test), None)
 
 
-_FIXTURES: dict[str, Callable[..., Any]] = {
-    "setUpClass": functools.partial(_class_fixture, opens=True),
-    "tearDownClass": functools.partial(_class_fixture, opens=False),
-    "setUp": _set_up,
-    "tearDown": _tear_down,
-    "asyncSetUp": _async_fixture,
-    "asyncTearDown": _async_fixture,
-}
+def _set_up_for_runner(test: Any) -> None:
+    """An async test calls ``setUp``, unlike ``_callSetUp``, inside its own context."""
+    bracket = _brackets[id(test)]
+    bracket.unhook("setUp")
+    bracket.open()
+    test.setUp()
 
 
-class Scoped(unittest.TestCase):
-    """A test case whose ``_open_class`` and ``_open_test`` always run, and are always undone."""
+def _call_set_up(test: Any) -> None:
+    try:
+        type(test)._callSetUp(test)
+    except BaseException:  # unittest goes straight to the cleanups
+        _brackets[id(test)].queue_close()
+        raise
 
-    _exit_stack: contextlib.ExitStack
-    _class_cleanups: list[Any]
 
-    @classmethod
-    def _open_class(cls, stack: contextlib.ExitStack) -> None:
-        raise NotImplementedError
+def _call_tear_down(test: Any) -> None:
+    try:
+        type(test)._callTearDown(test)
+    finally:
+        if not teardown_is_postponed(test):
+            _brackets[id(test)].queue_close()
 
-    def _open_test(self, back_to_back: bool) -> Close:
-        raise NotImplementedError
+
+def _hook_by_hand(test: Any) -> None:
+    vars(test).update(setUp=_Hook(_set_up_by_hand, test), tearDown=_Hook(_tear_down_by_hand, test))
+
+
+def _open_around(test: Any, set_up: Callable[[], Any]) -> Any:
+    if is_bracketed(test):
+        return set_up()
+    bracket = _Bracket(test, by_runner=False)
+    try:
+        _brackets[id(test)] = bracket
+        bracket.open()
+        return set_up()
+    except BaseException:
+        bracket.abandon()
+        raise
+
+
+def _close_after(test: Any, tear_down: Callable[[], Any]) -> Any:
+    bracket = _brackets.get(id(test))
+    if bracket is None or bracket.by_runner or bracket.in_hook:
+        return tear_down()
+    try:
+        bracket.in_hook = True
+        bracket.end_aside()
+        result = tear_down()
+        bracket.close()
+        return result
+    except BaseException:
+        bracket.abandon()
+        raise
+
+
+def _set_up_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _open_around(test, functools.partial(_method(test, "setUp"), *args, **kwargs))
+
+
+def _tear_down_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _close_after(test, functools.partial(_method(test, "tearDown"), *args, **kwargs))
+
+
+_open_classes: dict[type, contextlib.ExitStack] = {}
+_in_class_fixture: list[Any] = []
+
+
+def _open_class(cls: Any) -> None:
+    _close_class(cls)  # an earlier run was cut short
+    stack = _open_classes[cls] = contextlib.ExitStack()
+    try:
+        uninterrupted(lambda: cls._compiler_testing_open_class(stack))
+    except BaseException:
+        _close_class(cls)
+        raise
+
+
+def _close_class(cls: type) -> None:
+    if stack := _open_classes.get(cls):
+        try:
+            to_the_end(stack.close)
+        finally:
+            del _open_classes[cls]
+
+
+def _close_class_last(cls: Any) -> None:
+    if cls._class_cleanups:
+        cls._class_cleanups.insert(0, (_close_class, (cls,), {}))
+    else:
+        _close_class(cls)
+
+
+def _run_class_fixture(cls: Any, name: str, call: Callable[[], Any]) -> Any:
+    for outer in _in_class_fixture:
+        if issubclass(outer, cls):
+            if outer is not cls:  # a base was called by name, with its own cls
+                cls._exit_stack = getattr(outer, "_exit_stack", None)
+            return call()
+    depth = len(_in_class_fixture)
+    try:
+        _in_class_fixture.append(cls)
+        if name == "setUpClass":
+            _open_class(cls)
+        result = call()
+        del _in_class_fixture[depth:]
+        if name == "tearDownClass":
+            _close_class_last(cls)
+        return result
+    except BaseException as error:
+        del _in_class_fixture[depth:]
+        # A runner goes on to the class's cleanups after an error, but not after an interrupt.
+        (_close_class_last if isinstance(error, Exception) else _close_class)(cls)
+        raise
+
+
+def _class_fixture(cls: Any, name: str) -> Any:
+    own = vars(cls).get(name)
+
+    def fixture(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inner = getattr(super(cls, target), name) if own is None else _bound(own, None, target)
+        return _run_class_fixture(target, name, functools.partial(inner, *args, **kwargs))
+
+    return fixture
+
+
+_CLASS_FIXTURE_CODE = _class_fixture(object, "").__code__
+
+
+def _wrap_class_fixtures(cls: Any) -> None:
+    for name in ("setUpClass", "tearDownClass"):
+        if getattr(getattr(cls, name), "__code__", None) is not _CLASS_FIXTURE_CODE:
+            setattr(cls, name, classmethod(functools.wraps(getattr(cls, name))(_class_fixture(cls, name))))
+
+
+def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
+    cls, bracket = type(test), _Bracket(test, by_runner=True)
+    has_no_suite = cls not in _open_classes and not getattr(cls, "__unittest_skip__", False)
+    try:
+        if has_no_suite:
+            _open_class(cls)
+            bracket = _Bracket(test, by_runner=True)  # with the class's config
+        _brackets[id(test)] = bracket
+        bracket.hook()
+        outcome = run()
+        bracket.end_run()
+        if has_no_suite:
+            _close_class(cls)
+        return outcome
+    except BaseException:
+        bracket.unhook("setUp", "_callSetUp", "_callTearDown")
+        bracket.abandon()
+        if has_no_suite or isinstance(result, unittest.TestResult):  # unittest never comes back to the class
+            _close_class(cls)
+        raise
+
+
+class Mixin(unittest.TestCase):
+    """The base of every mixin, and so the end of their stretch of the MRO."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in ("setUpClass", "tearDownClass"):
-            _wrap(cls, name, _FIXTURES[name])
+        fit_beside_torchs(cls, Mixin)
+
+    def setUp(self) -> None:
+        if not (is_bracketed(self) and _brackets[id(self)].in_mixins):
+            super().setUp()
+
+    def tearDown(self) -> None:
+        if not (is_bracketed(self) and _brackets[id(self)].in_mixins):
+            super().tearDown()
+
+
+class Bracketed(unittest.TestCase):
+    """Runs the mixins that follow it in the MRO around each test, whatever a subclass does."""
+
+    @classmethod
+    def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
+        """Runs before ``setUpClass``. The stack is closed after ``tearDownClass`` and the class's cleanups."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _wrap_class_fixtures(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # Only now is the class final: decorators and torch's device tests assign methods late.
-        for name, around in _FIXTURES.items():
-            if hasattr(cls, name):
-                _wrap(cls, name, around)
-        return super().__new__(cls)
+        _wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
+        test = super().__new__(cls)
+        _hook_by_hand(test)
+        return test
+
+    # The mixins have had their turn, so a subclass's super() passes over them.
+
+    def setUp(self) -> None:
+        _open_around(self, super(Mixin, self).setUp)  # type: ignore[misc]
+
+    def tearDown(self) -> None:
+        _close_after(self, super(Mixin, self).tearDown)  # type: ignore[misc]
 
     def run(self, result: Any = None) -> Any:
-        run = super().run
-        return self._guarded(run, _stock_suite(run, result), result)
+        return _run(self, functools.partial(super().run, result), result)
 
     def debug(self) -> None:
-        self._guarded(super().debug, None)
-
-    def _guarded(self, run: Callable[..., Any], suite: object, *result: Any) -> Any:
-        cls, failing = type(self), True
-        alone = id(cls) not in _spans and not getattr(cls, "__unittest_skip__", False)
-        if alone:  # no suite has called setUpClass
-            _open_class(cls)
-        back_to_back = False
-        if span := _spans.get(id(cls)):
-            back_to_back, span.stock_suite = suite is not None and suite is span.stock_suite, suite
-        _running[id(self)] = _Run(CONFIG.get() if hasattr(self, "asyncSetUp") else None, back_to_back)
-        try:
-            outcome = run(*result)
-            failing = False
-            return outcome
-        finally:
-            _running.pop(id(self), None)
-            if span := _spans.get(id(self)):
-                if failing or not teardown_is_postponed(self):
-                    span.close(failing=True)
-                else:  # pytest's fixtures are torn down in between, and what they do is not the test's doing
-                    span.cleanups_follow, span.resume = False, set_aside()
-            # unittest does not tear a class down after an interrupt.
-            interrupted = failing and any(isinstance(given, unittest.TestResult) for given in result)
-            if (alone or interrupted) and (span := _spans.get(id(cls))):
-                span.close(failing)
+        _run(self, super().debug, None)

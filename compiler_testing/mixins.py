@@ -1,137 +1,124 @@
-"""Five cooperative ``setUp``/``tearDown`` pairs, each of which works alone.
-
-In a ``CompilerTestCase`` the test's scope does the same work, with the same functions, at a point
-that no subclass can skip. There the pairs only pass the call on.
-"""
+"""Cooperative ``setUp``/``tearDown`` pairs. Each works alone, and does the same work in a ``CompilerTestCase``."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import unittest
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
-from ._compat import load_dynamo
-from ._lifecycle import is_scoped, pending_cleanups, teardown_is_postponed
+from ._lifecycle import Mixin
+from ._test_scopes import PolicyScope, TestScope, isolated_subtest, share_code
+from ._torch_classes import leave_grad_mode_to_us
+from ._undo import Undo, begin, options_of
 from .guards.policy import NpuGuardPolicy
-from .state.model import Probe
+from .state.model import Cache, Setting
 from .state.probes.autograd import GRAD_MODE
-from .state.probes.compiler import clear_counters, reset_dynamo
-from .state.probes.rows import table_of
+from .state.probes.caches import CODE, COUNTERS
 from .state.probes.torchscript import EXECUTOR_OPTIMIZE
-from .state.report import announce, choose_on_leak
+from .state.small_scopes import CacheScope, RowScope
 
-Undo = Callable[[], None]
-
-
-class _Cleanup(functools.partial[None]):
-    """Tells the mixins' cleanups from the test's own."""
+__unittest = True
 
 
-class _Mixin(unittest.TestCase):
-    def _begin(self, key: str, start: Callable[[], Undo]) -> None:
-        """Call ``start``. The undo that it returns is also a cleanup, for when ``tearDown`` is skipped."""
-        if not is_scoped(self):
-            undo = vars(self).setdefault("_undos", {})[key] = start()
-            self.addCleanup(_Cleanup(lambda: None if teardown_is_postponed(self) else undo()))
-
-    def _end(self, key: str) -> None:
-        undo = vars(self).get("_undos", {}).pop(key, None)
-        # The test's own cleanups may yet tidy up; ours runs after them.
-        if undo and all(isinstance(cleanup[0], _Cleanup) for cleanup in pending_cleanups(self)):
-            undo()
-
-    def _watch(self, probe: Probe) -> Undo:
-        on_leak, table = choose_on_leak(getattr(self, "on_leak", None)), table_of([probe])
-        before = table.read()
-
-        def restore() -> None:
-            if failure := announce(self.id(), "test", table.restore(before, table.read(), []), on_leak):
-                raise failure
-
-        return restore
-
-
-def _now_and_later(clear: Undo) -> Undo:
-    load_dynamo()
-    clear()
-    return clear
-
-
-class DynamoResetMixin(_Mixin):
-    """Resets Dynamo before and after each test."""
-
-    def setUp(self) -> None:
-        self._begin("dynamo", lambda: _now_and_later(reset_dynamo))
-        super().setUp()
-
-    def tearDown(self) -> None:
-        super().tearDown()
-        self._end("dynamo")
-
-
-class CounterClearMixin(_Mixin):
-    """Clears Dynamo's counters before and after each test, and logs them at DEBUG first."""
-
-    def setUp(self) -> None:
-        self._begin("counters", lambda: _now_and_later(clear_counters))
-        super().setUp()
-
-    def tearDown(self) -> None:
-        super().tearDown()
-        self._end("counters")
-
-
-class GradModeMixin(_Mixin):
-    """Restores grad mode, and warns about a test that changed it."""
-
-    def setUp(self) -> None:
-        self._begin("grad mode", lambda: self._watch(GRAD_MODE))
-        super().setUp()
-
-    def tearDown(self) -> None:
-        # torch's own class restores grad mode, so when it follows we have to look first.
-        if hasattr(self, "_prior_is_grad_enabled"):
-            try:
-                self._end("grad mode")
-            finally:
-                super().tearDown()
-        else:
-            super().tearDown()
-            self._end("grad mode")
-
-
-class ExecutorOptimizeMixin(_Mixin):
-    """Restores the JIT's graph-executor-optimize flag, and warns about a test that changed it."""
-
-    def setUp(self) -> None:
-        self._begin("optimize", lambda: self._watch(EXECUTOR_OPTIMIZE))
-        super().setUp()
-
-    def tearDown(self) -> None:
-        super().tearDown()
-        self._end("optimize")
-
-
-class GuardPolicyMixin(_Mixin):
+class GuardPolicyMixin(Mixin):
     """Keeps ``guard_policy`` active for each test."""
 
     guard_policy: NpuGuardPolicy | None = None
 
+    __undo = Undo()
+
     def setUp(self) -> None:
-        self._begin("policy", self._enter_guard_policy)
+        if self.guard_policy is not None:
+            self.__undo = begin(self, PolicyScope(self.guard_policy))
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self._end("policy")
+        self.__undo.run(self)
 
-    def _enter_guard_policy(self) -> Undo:
-        if self.guard_policy is None:
-            return contextlib.ExitStack().close
-        if not isinstance(self.guard_policy, NpuGuardPolicy):
-            raise TypeError(
-                f"guard_policy is {self.guard_policy!r}; set it to None or to an NpuGuardPolicy, "
-                "such as NpuGuardPolicy(filter_fn=...)."
-            )
-        return self.guard_policy._activate().close_with_inner
+
+class DynamoResetMixin(Mixin):
+    """Resets Dynamo before and after each test, or with ``reuse_compiled`` before and after the class."""
+
+    __undo = Undo()
+
+    def setUp(self) -> None:
+        options = options_of(self)
+        if not share_code(type(self), options):
+            self.__undo = begin(self, CacheScope(CODE, options))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+
+class CounterClearMixin(Mixin):
+    """Clears Dynamo's counters before and after each test, and logs them at DEBUG first."""
+
+    __undo = Undo()
+
+    def setUp(self) -> None:
+        self.__undo = begin(self, CacheScope(COUNTERS, options_of(self)))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+
+class GradModeMixin(Mixin):
+    """Restores grad mode, and warns about a test that changed it."""
+
+    __undo = Undo()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        leave_grad_mode_to_us(cls)
+
+    def setUp(self) -> None:
+        self.__undo = begin(self, RowScope(GRAD_MODE, options_of(self)))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+
+class ExecutorOptimizeMixin(Mixin):
+    """Restores the JIT's graph-executor-optimize flag, and warns about a test that changed it."""
+
+    __undo = Undo()
+
+    def setUp(self) -> None:
+        self.__undo = begin(self, RowScope(EXECUTOR_OPTIMIZE, options_of(self)))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+
+class TorchStateMixin(Mixin):
+    """Isolates ``extra_state``, and all of torch's state that the other mixins do not."""
+
+    #: Further state to restore or clear.
+    extra_state: Sequence[Setting | Cache] = ()
+    #: Whether each ``subTest`` block is isolated too.
+    isolate_subtests: bool = False
+
+    __undo = Undo()
+
+    def setUp(self) -> None:
+        self.__undo = begin(self, TestScope(self, options_of(self)))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+    def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        subtest, options = super().subTest(*args, **kwargs), options_of(self)
+        if not options.isolate_subtests:
+            return subtest
+        return isolated_subtest(self, subtest, options, share_code(type(self), options))

@@ -13,8 +13,11 @@ from typing import Any
 import expecttest
 import torch
 
-from ._compat import YieldGradMode, load_dynamo, patch_config, resolve
-from ._lifecycle import Close, Scoped
+from ._audience import audience
+from ._compat import load_dynamo, patch_config, resolve
+from ._disabled import DisabledTestsMixin, load_disabled_tests
+from ._lifecycle import Bracketed
+from ._test_scopes import share_code, stop_sharing_code
 from .assertions.methods import CompileAssertions
 from .mixins import (
     CounterClearMixin,
@@ -22,88 +25,80 @@ from .mixins import (
     ExecutorOptimizeMixin,
     GradModeMixin,
     GuardPolicyMixin,
+    TorchStateMixin,
 )
-from .state.model import Cache, Setting
 from .state.probes.generators import seed_all
-from .state.report import choose_on_leak
 from .state.scope import Scope
 
 _DEVICES = ("cuda", "npu", "xpu", "mps", "mtia")
+_CONFIG = {
+    "torch._dynamo.config.suppress_errors": False,
+    "torch._dynamo.config.raise_on_ctx_manager_usage": True,
+    "torch._dynamo.config.log_compilation_metrics": False,
+}
+_INDUCTOR_CONFIG = {
+    "torch._inductor.config.fx_graph_cache": True,
+    "torch._inductor.config.force_disable_caches": False,
+    "torch._functorch.config.enable_autograd_cache": True,
+}
 
 
 class CompilerTestCase(
-    Scoped,
+    Bracketed,
+    DisabledTestsMixin,
     GuardPolicyMixin,
     DynamoResetMixin,
     CounterClearMixin,
     GradModeMixin,
     ExecutorOptimizeMixin,
-    YieldGradMode,
+    TorchStateMixin,  # the last to start and the first to end, as a leaked mode has to go before anything else
     CompileAssertions,
     expecttest.TestCase,
 ):
-    """Runs every test, and the class as a whole, inside ``isolated()``."""
+    """Runs every test between the mixins' ``setUp`` and ``tearDown``, and the class as a whole in a scope."""
 
     #: "warn", "fail" or "ignore". None takes it from $COMPILER_TESTING_ON_LEAK, else "warn".
     on_leak: str | None = None
-    #: Applied before ``setUpClass``. None leaves the generators unseeded.
+    #: Applied before ``setUpClass``. None leaves the generators as a new process would have them.
     seed: int | None = 1234
-    #: Further state to restore or clear.
-    extra_state: Sequence[Setting | Cache] = ()
+    #: Names of state that is left alone: not restored, cleared or reported.
+    keep_state: str | Sequence[str] = ()
+    #: Names of state that is restored without a report.
+    allowed_leaks: str | Sequence[str] = ()
+    #: Whether the tests of the class share compiled code.
+    reuse_compiled: bool = False
 
-    _config_patches: dict[str, Any] = {
-        "torch._dynamo.config.suppress_errors": False,
-        "torch._dynamo.config.raise_on_ctx_manager_usage": True,
-        "torch._dynamo.config.log_compilation_metrics": False,
-    }
+    _exit_stack: contextlib.ExitStack
 
     @classmethod
-    def _open_class(cls, stack: contextlib.ExitStack) -> None:
-        def on_class(name: str, default: Any) -> Any:  # a property has a value only on a test
-            return default if isinstance(value := getattr(cls, name), property) else value
-
+    def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         if not isinstance(cls.seed, int | None):
             raise TypeError(f"{cls.__name__}.seed is {cls.seed!r}; set it to an int, or to None.")
-        # A class is named but not failed: runners would pin the failure on its last test.
-        on_leak = "ignore" if choose_on_leak(on_class("on_leak", None)) == "ignore" else "warn"
+        options = audience().options_for_class(cls)
         load_dynamo()
-        name = f"{cls.__module__}.{cls.__qualname__}"
-        stack.enter_context(Scope(name, on_leak, on_class("extra_state", ()), kind="class"))
-        for patch in patch_config(cls._config_patches):
+        load_disabled_tests()  # before the class can fake the file system
+        stack.callback(stop_sharing_code, cls)
+        name, is_seeded = f"{cls.__module__}.{cls.__qualname__}", cls.seed is not None
+        scope = Scope(name, options, "class", shared=share_code(cls, options), rewind=is_seeded)
+        stack.callback(scope.close)
+        scope.open()
+        for patch in patch_config(_CONFIG):
             stack.enter_context(patch)
         cls._exit_stack = stack.enter_context(contextlib.ExitStack())
-        stack.callback(lambda: cls._exit_stack.close())  # torch's class puts its own in its place
+        stack.callback(lambda: getattr(cls._exit_stack, "close", tuple)())  # torch's class puts its own in its place
         if cls.seed is not None:
             seed_all(cls.seed)
-
-    def _open_test(self, back_to_back: bool) -> Close:
-        if self.guard_policy is None:
-            return Scope(self.id(), self.on_leak, self.extra_state, back_to_back=back_to_back).close
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._enter_guard_policy())  # first, so that the scope takes it as given
-            scope = Scope(self.id(), self.on_leak, self.extra_state)
-            policy = stack.pop_all()
-
-        def close(failing: bool) -> None:
-            with policy:
-                scope.close(failing)
-
-        return close
 
 
 class InductorTestCase(CompilerTestCase):
     """A ``CompilerTestCase`` whose tests each get empty, enabled graph caches on disk."""
 
-    _config_patches = CompilerTestCase._config_patches | {
-        "torch._inductor.config.fx_graph_cache": True,
-        "torch._inductor.config.force_disable_caches": False,
-        "torch._functorch.config.enable_autograd_cache": True,
-    }
-
     @classmethod
-    def _open_class(cls, stack: contextlib.ExitStack) -> None:
-        super()._open_class(stack)
-        for path, value in cls._config_patches.items():
+    def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
+        super()._compiler_testing_open_class(stack)
+        for patch in patch_config(_INDUCTOR_CONFIG):
+            cls._exit_stack.enter_context(patch)
+        for path, value in _INDUCTOR_CONFIG.items():
             if resolve(path) != value:
                 message = f"{cls.__name__} cannot set {path} to {value}: an environment variable forces it."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)

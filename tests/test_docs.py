@@ -49,5 +49,5 @@ def test_state_page_is_in_step_with_the_tables():
     lasting = names(probe for probe in settings if probe.set is None)
     assert listed("Restored and reported") == names(settings) - silent - lasting
     assert listed("Restored without a report") == silent | names(probes.GENERATORS)
-    assert listed("Cleared before and after") == names(probes.CACHES)
+    assert listed("Cleared before and after") == names(probes.CACHES) | {probes.caches.FOLDER_NAME}
     assert listed("Reported but not restorable") == lasting

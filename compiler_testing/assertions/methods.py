@@ -7,47 +7,108 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import expecttest
+import torch
 
+from .._compat import unseen_by_dynamo
+from .._torch_classes import torchs_root
 from ..comparison.closeness import check_tolerances
 from . import counts
-from .equality import holds_tensor, why_not_equal
+from .equality import holds_tensor, shapes_as_lists, why_not_equal
 from .parity import assert_matches_eager
 from .snapshots import graph_text, munge
+from .torch_style import TorchStyleAssertions
 
 __unittest = True
 
-_CLOSENESS = {"rtol", "atol", "equal_nan", "check_device", "check_dtype", "check_layout", "check_stride"}
+_CLOSENESS = {"rtol", "atol", "equal_nan"}
+_CLOSENESS |= {f"check_{what}" for what in ("device", "dtype", "layout", "stride", "is_coalesced")}
+_CONSTANTS = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.layout, torch.SymInt)
 
 
-def _closeness(first: Any, second: Any, options: dict[str, Any]) -> dict[str, Any] | None:
-    """The options for ``assert_close``, or None if the comparison is not ours to make."""
-    if not options.keys() <= _CLOSENESS:  # such as exact_dtype, for torch's class further along
+def _closeness(test: Any, first: Any, second: Any, given: dict[str, Any]) -> dict[str, Any] | None:
+    """The options for ``why_not_equal``, or None if the comparison is not ours to make."""
+    options = {name.replace("exact_", "check_"): value for name, value in given.items() if value is not None}
+    if not options.keys() <= _CLOSENESS:  # they may be for a later base
         return None
-    options = {"rtol": None, "atol": None} | options
-    check_tolerances(options["rtol"], options["atol"])
-    asked = any(value is not None for value in options.values())
-    return options if asked or holds_tensor(first) or holds_tensor(second) else None
+    check_tolerances(options.get("rtol"), options.get("atol"))
+    # Only a float is a tolerance. A class may have an attribute of its own, such as precision = 16.
+    floors = tuple(floor if isinstance(floor, float) else 0.0 for floor in (test.rel_tol, test.precision))
+    if options or any(floors) or holds_tensor(first) or holds_tensor(second):
+        return {"rtol": None, "atol": None, "floors": floors} | options
+    return None
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-class CompileAssertions(expecttest.TestCase):
+def _is_settled_by_torchs(test: Any, inherited: Any, first: Any, second: Any, msg: Any, options: Any) -> bool:
+    """Where torch's class is mixed in, its rules hold for every comparison that it is able to make."""
+    if not torchs_root(type(test)):
+        return False
+    try:
+        inherited(first, second, msg, **_given(options))
+    except (TypeError, ValueError):
+        if _closeness(test, first, second, options) is None:
+            raise
+        return False
+    return True
+
+
+def _are_equal_constants(first: Any, second: Any) -> bool:
+    """Simple enough for Dynamo to trace, so that a check of a shape or a count breaks no graph."""
+    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
+        is_shape = isinstance(first, torch.Size) or isinstance(second, torch.Size)
+        if len(first) != len(second) or not (is_shape or isinstance(first, list) == isinstance(second, list)):
+            return False
+        return all([_are_equal_constants(a, b) for a, b in zip(first, second)])  # noqa: B905, C419
+    return isinstance(first, _CONSTANTS) and isinstance(second, _CONSTANTS) and bool(first == second)
+
+
+class CompileAssertions(TorchStyleAssertions):
+    @unseen_by_dynamo
     def assertEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
-        """Uses ``torch.testing.assert_close`` if either side holds a tensor, or given ``atol`` or ``rtol``."""
-        if (closeness := _closeness(first, second, options)) is None:
-            super().assertEqual(first, second, msg, **_given(options))
-        elif difference := why_not_equal(first, second, **closeness):
+        """Uses ``torch.testing.assert_close`` if either side holds a tensor or an array, or given a tolerance."""
+        if torch.compiler.is_dynamo_compiling():
+            if _are_equal_constants(first, second):
+                return
+            torch._dynamo.graph_break()
+        if _is_settled_by_torchs(self, super().assertEqual, first, second, msg, options):
+            return
+        closeness = _closeness(self, first, second, options)
+        if closeness is not None:
+            difference = why_not_equal(first, second, **closeness)
+        else:
+            first, second = shapes_as_lists(first, second), shapes_as_lists(second, first)
+            try:
+                return super().assertEqual(first, second, None if callable(msg) else msg, **_given(options))
+            except self.failureException as error:
+                if not callable(msg):
+                    raise
+                difference = str(error)
+        if difference:
             self.fail(msg(difference) if callable(msg) else self._formatMessage(msg, difference))
 
+    @unseen_by_dynamo
     def assertNotEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
         """The opposite of ``assertEqual``."""
-        if (closeness := _closeness(first, second, options)) is None:
-            super().assertNotEqual(first, second, msg, **_given(options))
-        elif not why_not_equal(first, second, **closeness):
-            self.fail(self._formatMessage(msg, f"{first!r} is close to {second!r}"))
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()
+        if _is_settled_by_torchs(self, super().assertNotEqual, first, second, msg, options):
+            return
+        closeness = _closeness(self, first, second, options)
+        if closeness is not None:
+            sameness = None if why_not_equal(first, second, **closeness) else f"{first!r} is close to {second!r}"
+        else:
+            first, second = shapes_as_lists(first, second), shapes_as_lists(second, first)
+            try:
+                return super().assertNotEqual(first, second, None if callable(msg) else msg, **_given(options))
+            except self.failureException as error:
+                if not callable(msg):
+                    raise
+                sameness = str(error)
+        if sameness:
+            self.fail(msg(sameness) if callable(msg) else self._formatMessage(msg, sameness))
 
     def assertNoRecompile(self) -> counts.Assertion:
         return counts.assert_no_recompile()

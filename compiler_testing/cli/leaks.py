@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .._findings import list_leaks
+from .._findings import Finding, list_by_owner
 from .pool import Trial
 from .suite import Suite
 
@@ -46,7 +46,7 @@ class LeakSearch:
 
     @staticmethod
     def lines(report: dict[str, Any]) -> Iterator[str]:
-        yield from list_leaks(report["leaks"])
+        yield from list_by_owner(Finding(**leak) for leak in report["leaks"])
         for entry in report["not_passed"]:
             yield f"{entry['test']} {entry['outcome']} under isolation: {entry['message']}"
         count = len(report["leaks"])

@@ -23,7 +23,7 @@ REPORT_VERSION = 1
 CLEAN, FINDINGS, USAGE, INTERRUPTED = 0, 1, 2, 130
 
 # What a trial would otherwise import for itself, every time.
-_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.state.scope", "compiler_testing.cli.observer"]
+_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.cli.observer"]
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

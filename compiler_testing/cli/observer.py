@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from ..recording.recorder import record_compiles
-from ..state.report import as_dict
-from ..state.table import equal
+from ..state.probes import catalogue
+from ..state.report import as_finding
 from ..state.watch import Watch
 
 
@@ -17,14 +18,14 @@ class Observer:
     def __init__(self) -> None:
         self._for_good = contextlib.ExitStack()
         self._record = self._for_good.enter_context(record_compiles())
-        self._watch = Watch()
+        self._watch = Watch(catalogue().settings).start()
 
     def since_last(self) -> dict[str, Any]:
-        record, previous, self._watch = self._record, self._watch, Watch()
-        before, after = previous.stop()
-        changes = [] if equal(before, after) else previous.table.leaks(before, after)
+        record, reading = self._record, self._watch.read()
+        self._watch.restart(reading.now)
+        changes = self._watch.table.leaks(*reading)
         effects = {
-            "changes": [as_dict(leak) for _, leak in changes],
+            "changes": [dataclasses.asdict(as_finding("", "test", leak)) for _, leak in changes],
             "compiled": sorted(set(map(str, record._attempts))),
         }
         for events in vars(record).values():

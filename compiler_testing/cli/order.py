@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._findings import describe_change
+from .._findings import Finding
 from . import progress
 from .minimise import minimise
 from .pool import Job, Trial, UsageError
@@ -170,13 +170,13 @@ class OrderSearch:
         effects, needed = self._effects(other), self._effects(test)["compiled"]
         # A test that compiled nothing may have been served from the cache.
         shared = [frame for frame in effects["compiled"] if frame in needed or not needed]
-        changes = [f"{change['state']}: {describe_change(change)}" for change in effects["changes"]]
+        changes = [f"{change['state']}: {Finding(**change).change}" for change in effects["changes"]]
         return changes + [f"Dynamo's cache for {frame}" for frame in shared]
 
     def _imports(self, other: str) -> list[str]:
         survey = next(iter(self._in_suite.values()))
         return [
-            f"{leak['state']}: {describe_change(leak)}, on import of {leak['owner']}"
+            f"{leak['state']}: {Finding(**leak).change}, on import of {leak['owner']}"
             for leak in survey.leaks
             if other.startswith((f"{leak['owner']}.", f"{leak['owner']}::"))
         ]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._options import Options
 from .worker import Session
 
 
@@ -96,7 +97,7 @@ class _Result(unittest.TestResult):
         self.settle_until(test.id())
         self.running, self.verdict = test.id(), ("passed", "")
         self.session.send(started=test.id())
-        self.stack.enter_context(_scope(self.session, test.id(), "test"))
+        self.stack.enter_context(_scope(self.session, test.id(), "test", test))
 
     def stopTest(self, test: unittest.TestCase) -> None:
         if self.running is None:  # some versions of Python do not start a skipped test
@@ -123,13 +124,19 @@ class _Result(unittest.TestResult):
 
 
 @contextlib.contextmanager
-def _scope(session: Session, owner: str, kind: str) -> Iterator[None]:
+def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterator[None]:
     if session.mode != "leaks":
         yield
         return
+    from .._lifecycle import Mixin
+    from ..state.probes.caches import FOLDER_NAME
+    from ..state.probes.compiled import CODE_NAME
     from ..state.scope import Scope
 
-    with Scope(owner, "warn", kind=kind):
+    # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
+    own = session.options_for_class(type(test)) if isinstance(test, Mixin) else Options()
+    shared = (CODE_NAME, FOLDER_NAME) if own.reuse_compiled and kind == "test" else ()
+    with Scope(owner, Options("warn", keep_state=own.keep_state), kind, not_ours=shared):
         yield
 
 
@@ -142,7 +149,7 @@ class _ModuleSuite(unittest.TestSuite):
 
     def _handleClassSetUp(self, test: Any, result: Any) -> None:
         if (cls := type(test)) is not getattr(result, "_previousTestClass", None):
-            self.stack.enter_context(_scope(self.session, f"{cls.__module__}.{cls.__qualname__}", "class"))
+            self.stack.enter_context(_scope(self.session, f"{cls.__module__}.{cls.__qualname__}", "class", test))
         super()._handleClassSetUp(test, result)  # type: ignore[misc]
 
     def _tearDownPreviousClass(self, test: Any, result: Any) -> None:
@@ -177,10 +184,7 @@ def run(session: Session) -> None:
     session.loaded([test.id() for test in tests], **details)
     result = _Result(session, tests)
     if session.mode == "leaks":
-        from ..state import report
-
-        report.listeners.append(session.send_leaks)
-        report.default_on_leak.append("warn")
+        session.take_over()
     for module, members in itertools.groupby(tests, lambda test: type(test).__module__):
         with _scope(session, module, "module"):
             result._previousTestClass = None  # type: ignore[attr-defined]

@@ -14,20 +14,28 @@ torch is not imported before the tests are, unless the mode needs it and ``torch
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import json
 import os
+import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import _twister
+from .._audience import Audience
+from .._findings import Finding
+
 JOB, EVENTS, OUTPUT = "job.json", "events.jsonl", "output.txt"
 
 
-class Session:
+class Session(Audience):
     """What the two runners share: the job, the way back to the parent, and the watching of state."""
+
+    on_leak, shows_leaks = "warn", True  # once it takes over, for the ``leaks`` command
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -50,11 +58,9 @@ class Session:
         sys.stderr.flush()
         return Path(self.folder, OUTPUT).read_text(errors="replace")
 
-    def send_leaks(self, owner: str, kind: str, leaks: Sequence[Any]) -> None:
-        from ..state.report import as_findings
-
-        if leaks:
-            self.send(leaks=as_findings(owner, kind, leaks))
+    def hear_leaks(self, findings: Sequence[Finding]) -> None:
+        if findings:
+            self.send(leaks=list(map(dataclasses.asdict, findings)))
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[None]:
@@ -62,17 +68,19 @@ class Session:
         if self.mode == "run" or self.job.get("torch_last"):
             yield
             return
+        from ..state.probes import catalogue
+        from ..state.report import as_finding
         from ..state.watch import watch_import
 
-        finish = watch_import(module)
+        finish = watch_import(catalogue().settings, module)
         try:
             yield
         finally:
-            self.send_leaks(owner, "import", finish())
+            self.hear_leaks([as_finding(owner, "import", leak) for leak in finish()])
 
     def loaded(self, tests: list[str], **details: Any) -> None:
         if "tests" not in self.job and not self.job.get("torch_last"):
-            from ..state.probes.eager import is_torch_variable
+            from ..state.probes.environment import is_torch_variable
 
             # torch reads its variables on import, and we imported it before the suite could set them.
             if any(is_torch_variable(name) for name, _ in os.environ.items() ^ self._environment.items()):
@@ -80,9 +88,9 @@ class Session:
                 self.send(finished=True)
                 os._exit(0)
         if "torch" in sys.modules and self.job.get("compiles", True):
-            from ..state.disk import FreshCache, home_in
+            from ..state.inductor.folder import FolderInUse, home_in
 
-            FreshCache(store_home=home_in(self._shared_cache))  # for the kernels that trials do share
+            FolderInUse(store_home=home_in(self._shared_cache)).enter()  # for the kernels that trials do share
         if self.mode == "survey":
             from .observer import Observer
 
@@ -100,8 +108,9 @@ class Session:
 def _reseed() -> None:
     """A new interpreter has its own random seeds; a fork has its parent's."""
     sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
+    _twister.note_unseeded(random.getstate()[1])  # the fork itself has reseeded this one
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.set_bit_generator(numpy_random.MT19937())
 
 
 def main(folder: str, forked: bool = False) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..state.values import CONTAINERS, refill, same
+from .._values import CONTAINERS, refill, same
 from .walk import global_names, has_own_attributes, is_users_function, reachable
 
 

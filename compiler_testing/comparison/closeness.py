@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..state.values import same
+from .._values import same
 
 # The defaults of torch.testing.assert_close, as (rtol, atol). It takes both or neither.
 _TOLERANCES = {
@@ -31,13 +31,17 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, torch.Tensor | numbers.Number) or hasattr(type(value), "__array_interface__")
 
 
+def default_tolerances(value: Any) -> tuple[float, float]:
+    dtype = getattr(value, "dtype", torch.float64 if isinstance(value, float | complex) else None)
+    if hasattr(type(value), "__array_interface__"):
+        dtype = torch.as_tensor(value).dtype
+    return _TOLERANCES.get(dtype, (0.0, 0.0))  # type: ignore[arg-type]
+
+
 def why_not_close(actual: Any, expected: Any, rtol: float | None, atol: float | None, **options: Any) -> str | None:
     """``torch.testing.assert_close``'s complaint, or None. A tolerance that is not given has its default."""
     if (rtol is None) != (atol is None):
-        dtype = getattr(expected, "dtype", torch.float64 if isinstance(expected, float | complex) else None)
-        if hasattr(type(expected), "__array_interface__"):
-            dtype = torch.as_tensor(expected).dtype
-        default = _TOLERANCES.get(dtype, (0.0, 0.0))  # type: ignore[arg-type]
+        default = default_tolerances(expected)
         rtol, atol = default[0] if rtol is None else rtol, default[1] if atol is None else atol
     try:
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, **options)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from .._compat import is_compiler_error, is_tracing_error, patch_config
-from ..state.probes import catalogue
-from ..state.probes.compiler import reset_dynamo
-from ..state.values import frozen
-from ..state.watch import Watch, put_back
+from .._values import detached_copy
+from ..state.probes import catalogue, kept_code
+from ..state.probes.compiled import reset_dynamo
+from ..state.probes.generators import SavedGenerators
+from ..state.watch import Watch
 from .checkpoint import Checkpoint
 from .closeness import leaf_difference
 from .walk import leaves
@@ -29,7 +30,7 @@ class Outcome:
 
     def add(self, path: str, value: Any) -> None:
         for leaf_path, leaf in leaves(value, path):
-            self.values[leaf_path] = copy = frozen(leaf)  # later code may change it in place
+            self.values[leaf_path] = copy = detached_copy(leaf)  # later code may change it in place
             if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
                 copy.requires_grad_()
 
@@ -49,15 +50,17 @@ def run(call: Callable[[], Any]) -> Outcome:
 def repeatable(checkpoint: Checkpoint) -> Iterator[None]:
     """Compile from nothing, with eager's random numbers, and leave everything as it was found."""
     known = catalogue()
-    generators, watch = known.save_generators(), Watch()
-    reset_dynamo()
+    generators, watch = SavedGenerators(known.generators), Watch(known.settings)
     try:
+        watch.start()
+        kept_code.hide(watch)
+        reset_dynamo()
         with patch_config({"torch._inductor.config.fallback_random": True})[0]:
             yield
     finally:
-        errors: list[Exception] = []
-        put_back(*watch.stop(), errors)
-        known.restore_generators(generators, errors)
+        watch.stop()
+        errors = watch.restore().errors + generators.restore(rewind=True).errors
+        kept_code.show(watch)
         reset_dynamo()
         checkpoint.restore()
         if errors:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import hooks
+from . import dynamo
 
 FilterFn = Callable[[Sequence[Any]], list[bool]]
 
@@ -38,7 +38,7 @@ SWITCHES = {
 def filter_from_switches(switches: dict[str, bool]) -> FilterFn:
     chosen = [name for name, on in switches.items() if on]
     for name in chosen:
-        if not hooks.can_filter(essential := SWITCHES[name][0]):
+        if not dynamo.can_filter(essential := SWITCHES[name][0]):
             warnings.warn(
                 f"{name} cannot do its job on torch {torch.__version__}, where the {essential} guard "
                 "cannot be filtered: those recompiles will still happen. Use a newer torch.",

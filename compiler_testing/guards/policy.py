@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .._blocks import POLICIES, F, decorate
-from . import hooks
+from .._decorating import F, decorate
+from .._patching import POLICIES
+from . import dynamo
 from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from_switches
 
 
@@ -41,21 +42,24 @@ class _Activation:
             self.policy.dropped += dropped
         return keep
 
+    def open(self) -> None:
+        if all(active.policy is not self.policy for active in POLICIES):
+            self.policy.dropped = []
+        POLICIES.enter(self, lambda: dynamo.supply_filter(_filter_for))
+
     def close(self) -> None:
         POLICIES.leave(self)
         while self._touched:
-            hooks.reset_code(self._touched.popitem()[1])
+            dynamo.reset_code(self._touched.popitem()[1])
 
     def close_with_inner(self) -> None:
         while self in POLICIES:
             POLICIES[-1].close()
+        self.close()  # in case an interrupt came half way through opening or closing
 
 
 def _filter_for(code: CodeType) -> FilterFn | None:
     return functools.partial(POLICIES[-1].filter, code) if POLICIES else None
-
-
-POLICIES.patches = lambda: hooks.supply_filter(_filter_for)
 
 
 class NpuGuardPolicy:
@@ -92,14 +96,13 @@ class NpuGuardPolicy:
     def __repr__(self) -> str:
         return f"NpuGuardPolicy({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
 
-    def _activate(self) -> _Activation:
-        if all(active.policy is not self for active in POLICIES):
-            self.dropped = []
-        POLICIES.enter(activation := _Activation(self))
-        return activation
+    def _activation(self) -> _Activation:
+        return _Activation(self)
 
     def __enter__(self) -> NpuGuardPolicy:
-        self._entries.append(self._activate())
+        activation = self._activation()
+        activation.open()
+        self._entries.append(activation)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

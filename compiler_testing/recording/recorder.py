@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._blocks import RECORDINGS
-from . import hooks
+from .._patching import RECORDINGS
+from . import dynamo
 from .events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
 
 
@@ -49,14 +49,12 @@ class _ToOpenRecordings:
             recording.record.graphs.append(module)
 
 
-RECORDINGS.patches = lambda: hooks.observe(_ToOpenRecordings())
-
-
 @contextlib.contextmanager
 def record_compiles() -> Iterator[CompileRecord]:
     """Record the compiles, recompiles, graph breaks, fallbacks and graphs of a block, on any thread."""
-    RECORDINGS.enter(recording := _Recording())
+    recording = _Recording()
     try:
+        RECORDINGS.enter(recording, lambda: dynamo.observe(_ToOpenRecordings()))
         yield recording.record
     finally:
         recording.close()

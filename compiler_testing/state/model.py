@@ -7,7 +7,7 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .values import Held, frozen, same
+from .._values import Held, detached_copy, same
 
 
 class _Unset(enum.Enum):
@@ -64,11 +64,11 @@ class Setting:
     def __post_init__(self) -> None:
         _check_row(self)
 
-    def _probe(self) -> Probe:
+    def _row(self) -> Row:
         def put(held: Held) -> None:
-            self.set(held.value if held.is_intact() else frozen(held.contents))
+            self.set(held.value if held.is_intact() else detached_copy(held.contents))
 
-        return Probe(self.name, lambda: Held(self.get()), put, view=lambda held: held.contents)
+        return Row(self.name, lambda: Held(self.get()), put, view=lambda held: held.contents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +82,8 @@ class Cache:
         _check_row(self)
 
 
-@dataclasses.dataclass(frozen=True)
-class Probe:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Row:
     """One piece of watched state. ``get`` must be cheap and run no tensor operation."""
 
     name: str
@@ -102,6 +102,8 @@ class Probe:
     feature: str | None = None
     # Private names that only the setter needs.
     uses: tuple[str, ...] = ()
+    # The names that ``view`` gives the entries of a keyed row, with * for the part that varies.
+    entry_names: str = ""
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         if same(before, after) or self.excuse(before, after):
@@ -110,6 +112,40 @@ class Probe:
         if not self.keyed:
             return [] if same(old, new) else [Leak(self.name, old, new)]
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
+
+
+class Change(NamedTuple):
+    """One difference in a row, or in one entry of a keyed row, where a missing entry is ``UNSET``."""
+
+    row: Row
+    key: Any
+    before: Any
+    after: Any
+
+    @property
+    def place(self) -> tuple[Row, Any]:
+        return self.row, self.key
+
+
+@dataclasses.dataclass
+class Restored:
+    """What restoring found: the leaks, and the errors of getters, setters and clear functions."""
+
+    leaks: list[Leak] = dataclasses.field(default_factory=list)
+    errors: list[Exception] = dataclasses.field(default_factory=list)
+
+    def add(self, other: Restored) -> None:
+        self.leaks += other.leaks
+        self.errors += other.errors
+
+
+def failure(name: str, step: str, error: Exception) -> RuntimeError:
+    problem = RuntimeError(
+        f"The {step} of {name!r} raised {error!r}. All other state is restored. "
+        "If it comes from extra_state, make it work whatever a test has done, or take it out."
+    )
+    problem.__cause__ = error
+    return problem
 
 
 def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:

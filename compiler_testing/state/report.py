@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import logging
-import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._findings import ON_LEAK_CHOICES, describe_change
-from .model import Leak, differing
+from .._audience import audience
+from .._findings import Finding
+from .model import Leak, Restored, differing
 
-ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 _MAX_VALUE_WIDTH = 200
 
 log = logging.getLogger("compiler_testing")
-
-# Test runners add to these, to hear of leaks and to choose what a test that sets no on_leak gets.
-listeners: list[Callable[[str, str, Sequence[Leak]], None]] = []
-default_on_leak: list[str] = []
-
-
-def choose_on_leak(choice: str | None) -> str:
-    source = "on_leak"
-    if choice is None and default_on_leak:
-        choice = default_on_leak[-1]
-    elif choice is None:
-        source, choice = f"${ON_LEAK_VARIABLE}", os.environ.get(ON_LEAK_VARIABLE) or "warn"
-    if choice not in ON_LEAK_CHOICES:
-        raise ValueError(f"{source} is {choice!r}; set it to 'warn', 'fail' or 'ignore'.")
-    return choice
 
 
 def _show(value: Any) -> str:
@@ -39,34 +25,69 @@ def _show(value: Any) -> str:
     return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 3] + "..."
 
 
-def as_dict(leak: Leak) -> dict[str, Any]:
-    """A leak as plain data, fit to print or to send to another process."""
+def as_finding(owner: str, kind: str, leak: Leak) -> Finding:
     before, after = leak.before, leak.after
     if isinstance(before, dict) and isinstance(after, dict):
         keys = differing(before, after)
         before, after = ({key: side[key] for key in keys if key in side} for side in (before, after))
-    return {"state": leak.name, "before": _show(before), "after": _show(after), "restored": leak.restored}
+    return Finding(owner, kind, leak.name, _show(before), _show(after), leak.restored)
 
 
-def as_findings(owner: str, kind: str, leaks: Sequence[Leak]) -> list[dict[str, Any]]:
-    return [{"owner": owner, "kind": kind, **as_dict(leak)} for leak in leaks]
+def _handlers() -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = log
+    while logger:
+        yield from logger.handlers
+        logger = logger.parent if logger.propagate else None
 
 
-def _change(leak: Leak) -> str:
-    return describe_change(as_dict(leak))
+def _log_is_lost(level: int) -> bool:
+    """Whether a message would reach nobody, although nobody has turned our own logger down."""
+    if not log.isEnabledFor(level):
+        return log.level <= level
+    buffers = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.StringIO)]  # as of unittest -b
+    for handler in list(_handlers()) or filter(None, [logging.lastResort]):
+        is_live = handler.level <= level and not isinstance(handler, logging.NullHandler)
+        if is_live and getattr(handler, "stream", None) not in buffers:
+            return False
+    return True
 
 
-def announce(owner: str, kind: str, leaks: Sequence[Leak], on_leak: str) -> AssertionError | None:
-    """Log the leaks of a test, class or other ``kind`` of owner. Return the failure to raise, if any."""
-    if not leaks or on_leak == "ignore":
+def _tell(level: int, message: str, *values: object) -> None:
+    log.log(level, message, *values)
+    if not audience().shows_leaks and _log_is_lost(level):
+        print(message % values, file=sys.__stderr__)
+
+
+def announce(findings: Sequence[Finding], on_leak: str) -> AssertionError | None:
+    """Log the findings and pass them to the audience. Return the failure to raise, if any."""
+    if not findings or on_leak == "ignore":
         return None
-    for leak in leaks:
-        log.warning("Running %s changed %s: %s (%s)", kind, leak.name, owner, _change(leak))
-    for listener in listeners:
-        listener(owner, kind, leaks)
+    for found in findings:
+        _tell(logging.WARNING, "Running %s changed %s: %s (%s)", found.kind, found.state, found.owner, found.change)
+    audience().hear_leaks(findings)
     if on_leak != "fail":
         return None
-    lines = "".join(f"\n  {leak.name}: {_change(leak)}" for leak in leaks)
-    return AssertionError(
-        f"{owner} leaked state:{lines}\nUndo each change before the test ends, with a context manager or a cleanup."
-    )
+    lines = []
+    for owner in dict.fromkeys(found.owner for found in findings):
+        lines.append(f"{owner} leaked state:")
+        lines += [f"  {found.state}: {found.change}" for found in findings if found.owner == owner]
+    lines.append("Undo each change, with a context manager or a cleanup, or name the state in allowed_leaks.")
+    leaked = AssertionError("\n".join(lines))
+    leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
+    return leaked
+
+
+def conclude(owner: str, errors: Sequence[Exception], leaked: BaseException | None, failing: bool) -> None:
+    """Raise the first error, or else the leaks, and log the rest. Over code that is ``failing``, only log."""
+    raised = None if failing else next(iter(errors), leaked)
+    for error in errors:
+        if error is not raised:
+            _tell(logging.ERROR, "%s: %s", owner, error)
+    if raised:
+        raise raised
+
+
+def report(owner: str, kind: str, restored: Restored, on_leak: str, failing: bool = False) -> None:
+    if restored.leaks or restored.errors:
+        leaked = announce([as_finding(owner, kind, leak) for leak in restored.leaks], on_leak)
+        conclude(owner, restored.errors, leaked, failing)

@@ -1,118 +1,171 @@
-"""``isolated()``, and the scope behind it."""
+"""The scope, which restores rows, and ``isolated()``."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from os import getpid
 
-from .._blocks import POLICIES, F, OpenBlocks, decorate
-from . import hooks
-from .disk import FreshCache
-from .model import Cache, Leak, Setting
-from .probes import accelerators, catalogue
-from .report import announce, choose_on_leak, log
-from .table import Snapshot, Table, equal, failure
-from .watch import Watch, put_back
+from .._audience import choose_on_leak
+from .._decorating import F, decorate
+from .._interrupts import to_the_end, uninterrupted
+from .._options import Options
+from .._patching import OpenBlocks
+from . import patches
+from .inductor.folder import Folder, FolderInUse, folder_patches
+from .model import Cache, Leak, Restored, Setting, failure
+from .names import Names, named, spare
+from .probes import catalogue, compiled, kept_code
+from .probes.caches import FOLDER_NAME
+from .probes.generators import SavedGenerators
+from .report import report
+from .table import Snapshot, Table
+from .watch import Watch
 
-ExtraState = Iterable[Setting | Cache]
+_open: OpenBlocks[Scope] = OpenBlocks()
 
-_open: OpenBlocks[Scope] = OpenBlocks(hooks.scope_patches)
-
-
-def check_extra_state(extra_state: ExtraState) -> list[Setting | Cache]:
-    if not isinstance(extra_state, Iterable):
-        raise TypeError(f"extra_state must be a list of Setting and Cache objects, got {extra_state!r}.")
-    rows = list(extra_state)
-    for row in rows:
-        if not isinstance(row, Setting | Cache):
-            raise TypeError(f"extra_state holds {row!r}; wrap it as Setting(name, get, set) or Cache(name, clear).")
-    return rows
+# The one rule for owners wider than a test. They are named but never failed, as a runner would pin the
+# failure on their last test, and they leave alone whatever their tests keep.
+_WIDER_THAN_A_TEST = ("class", "module")
 
 
-def _clear(caches: Sequence[Cache], errors: list[Exception]) -> None:
+def clear(caches: Iterable[Cache], kept: Names) -> Restored:
+    cleared = Restored()
     for cache in caches:
         try:
-            cache.clear()
+            if cache.name not in kept:
+                cache.clear()
         except Exception as error:
-            errors.append(failure(cache.name, "clear function", error))
+            cleared.errors.append(failure(cache.name, "clear function", error))
+    return cleared
+
+
+def prepare() -> None:
+    """Do the imports that the first scope would, which take seconds."""
+    catalogue()
+    patches.scope_patches()
+    folder_patches()
+
+
+class SharedCode:
+    """What the tests of a class or module share with ``reuse_compiled``. It starts empty, and goes at ``close``."""
+
+    def __init__(self, options: Options) -> None:
+        self._kept = named(options.keep_state)
+        self.folder = Folder()
+        self._forget_code()
+
+    def _forget_code(self) -> None:
+        if compiled.CODE_NAME not in self._kept:
+            compiled.reset_dynamo()
+
+    def close(self) -> None:
+        self.folder.remove()
+        self._forget_code()
 
 
 class Scope:
-    """One isolated stretch of code, open from its creation. ``leaks`` is filled in when it closes.
+    """One isolated stretch of code, from ``open`` to ``close``, after which ``leaks`` lists what it left.
 
-    With ``back_to_back``, the caller vouches that nothing has run since the previous scope at this
-    depth closed. If that one left all as it found it, its readings are reused, which halves the cost.
+    The rows and caches named in ``not_ours`` have another owner. With ``rewind``, a generator goes back
+    to where it was even if nobody seeded it. With ``cold``, what a wider fixture compiled is hidden too.
     """
 
     def __init__(
         self,
         owner: str,
-        on_leak: str | None = None,
-        extra_state: ExtraState = (),
+        options: Options,
         kind: str = "test",
-        back_to_back: bool = False,
+        *,
+        not_ours: tuple[str, ...] = (),
+        shared: SharedCode | None = None,
+        rewind: bool = False,
+        cold: bool = False,
     ) -> None:
         self.leaks: list[Leak] = []
-        self._owner, self._kind, self._on_leak = owner, kind, choose_on_leak(on_leak)
-        self._rows = extra = check_extra_state(extra_state)
-        known = catalogue()
-        self._caches = known.caches + [row for row in extra if isinstance(row, Cache)]
-        self._extra = Table([row._probe() for row in extra if isinstance(row, Setting)])
-        self._left_by_inner: tuple[Snapshot, Snapshot] | None = None
-        entry: Snapshot | None = None
-        if back_to_back and not extra and _open and (readings := _open[-1]._left_by_inner):
-            entry, self._generators = readings
-        else:
-            errors: list[Exception] = []
-            _clear(self._caches, errors)
-            if errors:
-                raise errors[0]
-            self._extra_entry = self._extra.read(strict=True)
-            self._generators = known.save_generators()
-        self._disk = FreshCache()
-        try:
-            self._watch = Watch(entry=entry)
-        except BaseException:
-            self._disk.close()
-            raise
-        _open.enter(self)
+        self.owner, self.kind, self.on_leak = owner, kind, choose_on_leak(options.on_leak)
+        if kind in _WIDER_THAN_A_TEST and self.on_leak == "fail":
+            self.on_leak = "warn"
+        self.allowed = named(options.allowed_leaks)
+        self._keep_state = options.keep_state
+        self.kept = named((*options.keep_state, *not_ours, *([compiled.CODE_NAME] if shared else ())))
+        self._shared, self._rewind, self._cold = shared, rewind, cold
+        self._pid = getpid()
+        known = uninterrupted(catalogue)
+        self._caches = known.caches + [row for row in options.extra_state if isinstance(row, Cache)]
+        self.watch = Watch(known.settings)
+        self.extra = Table([row._row() for row in options.extra_state if isinstance(row, Setting)])
+        self.extra_entry: Snapshot = []
+        self._generators = SavedGenerators(())
+        self._folder: FolderInUse | None = None
+        self._is_ready = False
 
-    def close(self, failing: bool = False) -> None:
-        """Restore, then report. If the code is ``failing`` already, nothing is raised over its error."""
-        if self not in _open:
-            return
+    def open(self) -> Scope:
+        try:
+            uninterrupted(self._enter)
+            return self
+        except BaseException:
+            self.release()
+            raise
+
+    def _enter(self) -> None:
+        for outer in reversed(_open):
+            if outer.kind not in _WIDER_THAN_A_TEST or not self._keep_state:
+                break
+            outer.kept += self._keep_state
+        _open.enter(self, patches.scope_patches)
+        if self._cold and compiled.CODE_NAME not in self.kept:
+            kept_code.hide(self)
+        if errors := clear(self._caches, self.kept).errors:
+            raise errors[0]
+        self.extra_entry = self.extra.read(strict=True)
+        self._generators = SavedGenerators(row for row in catalogue().generators if row.name not in self.kept)
+        if FOLDER_NAME not in self.kept:
+            self._folder = FolderInUse(self._shared.folder if self._shared else None)
+            self._folder.enter()
+        self.watch.start()
+        self._is_ready = True
+        if self._shared:
+            compiled.resume_shared_code()
+
+    def restore(self) -> Restored:
+        """Put everything back, and stay open."""
+        if not self._is_ready:
+            return Restored()
         while _open[-1] is not self:
             _open[-1].close(failing=True)
-        errors: list[Exception] = []
-        try:
-            self._restore(errors)
-        finally:
-            _open.leave(self)
-            self._disk.close()
-        leak_failure = announce(self._owner, self._kind, self.leaks, self._on_leak)
-        raised = None if failing else errors.pop(0) if errors else leak_failure
-        for error in errors:
-            log.error("%s: %s", self._owner, error)
-        if raised:
-            raise raised
-
-    def _restore(self, errors: list[Exception]) -> None:
-        target, now = self._watch.stop()
         # torch comes first, so that the user's functions do not run under a leaked mode.
-        is_clean = equal(target, now)
-        self.leaks = [] if is_clean else put_back(target, now, errors)
-        if self._extra.probes:
-            self.leaks += self._extra.restore(self._extra_entry, self._extra.read(), errors)
-        catalogue().restore_generators(self._generators, errors)
-        _clear(self._caches, errors)
-        if len(_open) > 1:
-            # A guard policy may end before the next scope, and an accelerator may have started in this one.
-            reusable = is_clean and not (self._rows or errors or POLICIES or accelerators.any_started())
-            _open[-2]._left_by_inner = (now, self._generators) if reusable else None
+        restored = self.watch.restore(self.kept)
+        if self.extra.rows:
+            now = self.extra.read()
+            target, spared = spare(self.extra, self.extra_entry, now, self.kept)
+            restored.add(self.extra.restore(target, now, spared))
+        restored.add(self._generators.restore(self._rewind))
+        restored.add(clear(self._caches, self.kept))
+        restored = self.allowed.without(restored)
+        self.leaks += restored.leaks
+        return restored
+
+    def release(self) -> Restored:
+        """Restore and close, with no report. It is safe at any time, and more than once."""
+        return to_the_end(self._leave)
+
+    def _leave(self) -> Restored:
+        kept_code.show(self)
+        restored = self.restore()
+        self._is_ready = False
+        self.watch.stop()
+        if self._folder:
+            self._folder.leave()
+        _open.leave(self)
+        return restored if getpid() == self._pid else Restored()  # a forked child leaves the report to its parent
+
+    def close(self, failing: bool = False) -> None:
+        """Restore, close and report. If the code is ``failing`` already, nothing is raised over its error."""
+        report(self.owner, self.kind, self.release(), self.on_leak, failing)
 
     def __enter__(self) -> Scope:
-        return self
+        return self.open()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(failing=kind is not None)
@@ -122,27 +175,46 @@ class isolated:
     """Run a block, or each call of a function, with empty compile caches, and restore torch's state after.
 
     ``on_leak`` is "warn", "fail" or "ignore"; None takes it from ``$COMPILER_TESTING_ON_LEAK``.
-    ``extra_state`` lists further ``Setting`` and ``Cache`` objects. The block gets a scope whose
+    ``extra_state`` lists further ``Setting`` and ``Cache`` objects. State named in ``keep_state`` is left
+    alone, and state named in ``allowed_leaks`` is restored without a report. The block gets a scope whose
     ``leaks`` lists what was left changed.
     """
 
-    def __init__(self, on_leak: str | None = "warn", extra_state: ExtraState = ()) -> None:
+    def __init__(
+        self,
+        on_leak: str | None = "warn",
+        extra_state: Iterable[Setting | Cache] = (),
+        *,
+        keep_state: str | Sequence[str] = (),
+        allowed_leaks: str | Sequence[str] = (),
+    ) -> None:
         if callable(on_leak):
             raise TypeError("Write @isolated(), with the parentheses, to decorate a function.")
-        if on_leak is not None:
-            choose_on_leak(on_leak)
-        self._options: dict[str, Any] = {"on_leak": on_leak, "extra_state": check_extra_state(extra_state)}
+        self._options = Options().overridden(
+            on_leak=on_leak, extra_state=extra_state, keep_state=keep_state, allowed_leaks=allowed_leaks
+        )
+        self._options.check_names()
         caller = sys._getframe(1)
         self._place = f"{caller.f_code.co_name} at {caller.f_code.co_filename}:{caller.f_lineno}"
         self._scopes: list[Scope] = []
 
+    def _scope(self, owner: str) -> Scope:
+        return Scope(owner, self._options, rewind=True, cold=True)
+
     def __enter__(self) -> Scope:
-        self._scopes.append(Scope(self._place, **self._options))
-        return self._scopes[-1]
+        self._scopes.append(self._scope(self._place))
+        try:
+            return self._scopes[-1].open()
+        except BaseException:
+            self._scopes.pop().release()
+            raise
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._scopes.pop().close(failing=kind is not None)
+        try:
+            self._scopes[-1].close(failing=kind is not None)
+        finally:
+            self._scopes.pop().release()
 
     def __call__(self, fn: F) -> F:
         owner = f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else self._place
-        return decorate(fn, lambda: Scope(owner, **self._options), "make it a subclass of CompilerTestCase")
+        return decorate(fn, lambda: self._scope(owner), "make it a subclass of CompilerTestCase")

@@ -1,18 +1,18 @@
-"""Reading, comparing and restoring a list of probes."""
+"""Reading, comparing and restoring a list of rows."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from .model import LastingLeak, Leak, Probe, differing
-from .values import same
+from .._values import same, surely_equal
+from .model import UNSET, Change, LastingLeak, Leak, Restored, Row, differing, failure
 
 _call = getattr(operator, "call", lambda get: get())  # the C version is new in Python 3.11
 
-Snapshot = list[Any]  # one value for each probe of a table
+Snapshot = list[Any]  # one value for each row of a table
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,29 +20,17 @@ class _Unreadable:
     error: Exception
 
 
-def failure(name: str, step: str, error: Exception) -> RuntimeError:
-    problem = RuntimeError(
-        f"The {step} of {name!r} raised {error!r}. All other state is restored. "
-        "If it comes from extra_state, make it work whatever a test has done, or take it out."
-    )
-    problem.__cause__ = error
-    return problem
-
-
-def equal(a: Any, b: Any) -> bool:
-    """A quick comparison, in which False means only that a closer look is needed."""
-    try:
-        return bool(a == b)
-    except Exception:  # a value such as a tensor
-        return False
+def _readable(*values: Any) -> bool:
+    return not any(isinstance(value, _Unreadable) for value in values)
 
 
 class Table:
-    """Probes, in the order in which they have to be restored."""
+    """Rows, in the order in which they have to be restored."""
 
-    def __init__(self, probes: Iterable[Probe]) -> None:
-        self.probes = list(probes)
-        self._getters = [probe.get for probe in self.probes]
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.rows = list(rows)
+        self._getters = [row.get for row in self.rows]
+        self._index = {row: index for index, row in enumerate(self.rows)}
 
     def read(self, strict: bool = False) -> Snapshot:
         """The current values. A getter that raises is an error now if ``strict``, or else in ``restore``."""
@@ -50,68 +38,95 @@ class Table:
             return list(map(_call, self._getters))
         except Exception:
             values = []
-            for probe in self.probes:
+            for row in self.rows:
                 try:
-                    values.append(probe.get())
+                    values.append(row.get())
                 except Exception as error:
                     if strict:
-                        raise failure(probe.name, "getter", error) from error
+                        raise failure(row.name, "getter", error) from error
                     values.append(_Unreadable(error))
             return values
 
-    def blend(self, base: Snapshot, source: Snapshot, a: Snapshot, b: Snapshot) -> Snapshot:
-        """``base``, with the values of ``source`` wherever ``a`` and ``b`` differ."""
-        result = list(base)
-        for index, probe in enumerate(self.probes):
-            values = base[index], source[index], a[index], b[index]
-            if same(a[index], b[index]) or any(isinstance(value, _Unreadable) for value in values):
+    def diff(self, before: Snapshot, after: Snapshot) -> list[Change]:
+        if surely_equal(before, after):
+            return []
+        changes = []
+        for row, old, new in zip(self.rows, before, after, strict=True):
+            if same(old, new) or not _readable(old, new):
                 continue
-            if probe.keyed:
-                keys = set(differing(a[index], b[index]))
-                entries = base[index] | {key: item for key, item in source[index].items() if key in keys}
-                result[index] = {k: item for k, item in entries.items() if k not in keys or k in source[index]}
+            if row.keyed:
+                changes += [Change(row, key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
             else:
-                result[index] = source[index]
+                changes.append(Change(row, None, old, new))
+        return changes
+
+    def apply(self, snapshot: Snapshot, changes: Iterable[Change]) -> Snapshot:
+        """A snapshot with each change made to it. Changes to the rows of other tables are passed over."""
+        result = list(snapshot)
+        for row, key, _, after in changes:
+            index = self._index.get(row)
+            if index is None or not _readable(result[index]):
+                continue
+            if not row.keyed:
+                result[index] = after
+            elif after is UNSET:
+                result[index] = {other: value for other, value in result[index].items() if other != key}
+            else:
+                result[index] = result[index] | {key: after}
         return result
 
-    def leaks(self, before: Snapshot, after: Snapshot) -> list[tuple[Probe, Leak]]:
+    def revert(self, snapshot: Snapshot, changes: Iterable[Change]) -> Snapshot:
+        """A snapshot with each change taken back, unless something else has been written there since."""
+        in_place = [change for change in changes if same(self._value(snapshot, change), change.after)]
+        return self.apply(snapshot, [Change(row, key, after, before) for row, key, before, after in in_place])
+
+    def _value(self, snapshot: Snapshot, change: Change) -> Any:
+        value = snapshot[self._index[change.row]]
+        return value.get(change.key, UNSET) if change.row.keyed and _readable(value) else value
+
+    def names(self, snapshot: Snapshot, change: Change) -> list[str]:
+        """What a report would call a change to a snapshot."""
+        index = self._index[change.row]
+        return [leak.name for leak in change.row.leaks(snapshot[index], self.apply(snapshot, [change])[index])]
+
+    def leaks(self, before: Snapshot, after: Snapshot) -> list[tuple[Row, Leak]]:
+        if surely_equal(before, after):
+            return []
         return [
-            (probe, leak)
-            for probe, old, new in zip(self.probes, before, after, strict=True)
-            if not isinstance(old, _Unreadable) and not isinstance(new, _Unreadable)
-            for leak in probe.leaks(old, new)
+            (row, leak)
+            for row, old, new in zip(self.rows, before, after, strict=True)
+            if _readable(old, new)
+            for leak in row.leaks(old, new)
         ]
 
-    def restore(self, target: Snapshot, seen: Snapshot, errors: list[Exception]) -> list[Leak]:
+    def restore(self, target: Snapshot, seen: Snapshot, spared: Collection[Row] = ()) -> Restored:
         """Write ``target`` wherever it differs, and return the leaks that ``seen`` showed.
 
         One setter can undo or disturb the state of a later row, so each row is read again in its
-        turn. A leak counts only if it is both in ``seen`` and still there.
+        turn. A leak counts only if it is both in ``seen`` and still there. A row that is ``spared``
+        is written only if an earlier setter has disturbed it.
         """
-        found = {leak.name: leak for _, leak in self.leaks(target, seen)}
-        leaks = []
-        for probe, wanted in zip(self.probes, target, strict=True):
+        restored = Restored()
+        if surely_equal(target, seen):
+            return restored
+        found = {leak.name: leak for row, leak in self.leaks(target, seen) if row not in spared}
+        for row, wanted, as_seen in zip(self.rows, target, seen, strict=True):
+            names = []
             try:
-                now = probe.get()
+                now = row.get()
             except Exception as error:
-                errors.append(failure(probe.name, "getter", error))
-                self._write(probe, wanted, errors)
-                continue
-            if same(now, wanted):
-                continue
-            names = [leak.name for leak in probe.leaks(wanted, now) if leak.name in found]
-            left = self._write(probe, wanted, errors)
-            leaks += [LastingLeak(*found[n]) if left is None or n in left else found[n] for n in names]
-        return leaks
-
-    @staticmethod
-    def _write(probe: Probe, value: Any, errors: list[Exception]) -> set[str] | None:
-        """Return the names that still differ afterwards, or None if nothing could be written."""
-        if probe.set is None or isinstance(value, _Unreadable):
-            return None
-        try:
-            probe.set(value)
-            return {leak.name for leak in probe.leaks(value, probe.get())}
-        except Exception as error:
-            errors.append(failure(probe.name, "setter", error))
-            return None
+                restored.errors.append(failure(row.name, "getter", error))
+            else:
+                if same(now, wanted) or (row in spared and same(now, as_seen)):
+                    continue
+                if _readable(wanted):
+                    names = [leak.name for leak in row.leaks(wanted, now) if leak.name in found]
+            left = set(names)
+            if row.set is not None and _readable(wanted):
+                try:
+                    row.set(wanted)
+                    left = {leak.name for leak in row.leaks(wanted, row.get())}
+                except Exception as error:
+                    restored.errors.append(failure(row.name, "setter", error))
+            restored.leaks += [LastingLeak(*found[name]) if name in left else found[name] for name in names]
+        return restored

@@ -1,75 +1,94 @@
-"""Following torch's state across a stretch of code, while setting aside what first imports do."""
+"""Following the rows of a table across a stretch of code, and putting them back."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
-import importlib
 import inspect
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import torch
+from torch import inference_mode
 
-from .._blocks import OpenBlocks, Patch
-from . import hooks
-from .model import Leak
-from .probes import catalogue
-from .table import Snapshot, equal
+from .._patching import OpenBlocks
+from .._values import surely_equal
+from . import imports
+from .model import Change, Leak, Restored
+from .names import NOTHING, Names, spare
+from .table import Snapshot, Table
 
-_thread = threading.local()
-_pinned: dict[int, Any] = {}
+_watches: OpenBlocks[Watch] = OpenBlocks()
+_pinned: list[Any] = []
+
+
+class Reading(NamedTuple):
+    tidy: Snapshot  # the state that tidy code would have left
+    now: Snapshot
 
 
 class Watch:
-    """Remembers the state at its creation, until ``stop``."""
+    """Remembers the state at ``start``. What a first import does from then until ``stop`` is no change."""
 
-    def __init__(self, own_module: str | None = None, entry: Snapshot | None = None) -> None:
-        self.table = catalogue().settings
+    def __init__(self, table: Table, own_module: str | None = None) -> None:
+        self.table = table
+        self.thread = threading.get_ident()
         # The last part of the name of a module whose import is the code under watch.
         self.own_module = own_module
+        self.entry: Snapshot | None = None
+        self._allowed: list[tuple[Sequence[Change], imports.Import]] = []
+
+    def start(self, entry: Snapshot | None = None) -> Watch:
         self.entry = entry or self.table.read(strict=True)
-        self._imported = self.entry
-        _watches.enter(self)
+        _watches.enter(self, lambda: imports.patches(_watches))
+        return self
 
-    def accept(self, before: Snapshot, after: Snapshot) -> None:
-        """Allow a change to stay. Code that puts the earlier value back is not at fault either."""
-        self._imported = self.table.blend(self._imported, after, before, after)
+    def restart(self, entry: Snapshot) -> None:
+        self.entry, self._allowed = entry, []
 
-    def adopt(self, before: Snapshot, after: Snapshot) -> None:
-        """Treat a change as if it had been made before the watch began."""
-        self.accept(before, after)
-        self.entry = self.table.blend(self.entry, after, before, after)
-
-    def stop(self) -> tuple[Snapshot, Snapshot]:
-        """Return the state that tidy code would have left, and the state as it is."""
+    def stop(self) -> None:
         _watches.leave(self)
+
+    def allow(self, changes: Sequence[Change], cause: imports.Import | None = None) -> None:
+        """Let changes stay, unless their cause will run again. Code that undoes them is not at fault either."""
+        self._allowed.append((changes, cause or imports.Import()))
+
+    def rebase(self, changes: Sequence[Change]) -> None:
+        """Treat changes as if they had been made before the start."""
+        if changes and self.entry is not None:
+            self.allow(changes)
+            self.entry = self.table.apply(self.entry, changes)
+
+    def read(self) -> Reading:
         now = self.table.read()
-        if self._imported is self.entry:
-            return self.entry, now
-        return self.table.blend(self.entry, self._imported, self.entry, now), now
+        entry = now if self.entry is None else self.entry
+        if not self._allowed:
+            return Reading(entry, now)
+        changed = {change.place for change in self.table.diff(entry, now)}
+        lasting = [change for changes, cause in self._allowed if not cause.will_run_again() for change in changes]
+        return Reading(self.table.apply(entry, [change for change in lasting if change.place in changed]), now)
+
+    def finish(self) -> Reading:
+        self.stop()
+        return self.read()
+
+    def restore(self, kept: Names = NOTHING) -> Restored:
+        return put_back(self.table, *self.read(), kept)
 
 
-def put_back(target: Snapshot, now: Snapshot, errors: list[Exception]) -> list[Leak]:
-    """Restore torch's state from ``now`` to ``target``, and return the leaks."""
-    if equal(target, now):
-        return []
-    table = catalogue().settings
-    if table.leaks(target, now):
+def put_back(table: Table, target: Snapshot, now: Snapshot, kept: Names = NOTHING) -> Restored:
+    """Restore torch's state from ``now`` to ``target``, all but what is ``kept``."""
+    if surely_equal(target, now):
+        return Restored()
+    target, spared = spare(table, target, now, kept)
+    if any(row not in spared for row, _ in table.leaks(target, now)):
         _pin_open_contexts()
-    leaks = table.restore(target, now, errors)
-    if not all(leak.restored for leak in leaks):
-        _accept_everywhere(target, table.read())  # or each enclosing scope would report it again
-    return leaks
-
-
-def watch_import(module: str) -> Callable[[], list[Leak]]:
-    """Watch a test module's own top-level code. The returned function lists the settings that it changed."""
-    watch = Watch(own_module=module.rpartition(".")[2])
-    return lambda: [leak for probe, leak in watch.table.leaks(*watch.stop()) if not probe.declaration]
+    restored = table.restore(target, now, spared)
+    if not all(leak.restored for leak in restored.leaks):
+        lasting = [change for change in table.diff(target, table.read()) if change.row not in spared]
+        for watch in _watches:  # or each enclosing scope would report it again
+            watch.allow(lasting)
+    return restored
 
 
 def _pin_open_contexts() -> None:
@@ -80,84 +99,32 @@ def _pin_open_contexts() -> None:
         if type(candidate) is generator_based:
             gen = getattr(candidate, "gen", None)
             return inspect.isgenerator(gen) and inspect.getgeneratorstate(gen) == inspect.GEN_SUSPENDED
-        return type(candidate) is torch.inference_mode
+        return type(candidate) is inference_mode
 
-    alive = {id(c): c for c in gc.get_referrers(generator_based, torch.inference_mode) if is_open(c)}
-    _pinned.clear()
-    _pinned.update(alive)
+    _pinned[:] = filter(is_open, gc.get_referrers(generator_based, inference_mode))
 
 
-def _accept_everywhere(before: Snapshot, after: Snapshot) -> None:
-    if not equal(before, after):
-        for watch in list(_watches):
-            watch.accept(before, after)
+class Aside:
+    """A stretch of code whose changes belong to the surroundings of every watch that is open at its start."""
+
+    def __init__(self, table: Table) -> None:
+        self._around = list(_watches)
+        self._watch = Watch(table).start()
+        self.read = self._watch.read
+
+    def finish(self) -> Reading:
+        reading = self._watch.finish()
+        changes = self._watch.table.diff(*reading)
+        for watch in self._around:
+            watch.rebase(changes)
+        return reading
 
 
-def set_aside() -> Callable[[], None]:
-    """Until the returned function is called, changes belong to the surroundings of every open watch."""
-    around, inner = list(_watches), Watch()
-
-    def finish() -> None:
-        before, after = inner.stop()
-        for watch in around:
-            watch.adopt(before, after)
-
-    return finish
+def once_only(set_up: Callable[[], None]) -> None:
+    imports.run_once_only(set_up, _watches)
 
 
-def _begin_once_only(name: str | None = None) -> Snapshot | None:
-    """Note the state before code that will never run again, unless such code is already running."""
-    if not _watches or getattr(_thread, "busy", False) or name in sys.modules:
-        return None
-    if name and name.rpartition(".")[2] == _watches[-1].own_module:
-        return None
-    _thread.busy = True
-    return catalogue().settings.read()
-
-
-def _end_once_only(before: Snapshot | None) -> None:
-    if before is not None:
-        try:
-            _accept_everywhere(before, catalogue().settings.read())
-        finally:
-            _thread.busy = False
-
-
-@functools.cache
-def _watching_imports(lock_manager: Any) -> type:
-    """importlib holds this lock around each import. A wrapper would add a frame and misplace warnings."""
-
-    class Manager(lock_manager):  # type: ignore[misc]
-        # An import can happen in the eager part of a compiled function; Dynamo must not trace us.
-        @hooks.untraced
-        def __enter__(self) -> None:
-            super().__enter__()
-            self.before = _begin_once_only(self._name)
-
-        @hooks.untraced
-        def __exit__(self, *exc_info: object) -> None:
-            try:
-                _end_once_only(self.before)
-            finally:
-                super().__exit__(*exc_info)
-
-    return Manager
-
-
-def _once_only(fn: Callable[[], None]) -> Callable[[], None]:
-    def run() -> None:
-        before = _begin_once_only()
-        try:
-            fn()
-        finally:
-            _end_once_only(before)
-
-    return run
-
-
-def _patches() -> Iterator[Patch]:
-    yield importlib._bootstrap, "_ModuleLockManager", _watching_imports
-    yield from hooks.lazy_registrations(_once_only)
-
-
-_watches: OpenBlocks[Watch] = OpenBlocks(_patches)
+def watch_import(table: Table, module: str) -> Callable[[], list[Leak]]:
+    """Watch a test module's own top-level code. The returned function lists the settings that it changed."""
+    watch = Watch(table, own_module=module.rpartition(".")[2]).start()
+    return lambda: [leak for row, leak in table.leaks(*watch.finish()) if not row.declaration]

@@ -10,7 +10,8 @@ from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 
 from compiler_testing import CompilerTestCase, InductorTestCase, isolated
-from compiler_testing.state import disk, kernels
+from compiler_testing.state.inductor import folder, store
+from compiler_testing.state.inductor.inputs import Build
 from tests.helpers import problems, run_classes, script
 
 
@@ -71,22 +72,30 @@ def test_kernels_are_reused_unless_damaged_or_switched_off(builds, tmp_path, mon
             compile_once()
         return len(builds)
 
-    monkeypatch.setenv(kernels.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(store.VARIABLE, str(tmp_path))
     assert (count(), count()) == (1, 0)
-    (store,) = tmp_path.iterdir()
-    assert torch.__version__ in store.name
-    for entry in store.iterdir():
+    (entries,) = tmp_path.iterdir()
+    assert torch.__version__ in entries.name
+    for entry in entries.iterdir():
         entry.write_bytes(entry.read_bytes()[:1000])
     assert (count(), count()) == (1, 0)
-    monkeypatch.setenv(kernels.VARIABLE, "off")
+    monkeypatch.setenv(store.VARIABLE, "off")
     assert count() == 1
 
 
-def build_in(workdir, store, source, run):
+def build_in(workdir, where, source, run, flags="", header=None):
+    """Stands for a compiler, which lists the files that it read."""
     workdir.mkdir()
     (workdir / "a.cpp").write_text(source)
     target = workdir / "a.so"
-    kernels.build(str(store), str(workdir), f"c++ {workdir}/a.cpp -o {target}", str(target), "v1", lambda: run(target))
+
+    def compiler(listing):
+        run(target)
+        if listing:
+            Path(listing).write_text(f"{target}: {workdir}/a.cpp {header or ''}")
+
+    command = f"c++ {workdir}/a.cpp {flags} -o {target}"
+    store.build(str(where), str(workdir), Build(command, str(target), "v1", None, compiler))
     return target.read_bytes()
 
 
@@ -111,7 +120,7 @@ def test_build_that_is_cut_short_leaves_nothing_in_the_store(tmp_path):
 def test_only_a_successful_load_of_the_same_binary_is_remembered(tmp_path):
     def loads(content, answer):
         (tmp_path / "a.so").write_text(content)
-        return kernels.loads(str(tmp_path), str(tmp_path / "a.so"), lambda: answer)
+        return store.loads(str(tmp_path), str(tmp_path / "a.so"), lambda: answer)
 
     assert [loads("x", False), loads("x", True), loads("x", False), loads("y", False)] == [False, True, True, False]
 
@@ -128,7 +137,7 @@ def test_parallel_workers_never_see_half_an_entry(tmp_path):
 
 
 def test_folders_of_killed_runs_are_swept(tmp_path):
-    old, recent = (Path(disk.home_in(str(tmp_path)), name) for name in ("scope-1-old-0", "scope-2-recent-0"))
+    old, recent = (Path(folder.home_in(str(tmp_path)), name) for name in ("scope-1-old-0", "scope-2-recent-0"))
     old.mkdir(parents=True)
     recent.mkdir()
     os.utime(old, (time.time() - 2 * 86400,) * 2)

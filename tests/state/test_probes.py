@@ -51,7 +51,7 @@ def test_leak_is_restored_and_named(case):
 
 
 def test_every_reported_row_has_a_case():
-    rows = {probe.name for probe in probes.catalogue().settings.probes if probe.excuse is not always}
+    rows = {row.name for row in probes.catalogue().settings.rows if row.excuse is not always}
     assert rows - {case.row for case in CASES} - ELSEWHERE == set()
 
 

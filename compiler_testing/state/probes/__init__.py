@@ -1,43 +1,68 @@
-"""The tables of torch's state, one module a subject. Watching more state is one more row."""
+"""The rows of torch's state, one module a subject.
+
+To watch more state:
+
+1. Add a ``Row`` to the ``SETTINGS`` of the module for its subject. ``shapes`` has the common ones. Name
+   torch's functions by dotted path, so that they are looked up once, before any test can mock them.
+2. If its setter writes other state too, put it ahead of that state's row, and list both in ``MIRRORS``.
+3. Add a case to ``tests/state/leaks.py``, and the name to ``docs/state.rst``. Tests fail until all three agree.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 from ..._compat import load_dynamo
-from ..model import Cache, Probe
-from ..table import Table, failure
+from ..model import Cache, Row
+from ..table import Table
 from . import (
     accelerators,
     autograd,
     backends,
+    caches,
     compiler,
     config,
     eager,
+    environment,
     generators,
     graph_rules,
     modes,
     numerics,
     torchscript,
 )
-from .rows import table_of, warn_skipped
+from .shapes import table_of
 
 # In the order of restoring: modes intercept everything else, and raw dispatch keys mirror many rows.
-SETTINGS: dict[str, list[Probe]] = {
+SETTINGS: dict[str, list[Row]] = {
     "Modes": modes.SETTINGS,
     "Autograd and autocast": autograd.SETTINGS,
     "Defaults and numerics": numerics.SETTINGS,
     "Backends": backends.SETTINGS,
+    # Before the logs, whose set-up reads it.
+    "The environment": environment.SETTINGS,
     "Hooks and other eager state": eager.SETTINGS,
     "The compiler": [*compiler.SETTINGS, *graph_rules.SETTINGS, config.CONFIG],
     "TorchScript": torchscript.SETTINGS,
     "Accelerators": accelerators.SETTINGS,
     "The dispatcher": [modes.DISPATCH_KEYS],
 }
-GENERATORS: list[Probe] = [*generators.GENERATORS, accelerators.GENERATORS]
-CACHES: list[Cache] = [*compiler.CACHES, *autograd.CACHES, *torchscript.CACHES]
+GENERATORS = generators.GENERATORS
+CACHES = caches.CACHES
+
+_KEYS = modes.DISPATCH_KEYS.name
+_GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]
+# A change to the row on the left shows in those on the right too, so keeping it keeps them.
+MIRRORS = {
+    "torch dispatch modes": ["dispatch mode flags", "lifting of CPU tensors only", _KEYS],
+    "pre-dispatch modes": ["dispatch mode flags", _KEYS],
+    "functorch stack depth": ["jvp nesting", "ban on saved-tensor hooks", _KEYS],
+    "inference mode": [*_GRAD_MODES, _KEYS],
+    "autocast (*)": ["autocast dtype (*)", "autocast nesting", "autocast caching", _KEYS],
+    "deterministic algorithms": ["torch._inductor.config.deterministic"],
+    "compiled autograd": ["autograd multithreading"],
+    "module * hooks": ["module forward hooks *", "kind of module backward hook"],
+}
 
 
 @dataclasses.dataclass
@@ -45,32 +70,24 @@ class Catalogue:
     """The rows that work on the installed torch."""
 
     settings: Table
-    generators: Table
+    generators: list[generators.Generator]
     caches: list[Cache]
 
-    def save_generators(self) -> list[Any]:
-        return self.generators.read(strict=True)
 
-    def restore_generators(self, saved: list[Any], errors: list[Exception]) -> None:
-        # Written without a comparison, which would cost more than the write.
-        for probe, value in zip(self.generators.probes, saved, strict=True):
-            try:
-                probe.set(value)
-            except Exception as error:
-                errors.append(failure(probe.name, "setter", error))
+def all_settings() -> list[Row]:
+    return [row for rows in SETTINGS.values() for row in rows]
 
 
-def _works(cache: Cache) -> bool:
-    try:
-        cache.clear()
-    except (AttributeError, ImportError) as error:
-        warn_skipped(cache.name, error)
-        return False
-    return True
+def all_names() -> list[str]:
+    """Every name but the config keys, whichever torch is installed. A ``*`` stands for the part that varies."""
+    names = [row.name for rows in (all_settings(), GENERATORS, CACHES) for row in rows]
+    return [*names, caches.FOLDER_NAME, *(row.entry_names for row in all_settings() if row.entry_names)]
 
 
 @functools.cache
 def catalogue() -> Catalogue:
     load_dynamo()
-    settings = table_of(probe for probes in SETTINGS.values() for probe in probes)
-    return Catalogue(settings, table_of(GENERATORS), list(filter(_works, CACHES)))
+    generators.load()
+    return Catalogue(
+        table_of(tuple(all_settings())), GENERATORS, list(filter(None, (cache.bind() for cache in CACHES)))
+    )

@@ -3,34 +3,62 @@
 from __future__ import annotations
 
 import functools
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import NonCallableMock
 
 import torch
+from torch import default_generator
+from torch._C import _get_privateuse1_backend_name as _plugin_name
 
-from ..model import Probe
-from .rows import native
+from ..model import Row
+from .shapes import native
+
+_INTERFACE = (
+    *("is_initialized", "device_count", "current_device", "set_device", "current_stream", "default_stream"),
+    *("set_stream", "get_rng_state", "set_rng_state", "manual_seed", "manual_seed_all", "initial_seed", "seed_all"),
+    "_lazy_seed_tracker",
+)
+_CHOSEN_BELOW = 2**32  # a seed from the system has 53 random bits
 
 
 @functools.cache
-def _kinds(private_use: str) -> set[str]:
-    built_in = torch.accelerator.current_accelerator()  # what torch was built for; this starts nothing
-    return {private_use} | ({built_in.type} if built_in else set())
+def _interface(module: Any) -> Any:
+    """A device module's functions as they first were, so that a test's mocks are neither called nor believed."""
+    return SimpleNamespace(**{name: getattr(module, name) for name in _INTERFACE if hasattr(module, name)})
+
+
+_mps = torch.mps
+_BUILT_IN = {kind: _interface(getattr(torch, kind)) for kind in ("cuda", "xpu", "mtia")}
+_MPS = _interface(_mps)
+
+
+def _plugin() -> dict[str, Any]:
+    """The PrivateUse1 device, such as ``torch.npu``, if there is one."""
+    module = vars(torch).get(_plugin_name())
+    return {} if module is None or isinstance(module, NonCallableMock) else {_plugin_name(): _interface(module)}
 
 
 def _started() -> dict[str, Any]:
-    """The device modules, such as ``torch.cuda`` or ``torch.npu``, whose runtime is already up."""
-    started = {}
-    for kind in _kinds(torch._C._get_privateuse1_backend_name()):
-        is_initialized = getattr(module := vars(torch).get(kind), "is_initialized", None)
-        if is_initialized and is_initialized():
-            started[kind] = module
-    if getattr(torch.mps, "_default_mps_generator", None) is not None:  # it has no is_initialized
-        started["mps"] = torch.mps
+    """The devices whose runtime is already up."""
+    devices = _BUILT_IN | _plugin()
+    started = {kind: device for kind, device in devices.items() if getattr(device, "is_initialized", bool)()}
+    if getattr(_mps, "_default_mps_generator", None) is not None:  # it has no is_initialized
+        started["mps"] = _MPS
     return started
 
 
-def any_started() -> bool:
-    return bool(_started())
+def seed_queues() -> list[Any]:
+    """Where a seed waits for a runtime to start."""
+    devices = (_BUILT_IN | _plugin()).values()
+    return [device._lazy_seed_tracker for device in devices if hasattr(device, "_lazy_seed_tracker")]
+
+
+def seed_unstarted_plugin(seed: int) -> None:
+    """A device with no queue that we know can only be given the earlier seed again."""
+    for kind, device in _plugin().items():
+        if kind not in _started() and hasattr(device, "manual_seed_all") and not hasattr(device, "_lazy_seed_tracker"):
+            device.manual_seed_all(seed)
 
 
 def _having(function: str) -> list[tuple[str, Any]]:
@@ -79,37 +107,44 @@ def _just_started(before: dict[tuple[str, int], Any], after: dict[tuple[str, int
     return all(key not in before and not hasattr(_started()[key[0]], "default_stream") for key in changed)
 
 
-def _generators() -> dict[str, list[torch.Tensor]]:
+def generators() -> dict[str, list[torch.Tensor]]:
     return {
         kind: [module.get_rng_state(index) for index in range(module.device_count())]
         for kind, module in _having("get_rng_state")
     }
 
 
-def _set_generators(saved: dict[str, list[torch.Tensor]]) -> None:
+def set_generators(saved: dict[str, list[torch.Tensor]]) -> None:
     for kind, module in _having("get_rng_state"):
         for index, state in enumerate(saved.get(kind, ())):
             module.set_rng_state(state, index)
         if kind not in saved:  # started within the scope; alone, the next test would find it just seeded
-            (getattr(module, "manual_seed_all", None) or module.manual_seed)(torch.initial_seed())
+            (getattr(module, "manual_seed_all", None) or module.manual_seed)(default_generator.initial_seed())
+
+
+def renew_unseeded() -> None:
+    for _, module in _having("seed_all"):
+        if module.initial_seed() >= _CHOSEN_BELOW:
+            module.seed_all()
 
 
 SETTINGS = [
-    Probe(
+    Row(
         "current device",
         _devices,
         _set_devices,
         view=lambda devices: {f"current {kind} device": devices.get(kind, 0) for kind in _started()},
         keyed=True,
+        entry_names="current * device",
     ),
-    Probe(
+    Row(
         "current stream",
         _streams,
         _set_streams,
         view=lambda streams: {f"current stream of {kind}:{i}": s for (kind, i), s in streams.items()},
         excuse=_just_started,
         keyed=True,
+        entry_names="current stream of *",
     ),
     native("name of the PrivateUse1 backend", "_get_privateuse1_backend_name", None, declaration=True),
 ]
-GENERATORS = Probe("each accelerator's generators", _generators, _set_generators)

@@ -6,10 +6,16 @@ import functools
 from typing import Any
 
 import torch
+from torch import (
+    autocast_decrement_nesting,
+    autocast_increment_nesting,
+    is_anomaly_check_nan_enabled,
+    is_anomaly_enabled,
+)
 from torch.autograd import forward_ad
 
-from ..model import Cache, Probe, always
-from .rows import attribute, force, native, recent
+from ..model import Row, always
+from .shapes import attribute, force, native, native_if_present
 
 _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "ipu", "mtia", "maia", "privateuseone")
@@ -59,30 +65,30 @@ def _set_saved_tensors_hooks_ban(message: str | None) -> None:
 
 
 def _autocast_nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    autocast_increment_nesting()
+    return autocast_decrement_nesting()
 
 
 def _set_autocast_nesting(depth: int) -> None:
     excess = _autocast_nesting() - depth
-    step = torch.autocast_decrement_nesting if excess > 0 else torch.autocast_increment_nesting
+    step = autocast_decrement_nesting if excess > 0 else autocast_increment_nesting
     for _ in range(abs(excess)):
         step()
 
 
-def _per_device(name: str, get: Any, put: Any) -> list[Probe]:
+def _per_device(name: str, get: Any, put: Any) -> list[Row]:
     return [
-        Probe(f"{name} ({device})", functools.partial(get, device), functools.partial(put, device))
+        Row(f"{name} ({device})", functools.partial(get, device), functools.partial(put, device))
         for device in _AUTOCAST_DEVICES
     ]
 
 
-GRAD_MODE = Probe("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
+GRAD_MODE = Row("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
 
 SETTINGS = [
     # The first two also write grad mode and its neighbours, so they come before them.
-    Probe("functorch stack depth", "torch._C._functorch.get_dynamic_layer_stack_depth", _set_functorch_depth),
-    Probe(
+    Row("functorch stack depth", "torch._C._functorch.get_dynamic_layer_stack_depth", _set_functorch_depth),
+    Row(
         "inference mode",
         torch.is_inference_mode_enabled,
         lambda enabled: force(_C._InferenceMode(enabled)),
@@ -93,32 +99,32 @@ SETTINGS = [
     native("autograd multithreading", "_is_multithreading_enabled", "_set_multithreading_enabled"),
     native("view replay", "_is_view_replay_enabled", "_set_view_replay_enabled"),
     native("autograd fallback mode", "_get_autograd_fallback_mode", "_set_autograd_fallback_mode"),
-    recent(
+    native_if_present(
         "grad layout enforcement",
         "_is_grad_layout_enforcement_enabled",
         "_set_grad_layout_enforcement_enabled",
     ),
-    recent(
+    native_if_present(
         "warning on a grad stream mismatch",
         "_warn_on_accumulate_grad_stream_mismatch",
         "_set_warn_on_accumulate_grad_stream_mismatch",
     ),
-    recent(
+    native_if_present(
         "override of a stale capture stream",
         "_override_stale_capture_stream",
         "_set_override_stale_capture_stream",
     ),
-    Probe(
+    Row(
         "anomaly mode",
-        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda: (is_anomaly_enabled(), is_anomaly_check_nan_enabled()),
         lambda value: torch.set_anomaly_enabled(*value),
         view=lambda value: value[0] and (value[1] or "on, with check_nan=False"),
     ),
-    Probe("forward-AD level", lambda: forward_ad._current_level, _set_dual_level),
+    Row("forward-AD level", lambda: forward_ad._current_level, _set_dual_level),
     attribute("jvp nesting", "torch._functorch.eager_transforms.JVP_NESTING", excuse=always),
     native("vmap fallback", "_functorch._is_vmap_fallback_enabled", "_functorch._set_vmap_fallback_enabled"),
-    Probe("saved-tensor hooks", _saved_tensors_hooks, _set_saved_tensors_hooks),
-    Probe(
+    Row("saved-tensor hooks", _saved_tensors_hooks, _set_saved_tensors_hooks),
+    Row(
         "ban on saved-tensor hooks",
         "torch._C._autograd._saved_tensors_hooks_get_disabled_error_message",
         _set_saved_tensors_hooks_ban,
@@ -128,7 +134,6 @@ SETTINGS = [
     attribute("checkpoint early stop", "torch.utils.checkpoint._enable_checkpoint_early_stop"),
     *_per_device("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
     *_per_device("autocast dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
-    Probe("autocast caching", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    Probe("autocast nesting", _autocast_nesting, _set_autocast_nesting),
+    Row("autocast caching", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    Row("autocast nesting", _autocast_nesting, _set_autocast_nesting),
 ]
-CACHES = [Cache("autocast's cast weights", torch.clear_autocast_cache)]

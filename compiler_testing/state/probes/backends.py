@@ -9,12 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.cuda import is_initialized
 
-from ..model import Probe
-from .rows import later, native, recent
+from ..model import Row
+from .shapes import lazy_object, native, native_if_present
 
 _C: Any = torch._C
-_native_ops = later("torch._native.registry")
+_IS_ROCM = bool(torch.version.hip)
+_native_ops = lazy_object("torch._native.registry")
 _NATIVE_FILTERS = ("dsl_names", "op_symbols", "dispatch_keys")
 
 # A public name under torch.backends, then what follows "_get_" and "_set_" in torch._C.
@@ -46,22 +48,22 @@ _FLAGS = [
 ]
 
 
-def _reduction(dtype: str) -> Probe:
+def _reduction(dtype: str) -> Row:
     name = f"allow_{dtype}_reduced_precision_reduction"
 
     def put(value: Any) -> None:  # a bool, or a pair on releases that can also forbid split-K
         getattr(_C, f"_set_cublas_{name}")(*(value if isinstance(value, tuple) else (value,)))
 
     uses = (f"torch._C._set_cublas_{name}",)
-    return Probe(f"torch.backends.cuda.matmul.{name}", f"torch._C._get_cublas_{name}", put, uses=uses)
+    return Row(f"torch.backends.cuda.matmul.{name}", f"torch._C._get_cublas_{name}", put, uses=uses)
 
 
 def _blas_library() -> Any:
     # On ROCm the getter asks the device, which would start the runtime.
-    return None if torch.version.hip and not torch.cuda.is_initialized() else _C._get_blas_preferred_backend()
+    return None if _IS_ROCM and not is_initialized() else _C._get_blas_preferred_backend()
 
 
-def _opt_einsum(key: str) -> Probe:
+def _opt_einsum(key: str) -> Row:
     """Assigning to the attribute shadows the variable that ``flags()`` writes, so both are kept."""
     module: Any = torch.backends.opt_einsum
 
@@ -74,7 +76,7 @@ def _opt_einsum(key: str) -> Probe:
     def get() -> tuple[tuple[Any, ...], Any]:
         return (vars(module)[key],) if key in vars(module) else (), getattr(module.m, key)
 
-    return Probe(f"torch.backends.opt_einsum.{key}", get, put, view=lambda value: (*value[0], value[1])[0])
+    return Row(f"torch.backends.opt_einsum.{key}", get, put, view=lambda value: (*value[0], value[1])[0])
 
 
 def _engine_name(engine: int) -> str:
@@ -96,7 +98,7 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
 
 def _is_torchs_own_order() -> bool:
     """On some GPUs the first attention call moves cuDNN to the front, once, and that has to stay."""
-    return torch.cuda.is_initialized() and int(_C._get_sdp_priority_order()[0]) == int(_C._SDPBackend.CUDNN_ATTENTION)
+    return is_initialized() and int(_C._get_sdp_priority_order()[0]) == int(_C._SDPBackend.CUDNN_ATTENTION)
 
 
 def _set_flash_attention(name: str | None) -> None:
@@ -111,53 +113,55 @@ SETTINGS = [
     *(native(f"torch.backends.{name}", f"_get_{get}", f"_set_{put}") for name, get, put in _FLAGS),
     _reduction("fp16"),
     _reduction("bf16"),
-    Probe(
+    Row(
         "torch.backends.cuda.preferred_blas_library",
         _blas_library,
         lambda library: library is None or _C._set_blas_preferred_backend(library),
         excuse=lambda before, after: before is None,
     ),
-    recent(
+    native_if_present(
         "torch.backends.cuda.matmul.prefer_cublaslt_grouped_gemm",
         "_get_cublaslt_prefer_grouped_gemm",
         "_set_cublaslt_prefer_grouped_gemm",
     ),
-    recent(
+    native_if_present(
         "torch.backends.cudnn.benchmark_limit",
         "_cuda_get_cudnn_benchmark_limit",
         "_cuda_set_cudnn_benchmark_limit",
     ),
-    recent("torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
+    native_if_present(
+        "torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"
+    ),
     native("torch.backends.quantized.engine", "_get_qengine", "_set_qengine", view=_engine_name),
-    Probe(
+    Row(
         "torch.backends.mha fast path",
         "torch.backends.mha.get_fastpath_enabled",
         "torch.backends.mha.set_fastpath_enabled",
     ),
     _opt_einsum("enabled"),
     _opt_einsum("strategy"),
-    Probe(
+    Row(
         "torch.backends.python_native",
         _disabled_native_ops,
         _set_disabled_native_ops,
         view=lambda value: dict(zip(_NATIVE_FILTERS, value, strict=True)),
         feature="torch.backends.python_native",
     ),
-    recent("ahead-of-time native kernels", "_get_native_aot_enabled", "_set_native_aot_enabled"),
-    Probe(
+    native_if_present("ahead-of-time native kernels", "_get_native_aot_enabled", "_set_native_aot_enabled"),
+    Row(
         "flash attention implementation",
         "torch.nn.attention.current_flash_attention_impl",
         _set_flash_attention,
         feature="torch.nn.attention.restore_flash_attention_impl",
     ),
     native("overrideable SDPA kernel", "_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
-    recent("FA3 SDPA kernel", "_get_fa3_sdp_enabled", "_set_sdp_use_fa3"),
-    recent("FA4 SDPA kernel", "_get_fa4_sdp_enabled", "_set_sdp_use_fa4"),
-    Probe(
+    native_if_present("FA3 SDPA kernel", "_get_fa3_sdp_enabled", "_set_sdp_use_fa3"),
+    native_if_present("FA4 SDPA kernel", "_get_fa4_sdp_enabled", "_set_sdp_use_fa4"),
+    Row(
         "SDPA priority order",
         "torch._C._get_sdp_priority_order",
         lambda order: _is_torchs_own_order() or _C._set_sdp_priority_order(order),
         excuse=lambda before, after: _is_torchs_own_order(),
     ),
-    recent("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),
+    native_if_present("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),
 ]

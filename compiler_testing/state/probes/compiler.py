@@ -1,26 +1,15 @@
-"""The compiler's switches, hooks and caches."""
+"""The compiler's switches and hooks."""
 
 from __future__ import annotations
 
-import functools
-import logging
 from typing import Any
 
-import torch
+from ..._patching import POLICIES, RECORDINGS, OpenBlocks
+from ..model import Row
+from .shapes import attribute, lazy_object, mapping, members, native_if_present
 
-from ..._blocks import POLICIES, RECORDINGS, OpenBlocks
-from ..model import Cache, Probe
-from ..table import Table
-from .rows import attribute, later, mapping, members, recent, table_of
-
-log = logging.getLogger("compiler_testing")
-
-_dynamo = later("torch._dynamo")
-_autograd = later("torch._dynamo.compiled_autograd")
-_engine = later("torch._C._dynamo.compiled_autograd")
-_metrics = later("torch._inductor.metrics")
-_fake_mode = later("torch._subclasses.fake_tensor.FakeTensorMode")
-_artifacts = later("torch.compiler._cache.CacheArtifactManager")
+_autograd = lazy_object("torch._dynamo.compiled_autograd")
+_engine = lazy_object("torch._C._dynamo.compiled_autograd")
 _CALLBACKS = "torch._dynamo.callback_handler"
 _AUTOGRAD_GLOBALS = (
     "compiled_autograd_enabled",
@@ -45,13 +34,13 @@ def _set_compiled_autograd(value: tuple[tuple[Any, ...], tuple[Any, bool]]) -> N
     _engine().set_autograd_compiler(*value[1])
 
 
-def _open_blocks(name: str, blocks: OpenBlocks[Any]) -> Probe:
+def _open_blocks(name: str, blocks: OpenBlocks[Any]) -> Row:
     def close_others(wanted: tuple[Any, ...]) -> None:
         for block in blocks[::-1]:
             if block not in wanted:
                 block.close()
 
-    return Probe(name, lambda: tuple(blocks), close_others, view=list)
+    return Row(name, lambda: tuple(blocks), close_others, view=list)
 
 
 def _only_removed(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
@@ -59,17 +48,17 @@ def _only_removed(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
 
 
 # torch._dynamo.reset() wipes these three. A test that calls it is not at fault, and ours keeps them.
-_LOST_IN_RESET = [
+LOST_IN_RESET = (
     members("compile start callbacks", f"{_CALLBACKS}.start_callbacks", excuse=_only_removed),
     members("compile end callbacks", f"{_CALLBACKS}.end_callbacks", excuse=_only_removed),
-    Probe(
+    Row(
         "compiled autograd",
         _compiled_autograd,
         _set_compiled_autograd,
         view=lambda value: dict(zip(_AUTOGRAD_GLOBALS, value[0], strict=True)),
         excuse=lambda before, after: after[0] == (False, *before[0][1:]),
     ),
-]
+)
 
 SETTINGS = [
     _open_blocks("open guard policies", POLICIES),
@@ -80,17 +69,17 @@ SETTINGS = [
         "torch._dynamo.backends.registry._default_backend",
         feature="torch.compiler.set_default_backend",
     ),
-    Probe(
+    Row(
         "error on graph break",
         "torch._dynamo.utils._get_error_on_graph_break",
         "torch._dynamo.utils._set_error_on_graph_break",
     ),
-    recent(
+    native_if_present(
         "Dynamo's recursion limit",
         "_dynamo.eval_frame.get_c_recursion_limit",
         "_dynamo.eval_frame.set_c_recursion_limit",
     ),
-    *_LOST_IN_RESET,
+    *LOST_IN_RESET,
     mapping("bytecode hooks", "torch._dynamo.convert_frame._bytecode_hooks"),
     members("recompile context hooks", "torch._dynamo.utils._recompile_user_contexts"),
     attribute("guard manager hook", "torch._dynamo.guards.guard_manager_testing_hook_fn"),
@@ -102,48 +91,4 @@ SETTINGS = [
         "torch.fx.config.do_not_emit_stack_traces",
         feature="torch.fx.config.do_not_emit_stack_traces",
     ),
-]
-
-
-_NOTHING_TO_LOSE = [{}, {}, ((False, False, False, 0), (None, False))]
-
-
-@functools.cache
-def _lost_in_reset() -> Table:
-    return table_of(_LOST_IN_RESET)
-
-
-def reset_dynamo() -> None:
-    """Empty Dynamo's caches, and keep the callbacks and compiled autograd of the surroundings."""
-    table = _lost_in_reset()
-    before = table.read()
-    _dynamo().reset()
-    if before != _NOTHING_TO_LOSE:
-        table.restore(before, table.read(), [])
-
-
-def clear_counters() -> None:
-    counters = _dynamo().utils.counters
-    for name, counts in counters.items():
-        log.debug("Dynamo counters[%r]: %s", name, counts.most_common())
-    counters.clear()
-
-
-def _forget_logged_messages() -> None:
-    _dynamo().utils.reset_graph_break_dup_checker()
-    torch._logging._internal.warning_once.cache_clear()
-
-
-CACHES = [
-    Cache("Dynamo's compiled code and automatic dynamic shapes", reset_dynamo),
-    Cache("Dynamo's counters", clear_counters),
-    Cache("Dynamo's compilation metrics", lambda: _dynamo().utils.clear_compilation_metrics()),
-    Cache(
-        "inputs seen by the eager_then_compile stances",
-        lambda: (_dynamo().eval_frame._EXAMPLE_INPUTS or {}).clear(),
-    ),
-    Cache("messages that torch logs only once", _forget_logged_messages),
-    Cache("the fake-tensor dispatch cache", lambda: _fake_mode().cache_clear()),
-    Cache("Inductor's metrics", lambda: _metrics().reset()),
-    Cache("artifacts for torch.compiler.save_cache_artifacts", lambda: _artifacts().clear()),
 ]

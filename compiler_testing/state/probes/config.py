@@ -7,16 +7,16 @@ slower, warns about deprecated ones and copies default containers.
 from __future__ import annotations
 
 import contextvars
+import importlib.util
 import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..model import UNSET, Probe, differing
-from ..table import equal
-from ..values import CONTAINERS, Held, frozen, refill
-from .rows import later
+from ..._values import CONTAINERS, Held, detached_copy, refill, surely_equal
+from ..model import UNSET, Row, differing
+from .shapes import lazy_object
 
-_internals = later("torch.utils._config_module")
+_internals = lazy_object("torch.utils._config_module")
 
 # torch itself writes to these, so a change is undone without a report.
 _SCRATCH = [
@@ -31,6 +31,15 @@ _SCRATCH = [
 ]
 
 
+class _Last(NamedTuple):
+    """The last reading, in one value, as an import on another thread reads too."""
+
+    mark: Any
+    containers: list[Any]
+    contents: list[Any]
+    value: dict[str, Held]
+
+
 class _Overrides:
     """Maps the full name of each overridden key to its value. Rebuilt only when something changed."""
 
@@ -39,10 +48,7 @@ class _Overrides:
         self._found_at: int | None = None
         self._slots: list[Any] = []
         self._read: Any = None
-        self._mark: Any = None
-        self._live: list[Any] = []
-        self._copies: list[Any] = []
-        self._value: dict[str, Held] = {}
+        self._last = _Last(None, [], [], {})
 
     def _discover(self) -> None:
         base = _internals().ConfigModule
@@ -63,7 +69,11 @@ class _Overrides:
         self._read = operator.attrgetter("user_override")
         if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):
             self._slots, self._read = list(map(self._read, self._slots)), contextvars.ContextVar.get
-        self._mark = None
+        self._last = self._last._replace(mark=None)
+
+    def names(self) -> list[str]:
+        self._discover()
+        return list(self._entries)
 
     def _overrides(self) -> list[Any]:
         return list(map(self._read, self._slots))
@@ -72,13 +82,14 @@ class _Overrides:
         self._discover()
         # Comparing two copies of an unchanged context takes no time, however many keys there are.
         mark = contextvars.copy_context() if self._read is contextvars.ContextVar.get else self._overrides()
-        if not (equal(mark, self._mark) and equal(self._live, self._copies)):
+        last = self._last
+        if not (surely_equal(mark, last.mark) and surely_equal(last.containers, last.contents)):
             unset = _internals()._UNSET_SENTINEL
             pairs = zip(self._entries, self._overrides(), strict=True)
-            self._mark, self._value = mark, {name: Held(value) for name, value in pairs if value is not unset}
-            mutable = [held for held in self._value.values() if isinstance(held.value, CONTAINERS)]
-            self._live, self._copies = [held.value for held in mutable], [held.contents for held in mutable]
-        return self._value
+            value = {name: Held(override) for name, override in pairs if override is not unset}
+            mutable = [held for held in value.values() if isinstance(held.value, CONTAINERS)]
+            last = self._last = _Last(mark, [held.value for held in mutable], [h.contents for h in mutable], value)
+        return last.value
 
     def set(self, wanted: dict[str, Held]) -> None:
         internals = _internals()
@@ -86,7 +97,7 @@ class _Overrides:
             module, key, _ = self._entries[name]
             held = wanted.get(name)
             if held is not None and isinstance(held.value, CONTAINERS) and not held.is_intact():
-                refill(held.value, frozen(held.contents))
+                refill(held.value, detached_copy(held.contents))
             value = internals._UNSET_SENTINEL if held is None else held.value
             # The base class's method skips checks of one key against another that is not yet restored.
             # A deprecated key warns only once, which it did when the test used it.
@@ -103,4 +114,19 @@ class _Overrides:
 
 
 _overrides = _Overrides()
-CONFIG = Probe("config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True)
+CONFIG = Row("config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True)
+
+
+def key_names() -> list[str]:
+    return _overrides.names()
+
+
+def may_be_imported_later(pattern: str) -> bool:
+    """Whether a name could be a key of a config module that nothing has imported yet. Imports nothing."""
+    parts = pattern.split(".")
+    for length in range(1, len(parts)):
+        module = ".".join(parts[:length])
+        if module not in sys.modules:
+            is_in_package = length == 1 or hasattr(sys.modules[module.rpartition(".")[0]], "__path__")
+            return is_in_package and parts[length - 1].isidentifier() and importlib.util.find_spec(module) is not None
+    return parts[0] != "torch" and "*" in parts[-1] and hasattr(sys.modules.get(".".join(parts[:-1])), "__path__")

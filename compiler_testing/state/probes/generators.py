@@ -1,72 +1,179 @@
-"""The random number generators on the host. Drawing from one is no leak, so none is reported."""
+"""The random number generators. Drawing from one is no leak, so none is reported.
+
+One that was seeded goes back to where it was. One that nobody seeded would start from new entropy
+in a new process, so it gets new entropy.
+"""
 
 from __future__ import annotations
 
+import copy
 import ctypes
-import random
+import functools
 import sys
-from typing import Any
+from collections.abc import Callable, Iterable
+from random import getstate, seed, setstate
+from typing import Any, NamedTuple
 
 import torch
+from torch import default_generator
 
-from ..model import Probe
+from ... import _twister
+from ..._values import same
+from ..model import Restored, failure
+from . import accelerators
 
 _MT19937_BYTES = 4 * (624 + 1)  # the key and the position
+_CHOSEN_BELOW = 2**40  # a seed from the system has 64 random bits, or in NumPy 128
 
 
-def _numpy_random() -> Any:
-    numpy = sys.modules.get("numpy")
-    return numpy and numpy.random
+class Generator(NamedTuple):
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    # Given a value from ``get``, reseeds from entropy if nobody had seeded that, and says whether it did.
+    renew: Callable[[Any], bool]
 
 
-def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    if numpy_random := _numpy_random():
-        numpy_random.seed(seed % 2**32)
+class SavedGenerators:
+    def __init__(self, generators: Iterable[Generator]) -> None:
+        self._saved = {generator: generator.get() for generator in generators}
+
+    def moved(self) -> list[Generator]:
+        return [generator for generator, value in self._saved.items() if not same(value, generator.get())]
+
+    def hand_over(self, generators: Iterable[Generator], heir: SavedGenerators) -> None:
+        """Leave it to ``heir``, which was saved later and ends later, to restore these."""
+        for generator in self._saved.keys() & set(generators):
+            heir._saved[generator] = self._saved.pop(generator)
+
+    def restore(self, rewind: bool) -> Restored:
+        """With ``rewind``, even a generator that nobody seeded goes back to where it was."""
+        restored = Restored()
+        for generator, value in self._saved.items():
+            try:
+                if rewind or not generator.renew(value):
+                    generator.set(value)  # without a comparison, which would cost more than the write
+            except Exception as error:
+                restored.errors.append(failure(generator.name, "setter", error))
+        return restored
 
 
-def _set_torch(value: tuple[int, torch.Tensor]) -> None:
-    seed, state = value
-    if torch.default_generator.initial_seed() != seed:
-        torch.manual_seed(seed)  # replaces the seed that waits for an accelerator to start
-    torch.default_generator.set_state(state)
+class _TorchState(NamedTuple):
+    seed: int
+    state: torch.Tensor
+    waiting: list[tuple[Any, dict[str, Any]]]  # the seeds that wait for an accelerator to start
+
+    @property
+    def is_unseeded(self) -> bool:
+        calls = [entry[0] for _, fields in self.waiting for entry in fields.values() if isinstance(entry, tuple)]
+        given = [cell.cell_contents for call in calls for cell in getattr(call, "__closure__", None) or ()]
+        return self.seed >= _CHOSEN_BELOW and self.seed not in given
+
+
+def _get_torch() -> _TorchState:
+    waiting = [(queue, {key: copy.copy(v) for key, v in vars(queue).items()}) for queue in accelerators.seed_queues()]
+    return _TorchState(default_generator.initial_seed(), default_generator.get_state(), waiting)
+
+
+def _set_torch(value: _TorchState) -> None:
+    if default_generator.initial_seed() != value.seed:
+        accelerators.seed_unstarted_plugin(value.seed)
+    for queue, fields in value.waiting:
+        if vars(queue) != fields:
+            vars(queue).update({key: copy.copy(field) for key, field in fields.items()})
+    default_generator.set_state(value.state)
+
+
+def _renew_torch(value: _TorchState) -> bool:
+    if not value.is_unseeded:
+        return False
+    _set_torch(value)
+    default_generator.seed()
+    return True
+
+
+def _renew_devices(saved: Any) -> bool:
+    accelerators.set_generators(saved)
+    if _get_torch().is_unseeded:
+        accelerators.renew_unseeded()
+    return True
+
+
+def _renew_python(value: Any) -> bool:
+    if not _twister.is_unseeded(value[1]):
+        return False
+    seed()
+    _twister.note_unseeded(getstate()[1])
+    return True
+
+
+class _NumPyState(NamedTuple):
+    bits: Any
+    raw: bytes | None
+    state: Any
+    is_unseeded: bool
 
 
 class _NumPy:
     """NumPy takes 50 us to give or take its state, so a look at the raw bytes first tells if it has moved."""
 
-    def __init__(self) -> None:
-        self._last: tuple[Any, bytes | None, Any] = (None, None, None)
+    def __init__(self, module: Any) -> None:
+        self.get_bits, self.set_bits = module.get_bit_generator, module.set_bit_generator
+        self.get_state, self.set_state = module.get_state, module.set_state
+        self.seed, self.twister = module.seed, module.MT19937
+        self._last = _NumPyState(None, None, None, False)
 
-    def get(self) -> Any:
-        if not (numpy_random := _numpy_random()):
-            return None
-        bits = numpy_random.get_bit_generator()
-        known = type(bits) is numpy_random.MT19937
-        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if known else None
-        last_bits, last_raw, last_state = self._last
+    def get(self) -> _NumPyState:
+        bits, last = self.get_bits(), self._last
+        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if type(bits) is self.twister else None
         # A spare Gaussian is kept outside those bytes, and can be drawn without changing them.
-        if raw is None or bits is not last_bits or raw != last_raw or last_state["has_gauss"]:
-            self._last = bits, raw, numpy_random.get_state(legacy=False)
+        if raw is None or bits is not last.bits or raw != last.raw or last.state["has_gauss"]:
+            entropy = getattr(bits._seed_seq, "entropy", None)  # numpy.random.seed() drops it
+            is_unseeded = isinstance(entropy, int) and entropy >= _CHOSEN_BELOW
+            self._last = _NumPyState(bits, raw, self.get_state(legacy=False), is_unseeded)
         return self._last
 
-    def set(self, value: Any) -> None:
-        if value and self.get() is not value:
-            bits, _, state = self._last = value
-            if _numpy_random().get_bit_generator() is not bits:
-                _numpy_random().set_bit_generator(bits)
-            _numpy_random().set_state(state)
+    def set(self, value: _NumPyState) -> None:
+        if self.get() is value:
+            return
+        if value.is_unseeded and value.bits._seed_seq is None:  # only a new one can show again that it is unseeded
+            value = value._replace(bits=type(value.bits)())
+        if self.get_bits() is not value.bits:
+            self.set_bits(value.bits)
+        self.set_state(value.state)
+        self._last = value
+
+    def renew(self, value: _NumPyState) -> bool:
+        if value.is_unseeded:
+            self.set_bits(type(value.bits)())
+        return value.is_unseeded
 
 
-_numpy = _NumPy()
+@functools.cache
+def _numpy() -> _NumPy | None:
+    """torch has imported NumPy if it is there. It is looked up once, so a stub that a test puts in is not used."""
+    numpy = sys.modules.get("numpy")
+    return _NumPy(numpy.random) if numpy and hasattr(vars(numpy).get("ndarray"), "__array_ufunc__") else None
+
+
+def load() -> None:
+    _numpy()
+
+
+def seed_all(number: int) -> None:
+    torch.manual_seed(number)
+    seed(number)
+    if numpy := _numpy():
+        numpy.seed(number % 2**32)
+
+
+def _if_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *value: _numpy() and method(_numpy(), *value)
+
 
 GENERATORS = [
-    Probe(
-        "torch's CPU generator",
-        lambda: (torch.default_generator.initial_seed(), torch.default_generator.get_state()),
-        _set_torch,
-    ),
-    Probe("Python's random module", random.getstate, random.setstate),
-    Probe("NumPy's global generator", _numpy.get, _numpy.set),
+    Generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch),
+    Generator("Python's random module", getstate, setstate, _renew_python),
+    Generator("NumPy's global generator", _if_numpy(_NumPy.get), _if_numpy(_NumPy.set), _if_numpy(_NumPy.renew)),
+    Generator("each accelerator's generators", accelerators.generators, accelerators.set_generators, _renew_devices),
 ]

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..model import Probe
-from ..values import refill
-from .rows import Late, describe, labelled, later, remembering
+from ..._values import refill
+from ..model import Row
+from .shapes import MadeOnLoad, describe, labelled, lazy_object, remembering
 
-_registry = later("torch._dynamo.backends.registry")
-_rules = later("torch._dynamo.trace_rules")
-_variables = later("torch._dynamo.variables")
+_registry = lazy_object("torch._dynamo.backends.registry")
+_rules = lazy_object("torch._dynamo.trace_rules")
+_variables = lazy_object("torch._dynamo.variables")
 
 
 @functools.cache
@@ -113,14 +113,17 @@ def _polyfills_view(handlers: dict[Any, Any]) -> dict[str, bool]:
     return {f"substitute_in_graph({describe(fn)})": True for fn in originals}
 
 
-_registration = functools.partial(Probe, keyed=True, declaration=True)
+def _registration(name: str, get: Any, put: Any, view: Any, entry: str = "(*)") -> Row:
+    return Row(name, get, put, view=view, keyed=True, declaration=True, entry_names=name + entry)
+
 
 SETTINGS = [
     _registration(
         "registered backends",
-        Late(lambda: _registry()._COMPILER_FNS.copy),
+        MadeOnLoad(lambda: _registry()._COMPILER_FNS.copy),
         _set_backends,
         view=lambda backends: labelled("registered backends")(_own_backends(backends)),
+        entry="[*]",
     ),
     _registration("allow_in_graph", _ids(_allowed), _set_allowed, view=_allowed_view),
     _registration(
@@ -129,5 +132,5 @@ SETTINGS = [
         lambda ids: refill(_disallowed(), ids),
         view=_disallowed_view,
     ),
-    _registration("substitute_in_graph", Late(lambda: _polyfills().copy), _set_polyfills, view=_polyfills_view),
+    _registration("substitute_in_graph", MadeOnLoad(lambda: _polyfills().copy), _set_polyfills, view=_polyfills_view),
 ]

@@ -9,13 +9,14 @@ import torch
 import torch.utils._device
 import torch.utils._python_dispatch
 
-from ..model import Probe, always
-from ..values import refill
-from .rows import attribute, force, native
+from ..._values import refill
+from ..model import Row, always
+from .shapes import attribute, force, native
 
 _C: Any = torch._C
 _device: Any = torch.utils._device
 _dispatch: Any = torch.utils._python_dispatch
+_DeviceContext = _device.DeviceContext
 Modes = tuple[Any, ...]
 
 _MAX_UNWIND = 1000  # a mode whose __exit__ does not pop it must not hang us
@@ -42,7 +43,7 @@ def _pre_dispatch_modes() -> Modes:
 
 
 def _is_device(mode: Any) -> bool:
-    return isinstance(mode, _device.DeviceContext)
+    return isinstance(mode, _DeviceContext)
 
 
 def _rebuild(read: Callable[[], Modes], pop: Callable[[], Any], push: Any, wanted: Sequence[Any]) -> None:
@@ -70,9 +71,16 @@ def _rebuild_function_modes(wanted: Sequence[Any]) -> None:
     _rebuild(_function_modes, _C._pop_torch_function_stack, _C._push_on_torch_function_stack, wanted)
 
 
+def _own_function_modes() -> Modes:
+    """All but the default device, which has a row of its own."""
+    stack = _function_modes()
+    return tuple(mode for mode in stack if not _is_device(mode)) if stack else ()
+
+
 def _set_function_modes(wanted: Modes) -> None:
     _unwind(_function_modes, wanted)
-    _rebuild_function_modes(wanted)
+    if _own_function_modes() != wanted:
+        _rebuild_function_modes([*filter(_is_device, _function_modes()), *wanted])
 
 
 def _set_dispatch_modes(wanted: Modes) -> None:
@@ -86,7 +94,7 @@ def _set_pre_dispatch_modes(wanted: Modes) -> None:
 
 
 def _names(modes: Modes) -> list[str]:
-    return [type(mode).__name__ for mode in modes if not _is_device(mode)]
+    return [type(mode).__name__ for mode in modes]
 
 
 def _default_device() -> tuple[Modes, Any, Any]:
@@ -97,7 +105,7 @@ def _default_device() -> tuple[Modes, Any, Any]:
 def _set_default_device(value: tuple[Modes, Any, Any]) -> None:
     contexts, _device.CURRENT_DEVICE, context = value
     refill(vars(torch._GLOBAL_DEVICE_CONTEXT), context)
-    _rebuild_function_modes([*contexts, *(mode for mode in _function_modes() if not _is_device(mode))])
+    _rebuild_function_modes([*contexts, *_own_function_modes()])
 
 
 def _dispatch_flags() -> dict[str, bool]:
@@ -116,21 +124,21 @@ def _dispatch_keys() -> tuple[Any, Any]:
 
 SETTINGS = [
     native("torch function state", "_get_torch_function_state", "_set_torch_function_state"),
-    Probe(
+    Row(
         "default device",
         _default_device,
         _set_default_device,
         view=lambda value: value[0][-1].device if value[0] else torch.device("cpu"),
     ),
-    Probe("torch function modes", _function_modes, _set_function_modes, view=_names),
-    Probe("torch dispatch modes", _dispatch_modes, _set_dispatch_modes, view=_names),
-    Probe("pre-dispatch modes", _pre_dispatch_modes, _set_pre_dispatch_modes, view=_names),
+    Row("torch function modes", _own_function_modes, _set_function_modes, view=_names),
+    Row("torch dispatch modes", _dispatch_modes, _set_dispatch_modes, view=_names),
+    Row("pre-dispatch modes", _pre_dispatch_modes, _set_pre_dispatch_modes, view=_names),
     # Modes that were not left in the order of their entry write back the wrong values of these.
-    Probe("dispatch mode flags", _dispatch_flags, _set_dispatch_flags, excuse=always),
+    Row("dispatch mode flags", _dispatch_flags, _set_dispatch_flags, excuse=always),
     native("lifting of CPU tensors only", "_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors", excuse=always),
     attribute("FX node metadata preservation", "torch.fx.traceback.should_preserve_node_meta"),
 ]
-DISPATCH_KEYS = Probe(
+DISPATCH_KEYS = Row(
     "thread-local dispatch keys",
     _dispatch_keys,
     lambda keys: force(_C._ForceDispatchKeyGuard(*keys)),

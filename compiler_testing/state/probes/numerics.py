@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..model import Probe
-from .rows import native, recent
+from ..model import Row
+from .shapes import native, native_if_present
 
 _C: Any = torch._C
 _MIXED = "<conflicts with fp32_precision>"
@@ -86,9 +86,9 @@ def _set_default_tensor_device(device: str) -> None:
 
 
 SETTINGS = [
-    Probe("device of the default tensor type", "torch._C._get_default_device", _set_default_tensor_device),
-    Probe("default dtype", torch.get_default_dtype, torch.set_default_dtype),
-    Probe(
+    Row("device of the default tensor type", "torch._C._get_default_device", _set_default_tensor_device),
+    Row("default dtype", torch.get_default_dtype, torch.set_default_dtype),
+    Row(
         "deterministic algorithms",
         _determinism,
         # The public setter, as it also undoes what it wrote to Inductor's config.
@@ -100,19 +100,19 @@ SETTINGS = [
         "_get_deterministic_fill_uninitialized_memory",
         "_set_deterministic_fill_uninitialized_memory",
     ),
-    Probe(
+    Row(
         "float32 precision",
         _precision,
         _set_precision,
         view=_precision_view,
         uses=("torch._C._set_fp32_precision_setter",),
     ),
-    recent(
+    native_if_present(
         "fp16 reduction on CPU",
         "_get_cpu_allow_fp16_reduced_precision_reduction",
         "_set_cpu_allow_fp16_reduced_precision_reduction",
     ),
-    Probe("number of threads", torch.get_num_threads, torch.set_num_threads),
-    Probe("number of inter-op threads", torch.get_num_interop_threads, None),
-    Probe("flushing of denormals", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    Row("number of threads", torch.get_num_threads, torch.set_num_threads),
+    Row("number of inter-op threads", torch.get_num_interop_threads, None),
+    Row("flushing of denormals", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
 ]

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ..model import Cache, Probe, always
-from .rows import attribute, exchanged, later, native
+from ..model import Row, always
+from .shapes import attribute, exchanged, lazy_object, native
 
 _C: Any = torch._C
-_state = later("torch.jit._state")
-_recursive = later("torch.jit._recursive")
+_state = lazy_object("torch.jit._state")
+_recursive = lazy_object("torch.jit._recursive")
 
 # A name, then the getter and the setter after "_jit_".
 _FLAGS = [
@@ -49,7 +49,17 @@ _FLAGS = [
 
 _class_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _names_taken: set[str] = set()
+_type_store: list[Any] = []
 _serial = itertools.count(1_000_000)  # clear of the numbers that torch hands out
+
+
+def _follow_cleared_registry() -> None:
+    """``JitTestCase`` drops every class after each test, which frees the names. It replaces this store as it does."""
+    store = _recursive().concrete_type_store
+    if _type_store != [store]:
+        _type_store[:] = [store]
+        _class_names.clear()
+        _names_taken.clear()
 
 
 def with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..., str]:
@@ -66,6 +76,7 @@ def with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..
             return name
         if issubclass(obj, torch.nn.Module) or hasattr(obj, "_jit_override_qualname"):
             return name
+        _follow_cleared_registry()
         if obj not in _class_names:
             if (scripted := _state()._script_classes.get(obj)) is not None:
                 name = scripted.qualified_name()
@@ -79,7 +90,7 @@ def with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..
     return distinct_name
 
 
-def _retire_class_names() -> None:
+def retire_class_names() -> None:
     """A class that was dropped, or failed half way, gets a new name when it is scripted again."""
     if _class_names:
         for cls, name in list(_class_names.items()):
@@ -130,7 +141,7 @@ def _drop_new_module_types(wanted: dict[Any, type]) -> None:
 
 
 # What a scope adds to these is dropped at its end; what was there before is still in use.
-_additions = functools.partial(Probe, keyed=True, excuse=always)
+_additions = functools.partial(Row, keyed=True, excuse=always)
 
 EXECUTOR_OPTIMIZE = native("graph executor optimize", "_get_graph_executor_optimize", "_set_graph_executor_optimize")
 
@@ -143,9 +154,8 @@ SETTINGS = [
     exchanged("JIT profiling mode", "_jit_set_profiling_mode", True),
     exchanged("JIT autocast", "_jit_set_autocast_mode", True),
     exchanged("JIT fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)]),
-    Probe("JIT emit hooks", _emit_hooks, lambda value: _C._jit_set_emit_hooks(*value.hooks)),
+    Row("JIT emit hooks", _emit_hooks, lambda value: _C._jit_set_emit_hooks(*value.hooks)),
     _additions("scripted functions", lambda: _state()._jit_caching_layer.data.copy(), _drop_new_functions),
     _additions("scripted module types", _module_types, _drop_new_module_types),
     _additions("scripted classes", lambda: _state()._script_classes.copy(), _drop_new_classes),
 ]
-CACHES = [Cache("names of dropped TorchScript classes", _retire_class_names)]

@@ -10,15 +10,15 @@ import torch
 CONTAINERS = (list, set, dict)
 
 
-def frozen(value: Any) -> Any:
+def detached_copy(value: Any) -> Any:
     """A copy that later in-place changes do not reach. Other objects are shared, never deep-copied."""
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():
-            result[key] = frozen(item)
+            result[key] = detached_copy(item)
         return result
     if type(value) in (list, tuple):
-        return type(value)(map(frozen, value))
+        return type(value)(map(detached_copy, value))
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     return copy.copy(value) if isinstance(value, CONTAINERS) or _is_array(value) else value
@@ -44,6 +44,14 @@ def same(a: Any, b: Any) -> bool:
         return False
 
 
+def surely_equal(a: Any, b: Any) -> bool:
+    """A quick comparison, in which False means only that ``same`` has to look."""
+    try:
+        return bool(a == b)
+    except Exception:  # a value such as a tensor
+        return False
+
+
 def refill(container: Any, contents: Any) -> None:
     """Replace a list's, set's or dict's contents in place, so that every holder sees them."""
     container.clear()
@@ -57,7 +65,7 @@ class Held:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.contents = frozen(value)
+        self.contents = detached_copy(value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Held) and same(self.contents, other.contents)

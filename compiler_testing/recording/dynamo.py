@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
-from .._blocks import Patch
 from .._compat import exists, is_library_file, require, resolve
+from .._patching import Patch
 from .events import Compile, Fallback, GraphBreak, Recompile
 
 _CONVERT = "torch._dynamo.convert_frame"

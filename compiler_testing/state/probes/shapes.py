@@ -6,22 +6,22 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..._compat import exists, resolve
-from ..model import UNSET, Probe
+from ..._values import refill
+from ..model import UNSET, Row
 from ..table import Table
-from ..values import refill
 
 # RAII guards that were entered to set state with no setter. Releasing one would undo its work.
 _guards: list[Any] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Late:
+class MadeOnLoad:
     """A getter that is made when the table is loaded, so that calling it runs no Python code."""
 
     make: Callable[[], Any]
@@ -32,37 +32,39 @@ def force(guard: Any) -> None:
     guard.__enter__()
 
 
-def later(path: str) -> Callable[[], Any]:
+def lazy_object(path: str) -> Callable[[], Any]:
     """A cheap way to get the object at a path that must not be resolved on import."""
     return functools.cache(functools.partial(resolve, path))
 
 
-def native(name: str, getter: str, setter: str | None, **options: Any) -> Probe:
+def native(name: str, getter: str, setter: str | None, **options: Any) -> Row:
     """A getter and a setter in ``torch._C``."""
-    return Probe(name, f"torch._C.{getter}", setter and f"torch._C.{setter}", **options)
+    return Row(name, f"torch._C.{getter}", setter and f"torch._C.{setter}", **options)
 
 
-def recent(name: str, getter: str, setter: str, **options: Any) -> Probe:
+def native_if_present(name: str, getter: str, setter: str, **options: Any) -> Row:
     """The same for a flag that some releases or builds do not have at all."""
     return native(name, getter, setter, feature=f"torch._C.{setter}", **options)
 
 
-def attribute(name: str, path: str, **options: Any) -> Probe:
+def attribute(name: str, path: str, **options: Any) -> Row:
     """A global variable or other attribute."""
     parent, _, key = path.rpartition(".")
-    get = Late(lambda: functools.partial(getattr, resolve(parent), key))
-    return Probe(name, get, lambda value: setattr(resolve(parent), key, value), **options)
+    owner = lazy_object(parent)
+    get = MadeOnLoad(lambda: functools.partial(getattr, owner(), key))
+    return Row(name, get, lambda value: setattr(owner(), key, value), **options)
 
 
-def exchanged(name: str, setter: str, harmless: Any) -> Probe:
+def exchanged(name: str, setter: str, harmless: Any) -> Row:
     """A flag with no getter, only a setter that returns the old value."""
-    exchange = later(f"torch._C.{setter}")
+    exchange = lazy_object(f"torch._C.{setter}")
 
     def get() -> Any:
-        exchange()(value := exchange()(harmless))
+        value = exchange()(harmless)
+        exchange()(value)
         return value
 
-    return Probe(name, get, f"torch._C.{setter}")
+    return Row(name, get, f"torch._C.{setter}")
 
 
 def describe(obj: Any) -> str:
@@ -76,14 +78,15 @@ def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
     return lambda entries: {f"{name}[{key!r}]": value for key, value in entries.items()}
 
 
-def mapping(name: str, path: str, **options: Any) -> Probe:
+def mapping(name: str, path: str, **options: Any) -> Row:
     """A dict that is changed in place, such as a registry of hooks."""
-    return Probe(
+    return Row(
         name,
-        Late(lambda: functools.partial(dict, resolve(path))),
+        MadeOnLoad(lambda: functools.partial(dict, resolve(path))),
         lambda entries: refill(resolve(path), entries),
         view=labelled(name),
         keyed=True,
+        entry_names=f"{name}[*]",
         **options,
     )
 
@@ -92,13 +95,14 @@ def remembering(read: Callable[[], Any]) -> Callable[[Callable[[Any], Any]], Cal
     """Make a getter from a conversion of the container that ``read`` gives. It runs only after a change."""
 
     def decorate(convert: Callable[[Any], Any]) -> Callable[[], Any]:
-        seen: Any = UNSET
-        value = None
+        last: tuple[Any, Any] = UNSET, None  # one value, as an import on another thread reads too
 
         def get() -> Any:
-            nonlocal seen, value
-            if (now := read()) != seen:
-                seen, value = copy.copy(now), convert(now)
+            nonlocal last
+            now, (seen, value) = read(), last
+            if now != seen:
+                value = convert(now)
+                last = copy.copy(now), value
             return value
 
         return get
@@ -106,10 +110,10 @@ def remembering(read: Callable[[], Any]) -> Callable[[Callable[[Any], Any]], Cal
     return decorate
 
 
-def members(name: str, path: str, **options: Any) -> Probe:
+def members(name: str, path: str, **options: Any) -> Row:
     """A list or set, which may be None while it is empty."""
     parent, _, key = path.rpartition(".")
-    owner = later(parent)
+    owner = lazy_object(parent)
 
     @remembering(lambda: getattr(owner(), key))
     def get(items: Any) -> dict[int, Any]:
@@ -127,9 +131,13 @@ def members(name: str, path: str, **options: Any) -> Probe:
         refill(getattr(owner(), key), entries.values())
 
     def view(entries: dict[Any, Any]) -> dict[str, Any]:
-        return {f"{name}[{describe(item)}]" + " again" * (place < 0): item for place, item in entries.items()}
+        named = {}
+        for place, item in entries.items():
+            suffix = " again" if place < 0 else ""
+            named[f"{name}[{describe(item)}]{suffix}"] = item
+        return named
 
-    return Probe(name, get, put, view=view, keyed=True, **options)
+    return Row(name, get, put, view=view, keyed=True, entry_names=f"{name}[*", **options)
 
 
 def warn_skipped(name: str, error: Exception) -> None:
@@ -138,21 +146,22 @@ def warn_skipped(name: str, error: Exception) -> None:
 
 
 @functools.cache
-def _bind(probe: Probe) -> Probe | None:
-    """The probe with its dotted paths resolved, or None if it cannot work here."""
-    if probe.feature and not exists(probe.feature):
+def _bind(row: Row) -> Row | None:
+    """The row with its dotted paths resolved, or None if it cannot work here."""
+    if row.feature and not exists(row.feature):
         return None
     try:
-        get, put, *_ = (resolve(f) if isinstance(f, str) else f for f in (probe.get, probe.set, *probe.uses))
-        get = get.make() if isinstance(get, Late) else get
+        get, put, *_ = (resolve(f) if isinstance(f, str) else f for f in (row.get, row.set, *row.uses))
+        get = get.make() if isinstance(get, MadeOnLoad) else get
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # some getters warn on their first call
             get()
     except (AttributeError, ImportError, TypeError) as error:
-        warn_skipped(probe.name, error)
+        warn_skipped(row.name, error)
         return None
-    return dataclasses.replace(probe, get=get, set=put)
+    return dataclasses.replace(row, get=get, set=put)
 
 
-def table_of(probes: Iterable[Probe]) -> Table:
-    return Table(filter(None, map(_bind, probes)))
+@functools.cache
+def table_of(rows: tuple[Row, ...]) -> Table:
+    return Table(filter(None, map(_bind, rows)))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
-from .._blocks import Patch
 from .._compat import exists, load_dynamo, require, resolve
+from .._patching import Patch
 
 _MANAGER = "torch._dynamo.guards.CheckFunctionManager"
 _RESET_CODE = "torch._C._dynamo.eval_frame.reset_code"

@@ -1,0 +1,55 @@
+"""Who hears what a scope finds: a plain script, or a runner that has put its own object in place. Imports no torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ._findings import Finding
+from ._options import Options, attributes_of, check_on_leak
+
+ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
+
+
+class CompileCost(NamedTuple):
+    frame: str  # the same for two compiles of the same code on the same shapes
+    seconds: float
+
+
+class Audience:
+    """What holds with no runner's help. Test cases are made by the runner, so this cannot be passed to them."""
+
+    #: For code that chooses none, ahead of the environment.
+    on_leak: str | None = None
+    #: Whether people see what ``hear_leaks`` gets, even if logging is off.
+    shows_leaks = False
+
+    def options_for(self, test: Any) -> Options:
+        return Options().overridden(**attributes_of(test)).check_names()
+
+    def options_for_class(self, cls: type) -> Options:
+        return Options().overridden(**attributes_of(cls))
+
+    def hear_leaks(self, findings: Sequence[Finding]) -> None:
+        pass
+
+    def hear_compiles(self, costs: Sequence[CompileCost]) -> None:
+        pass
+
+    def take_over(self) -> Callable[[], None]:
+        """Be the audience until the returned function is called. A run within a run has its own."""
+        _audiences.append(self)
+        return lambda: _audiences.remove(self)
+
+
+_audiences = [Audience()]
+
+
+def audience() -> Audience:
+    return _audiences[-1]
+
+
+def choose_on_leak(choice: str | None) -> str:
+    variable = os.environ.get(ON_LEAK_VARIABLE) if choice is None else None
+    return choice or audience().on_leak or check_on_leak(f"${ON_LEAK_VARIABLE}", variable or "warn")

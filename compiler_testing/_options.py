@@ -1,0 +1,93 @@
+"""The options of isolation, which classes, markers, ini files and ``isolated()`` spell alike. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .state.model import Cache, Setting
+
+ON_LEAK_CHOICES = ("warn", "fail", "ignore")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    on_leak: str | None = None
+    extra_state: tuple[Setting | Cache, ...] = ()
+    keep_state: tuple[str, ...] = ()
+    allowed_leaks: tuple[str, ...] = ()
+    reuse_compiled: bool = False
+    isolate_subtests: bool = False
+
+    def overridden(self, **given: Any) -> Options:
+        """These options with more specific ones, which are checked. Lists add up, and None changes nothing."""
+        changes = {}
+        for name, value in given.items():
+            if value is not None:
+                checked = _CHECKS[name](name, value)
+                changes[name] = getattr(self, name) + checked if isinstance(checked, tuple) else checked
+        return dataclasses.replace(self, **changes) if changes else self
+
+    def check_names(self) -> Options:
+        """A step of its own, as a name may be that of state which later options add."""
+        for option in ("keep_state", "allowed_leaks"):
+            for pattern in getattr(self, option):
+                from .state.names import check_name
+
+                check_name(option, pattern, tuple(row.name for row in self.extra_state))
+        return self
+
+
+def check_on_leak(source: str, value: Any) -> str:
+    if value not in ON_LEAK_CHOICES:
+        raise ValueError(f"{source} is {value!r}; set it to 'warn', 'fail' or 'ignore'.")
+    return str(value)
+
+
+def _check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; set it to True or False.")
+    return value
+
+
+def _check_names(name: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in names):
+        raise TypeError(f"{name} is {value!r}; set it to a list of names as reports give them, such as ['grad mode'].")
+    return names
+
+
+def _check_rows(name: str, value: Any) -> tuple[Setting | Cache, ...]:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of Setting and Cache objects, got {value!r}.")
+    rows = tuple(value)
+    for row in rows:
+        from .state.model import Cache, Setting
+
+        if not isinstance(row, Setting | Cache):
+            raise TypeError(f"{name} holds {row!r}; wrap it as Setting(name, get, set) or Cache(name, clear).")
+    return rows
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "on_leak": check_on_leak,
+    "extra_state": _check_rows,
+    "keep_state": _check_names,
+    "allowed_leaks": _check_names,
+    "reuse_compiled": _check_flag,
+    "isolate_subtests": _check_flag,
+}
+OPTION_NAMES = tuple(_CHECKS)
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """The options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
+    cls = owner if isinstance(owner, type) else type(owner)
+    named = vars(owner).keys() & _CHECKS.keys()
+    for base in cls.__mro__:
+        if not base.__module__.startswith(("compiler_testing.", "unittest.", "builtins")):
+            named |= vars(base).keys() & _CHECKS.keys()
+    values = {name: getattr(owner, name) for name in named}
+    return {name: value for name, value in values.items() if not isinstance(value, property)}  # only a test has those

@@ -1,0 +1,71 @@
+"""Telling whether anyone seeded ``random``, which keeps no record of it. Imports no torch.
+
+A Mersenne Twister that was just seeded still shows its key: a few words if a program chose it, and
+624 if the system did. Once it has been drawn from, it counts as unseeded only if it follows from a
+state that we saw with a long key. The package imports this module, to see the first such state.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import random
+
+Words = tuple[int, ...]
+
+_SIZE = 624
+_MASK = 0xFFFFFFFF
+_LOOKAHEAD = 512  # in refills of the state, which is some 160,000 calls of random()
+
+_at_import: Words = random.getstate()[1]
+_unseeded: collections.deque[Words] = collections.deque(maxlen=4)
+
+
+def _spread(word: int) -> int:
+    return word ^ (word >> 30)
+
+
+@functools.cache
+def _blank() -> list[int]:
+    """The state into which every key is mixed."""
+    words = [19650218]
+    for index in range(1, _SIZE):
+        words.append((1812433253 * _spread(words[-1]) + index) & _MASK)
+    return words
+
+
+def _is_just_seeded(words: Words) -> bool:
+    return words[0] == 0x80000000 and words[_SIZE] == _SIZE
+
+
+@functools.lru_cache(maxsize=8)
+def _has_long_key(words: Words) -> bool:
+    """Seeding mixes the key in, over and over, and then stirs. Undo both, and see if the key repeats."""
+    mixed = {i: ((words[i] + i) ^ (_spread(words[i - 1]) * 1566083941)) & _MASK for i in range(3, _SIZE)}
+    key = [(mixed[i] - (_blank()[i] ^ (_spread(mixed[i - 1]) * 1664525))) & _MASK for i in range(4, _SIZE)]
+    return len(set(key)) > _SIZE // 2
+
+
+@functools.lru_cache(maxsize=8)
+def _successors(words: Words) -> set[Words]:
+    """The first words of each state that drawing leads to."""
+    twister, found = random.Random(0), set()
+    twister.setstate((twister.VERSION, words, None))
+    for _ in range(_LOOKAHEAD):
+        twister.getrandbits(32 * _SIZE)
+        found.add(twister.getstate()[1][:4])
+    return found
+
+
+def note_unseeded(words: Words) -> None:
+    _unseeded.append(words)
+
+
+def is_unseeded(words: Words) -> bool:
+    """Whether a state, as in ``random.getstate()[1]``, is known to come from the system's entropy."""
+    if not _is_just_seeded(words):
+        first = [_at_import] if _is_just_seeded(_at_import) and _has_long_key(_at_import) else []
+        return any(words[:4] in _successors(origin) for origin in [*reversed(_unseeded), *first])
+    if words not in _unseeded and _has_long_key(words):
+        note_unseeded(words)
+    return words in _unseeded

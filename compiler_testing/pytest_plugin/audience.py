@@ -1,0 +1,90 @@
+"""Gives the base classes pytest's options, and puts what any scope finds on the running test's report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._audience import Audience, CompileCost
+from .._findings import Finding
+from .._options import Options
+from .options import is_isolated, options_at
+
+
+def _is_about_leaks(error: BaseException) -> bool:
+    return hasattr(error, "compiler_leaks") or any(map(_is_about_leaks, getattr(error, "exceptions", None) or ()))
+
+
+class PytestAudience(Audience):
+    def __init__(self, config: pytest.Config) -> None:
+        self.on_leak = config.option.compiler_on_leak
+        self.item: pytest.Item | None = None
+        self._findings: list[Finding] = []
+        self._costs: list[CompileCost] = []
+        self._from_conftests: dict[Path, Options] = {}
+
+    @property
+    def shows_leaks(self) -> bool:  # type: ignore[override]
+        return self.item is not None and not self.item.config.option.no_summary
+
+    def _with_conftests(self, item: pytest.Item, options: Options) -> Options:
+        if item.path not in self._from_conftests:
+            given = Options()
+            for rows in item.ihook.pytest_compiler_extra_state(config=item.config):
+                given = given.overridden(extra_state=rows)
+            self._from_conftests[item.path] = given
+        return options.overridden(extra_state=self._from_conftests[item.path].extra_state or None)
+
+    def options_for_item(self, item: pytest.Item, test_or_class: Any) -> Options:
+        return self._with_conftests(item, options_at(item, test_or_class))
+
+    def options_for(self, test: Any) -> Options:
+        if self.item is None or type(test) is not getattr(self.item, "cls", None):  # a test that this one runs
+            return super().options_for(test)
+        options = self.options_for_item(self.item, test).check_names()
+        if is_isolated(self.item):  # the plugin's own scope has the rest, and clears it ahead of the fixtures
+            own = Options().overridden(extra_state=getattr(test, "extra_state", None))
+            options = dataclasses.replace(options, extra_state=own.extra_state)
+        return options
+
+    def options_for_class(self, cls: type) -> Options:
+        node = self.item.getparent(pytest.Class) if self.item else None
+        if node is None or node.obj is not cls:
+            return super().options_for_class(cls)
+        return dataclasses.replace(options_at(node, cls), extra_state=super().options_for_class(cls).extra_state)
+
+    def hear_leaks(self, findings: Sequence[Finding]) -> None:
+        for found in findings:
+            if found.kind == "test" and self.item and not found.owner.startswith(self.item.nodeid):
+                _, is_subtest, subtest = found.owner.partition(f".{self.item.name} ")
+                found = dataclasses.replace(found, owner=self.item.nodeid + (f" {subtest}" if is_subtest else ""))
+            self._findings.append(found)
+
+    def hear_compiles(self, costs: Sequence[CompileCost]) -> None:
+        self._costs += costs
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self.item = item
+        try:
+            return (yield)
+        finally:
+            self.item = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        """Plain data on the report, which is how it gets from pytest-xdist's workers to the summary."""
+        report = yield
+        if hasattr(report, "wasxfail") and call.excinfo and _is_about_leaks(call.excinfo.value):
+            report.outcome = "failed"  # a leak is not the failure that was expected
+            del report.wasxfail
+        if call.when == "teardown":
+            if self._findings:
+                report.compiler_leaks, self._findings = list(map(dataclasses.asdict, self._findings)), []
+            if self._costs:
+                report.compiler_costs, self._costs = list(map(list, self._costs)), []
+        return report

@@ -1,0 +1,129 @@
+"""The hooks that isolate. They are registered only for a run that has a test to isolate."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .._interrupts import uninterrupted
+from .._options import Options
+from ..state.names import named
+from ..state.probes import catalogue, compiled
+from ..state.scope import SharedCode, prepare
+from ..state.watch import Aside
+from .audience import PytestAudience
+from .fixtures import WiderFixtures, is_set_up_class
+from .options import is_isolated, is_subclass_of_ours, sharing_node
+from .tests import IsolatedTest
+
+_RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
+
+
+def _has_conftest_hooks(item: pytest.Item) -> bool:
+    hooks = [hook for name in _RUNTEST_HOOKS for hook in getattr(item.ihook, name).get_hookimpls()]
+    return any(hook.plugin_name.endswith("conftest.py") for hook in hooks)
+
+
+class Isolation:
+    def __init__(self, audience: PytestAudience, keeps_code: bool) -> None:
+        uninterrupted(prepare)
+        self._audience, self._keeps_code = audience, keeps_code
+        self._test: IsolatedTest | None = None  # None while the current test is not isolated
+        self._fixtures = WiderFixtures()
+        self._shared: tuple[Any, SharedCode] | None = None
+        self._blamed: dict[tuple[str, str], str] = {}
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._fixtures.close)
+            stack.callback(self._stop_sharing)
+            self._end_test()
+
+    def _end_test(self) -> None:
+        test, self._test = self._test, None
+        if test:
+            test.end()
+
+    def _stop_sharing(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared:
+            shared[1].close()
+
+    def _options(self, item: pytest.Item) -> Options:
+        if is_subclass_of_ours(item, "Mixin"):  # its mixins check the names, which an instance may add to
+            return self._audience.options_for_item(item, item.cls)  # type: ignore[attr-defined]
+        return self._audience.options_for_item(item, None).check_names()
+
+    def _begin_test(self, item: pytest.Item) -> None:
+        options = self._options(item)
+        node = sharing_node(item) if options.reuse_compiled else None
+        if self._shared and self._shared[0] is not node:
+            self._stop_sharing()
+        if node is not None and self._shared is None:
+            self._shared = node, SharedCode(options)
+        elif node is None and compiled.CODE_NAME not in named(options.keep_state):
+            compiled.reset_dynamo()  # wider fixtures compile from nothing too
+        self._keeps_code = True
+        self._test = IsolatedTest(item, options, self._shared[1] if self._shared else None, self._blamed)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
+        result = yield  # after an interrupt, pytest has yet to tear the fixtures down, and ``close`` follows that
+        self._end_test()
+        if self._shared and not (nextitem and is_isolated(nextitem) and self._shared[0] in nextitem.listchain()):
+            self._stop_sharing()
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._end_test()  # of a test that is run again
+        invalid = None
+        try:
+            if is_isolated(item):
+                self._begin_test(item)
+        except Exception as error:
+            invalid = error.with_traceback(None)  # other plugins expect their set-up to have run
+        yield
+        if invalid:
+            raise invalid
+        if self._test:
+            self._test.open()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if self._test:
+            self._test.start_teardown()
+        yield
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        test, item = self._test, self._audience.item
+        if request.scope == "function":
+            if test is None:
+                return (yield)
+            with test.setting_up_fixture(fixturedef):
+                value = yield
+            if fixturedef.argname == "subtests":
+                test.isolate_subtests_of(value)
+            return value
+        if item and is_set_up_class(fixturedef) and is_subclass_of_ours(item, "Bracketed"):
+            value = yield  # the class has a scope of its own
+            if test or _has_conftest_hooks(item):  # what happens between its tests is then not the class's doing
+                fixturedef.addfinalizer(Aside(catalogue().settings).finish)
+            return value
+        is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
+        turn = test.setting_up_wider_fixture() if test else contextlib.nullcontext()
+        with turn, self._fixtures.setting_up(fixturedef, request, test.options if test else None, is_wanted):
+            return (yield)
+
+    def _is_wanted(self, fixture: str) -> bool:
+        """Whether the running test would have a fixture's code if it ran alone."""
+        request = getattr(self._audience.item, "_request", None)
+        return bool(self._shared) or not request or fixture in request.fixturenames

@@ -1,0 +1,74 @@
+"""A test's options: those of the ini file, then of its class, then of its markers from the outside in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from .._options import OPTION_NAMES, Options, attributes_of
+
+MARKER = "compiler_isolate"
+NAME_LISTS = {
+    "keep_state": "state that is not restored, cleared or reported",
+    "allowed_leaks": "state that is restored without a report",
+}
+FLAGS = {
+    "reuse_compiled": "let the tests of a module share compiled code",
+    "isolate_subtests": "isolate each subtest too",
+}
+
+
+def is_subclass_of_ours(item: pytest.Item, base: str) -> bool:
+    """Whether a test's class derives from one in ``_lifecycle``, which is not worth importing to find out."""
+    lifecycle = sys.modules.get("compiler_testing._lifecycle")
+    return hasattr(lifecycle, base) and issubclass(getattr(item, "cls", None) or object, getattr(lifecycle, base))
+
+
+def _enables(marker: pytest.Mark) -> Any:
+    return marker.kwargs.get("enabled", marker.args[0] if marker.args else True)
+
+
+def is_isolated(item: pytest.Item) -> bool:
+    marker = item.get_closest_marker(MARKER)
+    if marker is None:
+        return bool(item.config.option.compiler_isolate or item.config.getini(MARKER))
+    return _enables(marker) is not False
+
+
+def _markers(node: pytest.Item | pytest.Collector) -> Iterator[tuple[Any, pytest.Mark]]:
+    return reversed(list(node.iter_markers_with_node(MARKER)))
+
+
+def _with_marker(options: Options, marker: pytest.Mark) -> Options:
+    given = {name: value for name, value in marker.kwargs.items() if name != "enabled"}
+    got = f"The {MARKER} marker got {marker.args} and {marker.kwargs}"
+    if len(marker.args) > 1 or not isinstance(_enables(marker), bool) or given.keys() - OPTION_NAMES:
+        raise TypeError(f"{got}. It takes enabled=True or False, and the keywords {', '.join(OPTION_NAMES)}.")
+    try:
+        return options.overridden(**given)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{got}: {error}") from None
+
+
+def options_at(node: pytest.Item | pytest.Collector, test_or_class: Any = None) -> Options:
+    options = Options().overridden(
+        **{name: node.config.getini(f"compiler_{name}") or None for name in NAME_LISTS | FLAGS}
+    )
+    if test_or_class is not None:
+        options = options.overridden(**attributes_of(test_or_class))
+    for _, marker in _markers(node):
+        options = _with_marker(options, marker)
+    return options
+
+
+def sharing_node(item: pytest.Item) -> Any:
+    """Whose tests share compiled code: the class if it asks for that itself, or else the module."""
+    askers = [node for node, marker in _markers(item) if marker.kwargs.get("reuse_compiled")]
+    if askers and isinstance(askers[0], pytest.Class):
+        return askers[0]
+    if is_subclass_of_ours(item, "Mixin"):
+        return item.getparent(pytest.Class)
+    return item.getparent(pytest.File) or item.session

@@ -1,0 +1,64 @@
+"""The closing summary: leaks by state, and modules that would gain from ``reuse_compiled``."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import pytest
+
+from .._findings import Finding, list_by_state
+
+_WORTH_SECONDS, _WORTH_SHARE, _WORTH_TESTS = 1.0, 0.25, 3
+
+
+@dataclasses.dataclass
+class _ModuleTimes:
+    seconds: float = 0  # of its tests, less each frame's first compile, which no option saves
+    repeated_seconds: float = 0
+    repeaters: set[str] = dataclasses.field(default_factory=set)
+    frames: set[str] = dataclasses.field(default_factory=set)
+
+    def add(self, report: pytest.TestReport) -> None:
+        self.seconds += report.duration
+        costs = getattr(report, "compiler_costs", ())
+        for frame, seconds in costs:
+            if frame in self.frames:
+                self.repeated_seconds += seconds
+                self.repeaters.add(report.nodeid)
+            else:
+                self.seconds -= seconds
+        self.frames.update(frame for frame, _ in costs)
+
+    @property
+    def would_gain(self) -> bool:
+        is_long = self.repeated_seconds >= max(_WORTH_SECONDS, _WORTH_SHARE * self.seconds)
+        return is_long and len(self.repeaters) >= _WORTH_TESTS
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._findings: list[Finding] = []
+        self._modules: dict[str, _ModuleTimes] = collections.defaultdict(_ModuleTimes)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._findings += [Finding(**fields) for fields in getattr(report, "compiler_leaks", ())]
+        self._modules[report.nodeid.partition("::")[0]].add(report)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        slow = {module: times for module, times in self._modules.items() if times.would_gain}
+        if slow:
+            terminalreporter.section("repeated compiles")
+            for module, times in slow.items():
+                terminalreporter.line(
+                    f"{module}: {len(times.repeaters)} tests spent {times.repeated_seconds:.1f} s "
+                    "compiling frames that an earlier test had compiled"
+                )
+            terminalreporter.line(
+                "To share it, set reuse_compiled=True on the compiler_isolate marker or on the class."
+            )
+        if self._findings:
+            terminalreporter.section("compiler state leaks", yellow=True)
+            for line in list_by_state(self._findings):
+                terminalreporter.line(line)

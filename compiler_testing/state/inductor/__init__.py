@@ -1,0 +1,1 @@
+"""What Inductor keeps on disk: a cache folder for each scope, and a store of kernels for all."""

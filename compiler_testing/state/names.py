@@ -1,0 +1,83 @@
+"""Choosing state by the names that reports use, as ``keep_state`` and ``allowed_leaks`` do."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import re
+from collections.abc import Iterable
+
+from .._compat import load_dynamo
+from . import probes
+from .model import Restored, Row
+from .probes import config
+from .table import Snapshot, Table
+
+
+class Names:
+    """Patterns in which ``*`` is the only wildcard."""
+
+    def __init__(self, patterns: Iterable[str] = ()) -> None:
+        self.patterns = tuple(patterns)
+        alternatives = (".*".join(map(re.escape, pattern.split("*"))) for pattern in self.patterns)
+        self._match = re.compile("|".join(alternatives) or "(?!)", re.DOTALL).fullmatch
+
+    def __contains__(self, name: str) -> bool:
+        return self._match(name) is not None
+
+    def __add__(self, patterns: Iterable[str]) -> Names:
+        return named(tuple(dict.fromkeys((*self.patterns, *patterns))))
+
+    def _covers(self, leak_name: str) -> bool:
+        """Whether a leak is named here, itself or through its row."""
+        rows = [row.name for row in probes.all_settings() if row.entry_names and leak_name in named((row.entry_names,))]
+        rows += [config.CONFIG.name] if leak_name in config.key_names() else []
+        return any(name in self for name in [leak_name, *rows])
+
+    def without(self, restored: Restored) -> Restored:
+        """The same findings, less the leaks that are named here."""
+        if not self.patterns:
+            return restored
+        return Restored([leak for leak in restored.leaks if not self._covers(leak.name)], restored.errors)
+
+
+named = functools.lru_cache(maxsize=256)(Names)
+NOTHING = named(())
+
+
+def spare(table: Table, target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
+    """What to restore to, with the kept entries of keyed rows as they are now, and the other rows to leave."""
+    changes = table.diff(target, now) if kept.patterns else []
+    for name, mirrors in probes.MIRRORS.items():
+        if any(change.row.name in kept and change.row.name in named((name,)) for change in changes):
+            kept += mirrors
+    entries = [
+        change
+        for change in changes
+        if change.row.keyed and any(name in kept for name in [change.row.name, *table.names(target, change)])
+    ]
+    return table.apply(target, entries), {row for row in table.rows if not row.keyed and row.name in kept}
+
+
+@functools.lru_cache(maxsize=256)
+def check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
+    """Refuse a name that can match nothing."""
+    load_dynamo()
+    known = [*extra_names, *probes.all_names(), *config.key_names()]
+    if any(_can_both_match(pattern, name) for name in known) or config.may_be_imported_later(pattern):
+        return
+    (closest,) = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
+    raise ValueError(
+        f"{option} names {pattern!r}, which matches no watched state. Did you mean {closest!r}? "
+        "Use a name as reports give it, with * for any text. Your own state has to be in extra_state."
+    )
+
+
+def _can_both_match(pattern: str, name: str) -> bool:
+    if "*" not in name or "*" not in pattern:
+        return name in named((pattern,)) or ("*" in name and pattern in named((name,)))
+    # With a wildcard in each, only the text before the first and after the last has to agree.
+    starts = sorted((text.partition("*")[0] for text in (pattern, name)), key=len)
+    ends = sorted((text.rpartition("*")[2] for text in (pattern, name)), key=len)
+    inside = starts[0] or ends[0]  # or "*typo*" would pass as part of any name that varies
+    return bool(inside) and starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])

@@ -1,0 +1,100 @@
+"""Resetting Dynamo: only if it was used, and without losing what belongs to the surroundings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sized
+from typing import Any
+
+from ..._compat import exists, load_dynamo, resolve
+from ..._patching import patched
+from . import compiler, kept_code
+from .shapes import table_of
+
+CODE_NAME = "Dynamo's compiled code and automatic dynamic shapes"
+
+_PENDING = "_CompilationCallbackHandler__pending_callbacks_counter"
+# Any use of Dynamo shows in these, which a reset leaves empty or zero.
+_SIGNS_OF_USE = (
+    "torch._dynamo.convert_frame.input_codes.seen",
+    "torch._dynamo.convert_frame.output_codes.seen",
+    "torch._dynamo.convert_frame.FRAME_COUNTER",
+    "torch._dynamo.mutation_guard.GenerationTracker.generation",
+    "torch._dynamo.utils.curr_frame",
+    "torch._dynamo.utils.warn_once_cache",
+    "torch._dynamo.utils.graph_break_reasons",
+    "torch._dynamo.code_context.code_context.code_context.values",
+    "torch._dynamo.pgo._CODE_STATE",
+    "torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.id_to_kernel",
+    f"torch._dynamo.callback_handler.{_PENDING}",
+)
+
+
+class _Dynamo:
+    def __init__(self) -> None:
+        self.module = load_dynamo()
+        self.reset: Callable[[], None] = self.module.reset
+        found = [path.rpartition(".") for path in _SIGNS_OF_USE if exists(path)]
+        self.signs = [(resolve(owner), name) for owner, _, name in found]
+        self.can_tell = len(found) == len(_SIGNS_OF_USE)
+        self.after_last_reset: Any = None
+        self.wrapped_earlier = False
+
+    def use(self) -> list[int]:
+        values = [getattr(owner, name) or 0 for owner, name in self.signs]
+        autograd_has_compiled = repr(self.module.compiled_autograd.COMPILE_COUNTER) != "count(0)"
+        return [*(len(value) if isinstance(value, Sized) else value for value in values), autograd_has_compiled]
+
+    def fingerprint(self) -> Any:
+        return self.use(), kept_code.fingerprint()
+
+    def is_clean(self) -> bool:
+        return self.can_tell and (
+            self.fingerprint() == self.after_last_reset if kept_code.KEPT else not any(self.use())
+        )
+
+    def reset_all(self) -> None:
+        # A callback that raised is counted as running for ever, which makes every reset fail.
+        if getattr(self.module.callback_handler, _PENDING, 0):
+            setattr(self.module.callback_handler, _PENDING, 0)
+        try:
+            self.reset()
+        except Exception:
+            self.module.eval_frame.cached_backends.clear()  # or a backend's own reset() would raise every time
+            self.reset()
+            raise
+
+
+_dynamo = functools.cache(_Dynamo)
+
+
+def reset_dynamo() -> None:
+    """Empty Dynamo's caches. Kept code stays, as do the callbacks and compiled autograd of the surroundings."""
+    dynamo = _dynamo()
+    if dynamo.is_clean():
+        return
+    table = table_of(compiler.LOST_IN_RESET)
+    before = table.read()
+    with dynamo.module.convert_frame.compile_lock:
+        try:
+            with patched(kept_code.withdraw()):
+                dynamo.reset_all()
+        finally:
+            kept_code.reinstate()
+            table.restore(before, table.read())
+    dynamo.wrapped_earlier = False
+    dynamo.after_last_reset = dynamo.fingerprint()
+
+
+def finish_wrapping() -> None:
+    """A callable that an earlier test wrapped needs the patches that ``torch.compile()`` itself would have made."""
+    patch = _dynamo().module.eval_frame.TorchPatcher.patch
+    if not patch.cache_info().currsize:
+        _dynamo().wrapped_earlier = True
+        patch()
+
+
+def resume_shared_code() -> None:
+    """Code that was compiled after ``finish_wrapping`` has guards on what that did."""
+    if _dynamo().wrapped_earlier:
+        finish_wrapping()
