@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import torch
+from torch import Tensor
 
 CONTAINERS = (list, set, dict)
 
@@ -19,7 +19,7 @@ def detached_copy(value: Any) -> Any:
         return result
     if type(value) in (list, tuple):
         return type(value)(map(detached_copy, value))
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return value.detach().clone()
     return copy.copy(value) if isinstance(value, CONTAINERS) or _is_array(value) else value
 
@@ -33,7 +33,7 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     try:
-        if isinstance(a, torch.Tensor) or _is_array(a):
+        if isinstance(a, Tensor) or _is_array(a):
             return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
         if isinstance(a, dict) and isinstance(b, dict):
             return a.keys() == b.keys() and all(same(item, b[key]) for key, item in a.items())

@@ -25,6 +25,7 @@ CASES = {
         lambda: torch._C._set_graph_executor_optimize(False),
         torch._C._get_graph_executor_optimize,
     ),
+    "TorchStateMixin": (lambda: torch.set_default_dtype(torch.float64), torch.get_default_dtype),
 }
 
 
@@ -104,3 +105,97 @@ def test_guard_policy(base, caplog):
     assert (seen, messages(caplog)) == ([policy.filter_fn, None], [])
     (problem,) = problems(run_classes(type("T", (base,), {"guard_policy": policy.filter_fn, **test})))
     assert "set it to None or to an NpuGuardPolicy" in problem
+
+
+MIXINS = {
+    **{name: (*case, {}) for name, case in CASES.items()},
+    "GuardPolicyMixin": (int, lambda: ct.get_installed_guard_filter() is None, {"guard_policy": ct.NpuGuardPolicy()}),
+}
+
+
+def without(name):
+    """A CompilerTestCase that lacks one mixin."""
+    bases = tuple(base for base in ct.CompilerTestCase.__bases__ if base.__name__ != name)
+    return type("Base", bases, {})
+
+
+def passed_over(name):
+    mixin = getattr(ct, name)
+    members = {"setUp": lambda self: super(mixin, self).setUp(), "tearDown": lambda self: super(mixin, self).tearDown()}
+    return type("Base", (ct.CompilerTestCase, type("Override", (mixin,), members)), {})
+
+
+@pytest.mark.parametrize("make_base", [without, passed_over])
+@pytest.mark.parametrize("name", MIXINS)
+def test_each_does_work_that_no_other_does(name, make_base):
+    leak, see, members = MIXINS[name]
+
+    def second_test_sees(base):
+        seen = []
+        tests = {"test_1": lambda self: [leak()].clear(), "test_2": lambda self: seen.append(see())}
+        with ct.isolated("ignore"):
+            assert problems(run_classes(type("T", (base,), tests | members))) == []
+        return seen[0]
+
+    assert second_test_sees(make_base(name)) != second_test_sees(ct.CompilerTestCase)
+    assert second_test_sees(getattr(ct, name)) == second_test_sees(ct.CompilerTestCase)
+
+
+@pytest.mark.parametrize("name", ["GradModeMixin", "ExecutorOptimizeMixin", "TorchStateMixin"])
+def test_alone_it_restores_in_tear_down_and_sees_what_follows(name, caplog):
+    leak, see = CASES[name]
+    seen = []
+
+    class T(getattr(ct, name)):
+        def tearDown(self):
+            super().tearDown()
+            seen.append(see())
+            leak()
+
+        def test(self):
+            leak()
+
+    clean = see()
+    assert problems(run_classes(T)) == []
+    assert (seen, see(), len(messages(caplog))) == ([clean], clean, 2)
+
+
+def test_the_leaks_of_all_mixins_are_one_failure():
+    def leak_all(_):
+        for leak, _ in CASES.values():
+            leak()
+
+    (problem,) = problems(run_classes(type("T", (ct.CompilerTestCase,), {"on_leak": "fail", "test": leak_all})))
+    assert all(name in problem for name in ("grad mode", "graph executor optimize", "default dtype"))
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_grad_mode_that_inference_mode_changed_is_not_a_second_leak(grad, caplog):
+    seen = []
+
+    class T(ct.CompilerTestCase):
+        def test_1(self):
+            self.left_open = torch.inference_mode()
+            self.left_open.__enter__()
+
+        def test_2(self):
+            seen.append(torch.is_grad_enabled())
+
+    torch.set_grad_enabled(grad)
+    run_classes(T)
+    assert (seen, [message.partition(":")[0] for message in messages(caplog)]) == (
+        [grad],
+        ["Running test changed inference mode"],
+    )
+
+
+def test_a_test_that_used_no_compiler_pays_for_no_reset(caplog):
+    caplog.set_level(logging.INFO, "torch._dynamo")
+    logging.getLogger("torch._dynamo").addHandler(caplog.handler)
+    try:
+        for body, resets in ((lambda _: torch.nn.Linear(1, 1).reset_parameters(), 0), (lambda _: compile_double(), 1)):
+            caplog.clear()
+            run_classes(type("T", (ct.CompilerTestCase,), {"test": body}))
+            assert len({id(record) for record in caplog.records if record.message == "torch._dynamo.reset"}) == resets
+    finally:
+        logging.getLogger("torch._dynamo").removeHandler(caplog.handler)

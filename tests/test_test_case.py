@@ -29,6 +29,9 @@ def test_on_leak(attribute, variable, failures, logged, monkeypatch, caplog):
         ({"on_leak": "error"}, "", "on_leak is 'error'; set it to"),
         ({}, "1", "$COMPILER_TESTING_ON_LEAK is '1'; set it to"),
         ({"seed": "7"}, "", "T.seed is '7'; set it to an int"),
+        ({"reuse_compiled": "yes"}, "", "reuse_compiled is 'yes'; set it to True or False"),
+        ({"keep_state": [torch.is_grad_enabled]}, "", "set it to a list of names"),
+        ({"allowed_leaks": "grad_mode"}, "", "Did you mean 'grad mode'?"),
         ({"extra_state": [print]}, "", "wrap it as Setting"),
     ],
 )
@@ -43,7 +46,7 @@ def draw():
     return torch.rand(1).item(), random.random(), numpy.random.rand()
 
 
-@pytest.mark.parametrize("seed", [1234, 7, None])
+@pytest.mark.parametrize("seed", [1234, 7])
 def test_seed(seed):
     draws = []
 
@@ -52,9 +55,8 @@ def test_seed(seed):
 
     members = {"setUpClass": classmethod(record), "test_1": record, "test_2": record}
     run_classes(type("T", (CompilerTestCase,), members | ({} if seed == 1234 else {"seed": seed})))
-    if seed is not None:
-        for generator in (torch.manual_seed, random.seed, numpy.random.seed):
-            generator(seed)
+    for generator in (torch.manual_seed, random.seed, numpy.random.seed):
+        generator(seed)
     assert draws == [draw(), second := draw(), second]
 
 

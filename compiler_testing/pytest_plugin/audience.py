@@ -23,6 +23,7 @@ class PytestAudience(Audience):
     def __init__(self, config: pytest.Config) -> None:
         self.on_leak = config.option.compiler_on_leak
         self.item: pytest.Item | None = None
+        self.is_sharing = False
         self._findings: list[Finding] = []
         self._costs: list[CompileCost] = []
         self._from_conftests: dict[Path, Options] = {}
@@ -40,7 +41,9 @@ class PytestAudience(Audience):
         return options.overridden(extra_state=self._from_conftests[item.path].extra_state or None)
 
     def options_for_item(self, item: pytest.Item, test_or_class: Any) -> Options:
-        return self._with_conftests(item, options_at(item, test_or_class))
+        options = self._with_conftests(item, options_at(item, test_or_class))
+        self.is_sharing = options.reuse_compiled
+        return options
 
     def options_for(self, test: Any) -> Options:
         if self.item is None or type(test) is not getattr(self.item, "cls", None):  # a test that this one runs
@@ -65,7 +68,8 @@ class PytestAudience(Audience):
             self._findings.append(found)
 
     def hear_compiles(self, costs: Sequence[CompileCost]) -> None:
-        self._costs += costs
+        if not self.is_sharing:  # or there is nothing left to advise
+            self._costs += costs
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:

@@ -10,7 +10,8 @@ import pytest
 
 from .._findings import Finding, list_by_state
 
-_WORTH_SECONDS, _WORTH_SHARE, _WORTH_TESTS = 1.0, 0.25, 3
+# Advice is worth reading from this many seconds and tests, and this share of the module's time and of the run's.
+_WORTH_SECONDS, _WORTH_TESTS, _SHARE_OF_MODULE, _SHARE_OF_RUN = 1.0, 3, 0.25, 0.05
 
 
 @dataclasses.dataclass
@@ -31,10 +32,9 @@ class _ModuleTimes:
                 self.seconds -= seconds
         self.frames.update(frame for frame, _ in costs)
 
-    @property
-    def would_gain(self) -> bool:
-        is_long = self.repeated_seconds >= max(_WORTH_SECONDS, _WORTH_SHARE * self.seconds)
-        return is_long and len(self.repeaters) >= _WORTH_TESTS
+    def would_gain(self, whole_run: float) -> bool:
+        worth = max(_WORTH_SECONDS, _SHARE_OF_MODULE * self.seconds, _SHARE_OF_RUN * whole_run)
+        return self.repeated_seconds >= worth and len(self.repeaters) >= _WORTH_TESTS
 
 
 class Summary:
@@ -47,7 +47,8 @@ class Summary:
         self._modules[report.nodeid.partition("::")[0]].add(report)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        slow = {module: times for module, times in self._modules.items() if times.would_gain}
+        whole_run = sum(times.seconds for times in self._modules.values())
+        slow = {module: times for module, times in self._modules.items() if times.would_gain(whole_run)}
         if slow:
             terminalreporter.section("repeated compiles")
             for module, times in slow.items():

@@ -3,9 +3,14 @@ import pytest
 import torch
 from torch import tensor
 
-from compiler_testing import CompilerTestCase
+from compiler_testing import CompilerTestCase, record_compiles
 
 case = CompilerTestCase()
+UNCOALESCED = torch.sparse_coo_tensor([[0, 1]], [1.0, 1.0], (2,), check_invariants=True)
+
+
+def nested(last, **options):
+    return torch.nested.nested_tensor([torch.ones(2), torch.full((1,), float(last))], **options)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +46,30 @@ case = CompilerTestCase()
         (1.0, 1.05, {"atol": 0.1}, True),
         ([1.0], [1.05], {"rtol": 0.01}, False),
         (tensor(100.0), tensor(101.0), {"rtol": 0.1}, True),
+        (tensor([1.0]), tensor([1.0]).double(), {"exact_dtype": False}, True),
+        (torch.eye(2), torch.eye(2).t(), {"exact_stride": True}, False),
+        (torch.eye(2), torch.eye(2).to_sparse(), {"exact_layout": False}, True),
+        (torch.eye(2), torch.eye(2).to_sparse(), {"exact_layout": True}, False),
+        (torch.eye(2), torch.eye(2), {"exact_device": True, "exact_is_coalesced": True}, True),
+        (UNCOALESCED, UNCOALESCED.coalesce(), {}, True),
+        (UNCOALESCED, UNCOALESCED.coalesce(), {"exact_is_coalesced": True}, False),
+        (numpy.ones(3), numpy.ones(3) + 1e-9, {}, True),
+        (numpy.ones(3), numpy.ones(3) + 1e-3, {}, False),
+        (numpy.arange(3)[::-1], [2, 1, 0], {}, True),
+        (numpy.arange(3), numpy.arange(3.0), {}, True),
+        (numpy.arange(3), numpy.arange(3.0), {"exact_dtype": True}, False),
+        (numpy.arange(3), numpy.arange(4), {}, False),
+        (tensor([1.0]), numpy.ones(1), {"exact_dtype": True}, False),
+        ({"a": numpy.array(["x", "y"])}, {"a": numpy.array(["x", "y"])}, {}, True),
+        (numpy.array(["x", "y"]), ["x", "z"], {}, False),
+        (nested(1), nested(1), {}, True),
+        (nested(1), nested(2), {}, False),
+        (nested(1, layout=torch.jagged), nested(1, layout=torch.jagged), {}, True),
+        (nested(1, layout=torch.jagged), nested(2, layout=torch.jagged), {}, False),
+        (torch.Size([2, 3]), [2, 3], {}, True),
+        ({"a": [torch.Size([2, 3])]}, {"a": [[2, 3]]}, {}, True),
+        (torch.Size([2, 3]), [3, 2], {}, False),
+        (numpy.float32(0.1), 0.1 + 1e-7, {}, False),
         # With no tensor and no tolerance, unittest's exact rules hold.
         (0.1 + 0.2, 0.3, {}, False),
         ([1], (1,), {}, False),
@@ -53,6 +82,8 @@ def test_equal_and_not_equal_are_opposites(first, second, options, equal):
         holds(*pair, **options)
         with pytest.raises(AssertionError, match="my message"):
             fails(*pair, "my message", **options)
+        with pytest.raises(AssertionError, match=r"^in layer 3: \S"):
+            fails(*pair, lambda text: f"in layer 3: {text}", **options)
 
 
 def test_failure_says_where():
@@ -65,3 +96,48 @@ def test_unittest_keeps_its_own_messages_and_cycles():
         case.assertEqual([1], [2])
     (cycle := []).append(cycle)
     case.assertEqual(cycle, cycle)
+
+
+@pytest.mark.parametrize(
+    "attributes, equal",
+    [({}, False), ({"precision": 1e-2}, True), ({"rel_tol": 1e-2}, True), ({"precision": 1e-4}, False)]
+    + [({"precision": own}, False) for own in (16, "bf16", None)],
+)
+@pytest.mark.parametrize("make", [tensor, float])
+def test_precision(attributes, equal, make):
+    test = CompilerTestCase()
+    vars(test).update(attributes)
+    (test.assertEqual if equal else test.assertNotEqual)(make(1.0), make(1.001))
+    with pytest.raises(AssertionError):
+        (test.assertNotEqual if equal else test.assertEqual)(make(1.0), make(1.001))
+
+
+def test_unknown_keyword_is_refused():
+    with pytest.raises(TypeError, match="exact_dtpye"):
+        case.assertEqual(tensor(1), tensor(1), exact_dtpye=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checking_constants_in_a_compiled_function_breaks_no_graph(dynamic):
+    def fn(x, ndim):
+        case.assertEqual(x.ndim, ndim)
+        case.assertEqual((x.shape, x.dtype), ([2, 3], torch.float32))
+        return x + 1
+
+    torch.compile(fn, backend="eager", fullgraph=True, dynamic=dynamic)(torch.ones(2, 3), 2)
+    with pytest.raises(AssertionError, match="2 != 1"):
+        torch.compile(fn, backend="eager", dynamic=dynamic)(torch.ones(2, 3), 1)
+
+
+def test_dynamo_compiles_no_frame_of_an_assertion():
+    def fn(x, expected):
+        y = x + 1
+        case.assertEqual([y], [expected])
+        case.assertNotEqual(y, [7.0])
+        return y * 2
+
+    with record_compiles() as record:
+        torch.compile(fn, backend="eager")(torch.ones(1), [2.0])
+    assert all("fn" in attempt.function for attempt in record._attempts) and len(record.graphs) == 2
+    with pytest.raises(AssertionError, match="not close"):
+        torch.compile(fn, backend="eager")(torch.ones(1), [3.0])

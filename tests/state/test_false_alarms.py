@@ -72,6 +72,7 @@ def test_exporting_training_and_transforms(tmp_path):
 
             def test_3_transforms(self):
                 torch.func.vmap(torch.func.hessian(lambda v: v.sin().sum()))(x)
+                torch.func.linearize(torch.sin, x)
                 torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
                 torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged).sin()
 

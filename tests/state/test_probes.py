@@ -175,6 +175,13 @@ def test_change_to_a_config_container_that_replaced_an_equal_one():
         assert (config.reorderable_logging_functions, len(scope.leaks)) == ({repr}, 1)
 
 
+def test_config_key_that_was_deleted_comes_back():
+    with isolated() as scope:
+        del torch._dynamo.config.verbose
+        assert not hasattr(torch._dynamo.config, "verbose")
+    assert (torch._dynamo.config.verbose, scope.leaks) == (False, [])
+
+
 def test_config_value_that_cannot_be_copied_is_no_leak():
     class Pass:
         lock = None

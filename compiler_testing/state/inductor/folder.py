@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable
-from os import getpid, urandom
+from os import F_OK, access, getpid, urandom
 from pathlib import Path
 from shutil import rmtree
 
@@ -49,7 +49,7 @@ class Folder:
         _not_yet_removed.add(self)
 
     def remove(self) -> None:
-        if getpid() == self._pid and os.access(self.path, os.F_OK):  # not from a child that a test forked
+        if getpid() == self._pid and access(self.path, F_OK):  # not from a child that a test forked
             rmtree(self.path, ignore_errors=True)
             internals.forget_files()
         _not_yet_removed.discard(self)
@@ -72,7 +72,7 @@ class FolderInUse:
     def enter(self) -> None:
         _in_use.enter(self, folder_patches)
         _set_variables(self.values)
-        if self._is_own:
+        if self._is_own and internals.remembers_files():
             internals.forget_files()
 
     def leave(self) -> None:

@@ -22,6 +22,11 @@ def default_cache_dir() -> str:
     return str(inspect.unwrap(resolve(f"{_DIRECTORIES}.default_cache_dir"))())
 
 
+def remembers_files() -> bool:
+    caches = sys.modules.get("torch._inductor.codecache")
+    return caches is not None and bool(caches.CppCodeCache.cache or caches.PyCodeCache.modules)
+
+
 def forget_files() -> None:
     """Drop Inductor's in-memory caches, which point into a cache directory."""
     if "torch._inductor.codecache" in sys.modules:

@@ -12,7 +12,7 @@ import torch
 from torch.cuda import is_initialized
 
 from ..model import Row
-from .shapes import lazy_object, native, native_if_present
+from .shapes import attribute, lazy_object, native, native_if_present
 
 _C: Any = torch._C
 _IS_ROCM = bool(torch.version.hip)
@@ -133,11 +133,7 @@ SETTINGS = [
         "torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"
     ),
     native("torch.backends.quantized.engine", "_get_qengine", "_set_qengine", view=_engine_name),
-    Row(
-        "torch.backends.mha fast path",
-        "torch.backends.mha.get_fastpath_enabled",
-        "torch.backends.mha.set_fastpath_enabled",
-    ),
+    attribute("torch.backends.mha fast path", "torch.backends.mha._is_fastpath_enabled"),
     _opt_einsum("enabled"),
     _opt_einsum("strategy"),
     Row(

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
+from torch._logging._internal import warning_once
 
 from ..._audience import CompileCost, audience
 from ..._compat import resolve
@@ -46,15 +46,15 @@ def _cost(metric: Any) -> CompileCost:
     return CompileCost(repr([getattr(metric, fact, None) for fact in facts]), (metric.duration_us or 0) / 1e6)
 
 
-def _clear_metrics(metrics: Any) -> None:
-    if recorded := metrics():
+def _clear_metrics(utils: Any) -> None:
+    if recorded := utils.get_compilation_metrics():
         audience().hear_compiles(list(map(_cost, recorded)))
-        torch._dynamo.utils.clear_compilation_metrics()
+        utils.clear_compilation_metrics()
 
 
 def _forget_logged_messages(reset_break_messages: Callable[[], None]) -> None:
     reset_break_messages()
-    torch._logging._internal.warning_once.cache_clear()
+    warning_once.cache_clear()
 
 
 CODE = TorchCache(compiled.CODE_NAME, "torch._dynamo.reset", lambda _: compiled.reset_dynamo())
@@ -62,7 +62,7 @@ COUNTERS = TorchCache("Dynamo's counters", "torch._dynamo.utils.counters", _clea
 CACHES = [
     CODE,
     COUNTERS,
-    TorchCache("Dynamo's compilation metrics", "torch._dynamo.utils.get_compilation_metrics", _clear_metrics),
+    TorchCache("Dynamo's compilation metrics", "torch._dynamo.utils", _clear_metrics),
     TorchCache(
         "inputs seen by the eager_then_compile stances",
         "torch._dynamo.eval_frame",

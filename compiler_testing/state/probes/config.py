@@ -31,6 +31,11 @@ _SCRATCH = [
 ]
 
 
+# Deleting a key hides it, and reading it then raises. pytest's monkeypatch leaves a key so when it undoes a change.
+_DELETED = object()
+_is_deleted = operator.attrgetter("hide")
+
+
 class _Last(NamedTuple):
     """The last reading, in one value, as an import on another thread reads too."""
 
@@ -46,6 +51,7 @@ class _Overrides:
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Any, str, Any]] = {}  # the module, the key and torch's entry
         self._found_at: int | None = None
+        self._torchs: list[Any] = []
         self._slots: list[Any] = []
         self._read: Any = None
         self._last = _Last(None, [], [], {})
@@ -65,7 +71,7 @@ class _Overrides:
             if entry.alias is None
         }
         self._entries |= found
-        self._slots = [entry for _, _, entry in self._entries.values()]
+        self._torchs = self._slots = [entry for _, _, entry in self._entries.values()]
         self._read = operator.attrgetter("user_override")
         if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):
             self._slots, self._read = list(map(self._read, self._slots)), contextvars.ContextVar.get
@@ -76,7 +82,10 @@ class _Overrides:
         return list(self._entries)
 
     def _overrides(self) -> list[Any]:
-        return list(map(self._read, self._slots))
+        overrides, deleted = list(map(self._read, self._slots)), list(map(_is_deleted, self._torchs))
+        if any(deleted):
+            return [_DELETED if gone else override for override, gone in zip(overrides, deleted, strict=True)]
+        return overrides
 
     def get(self) -> dict[str, Held]:
         self._discover()
@@ -101,7 +110,10 @@ class _Overrides:
             value = internals._UNSET_SENTINEL if held is None else held.value
             # The base class's method skips checks of one key against another that is not yet restored.
             # A deprecated key warns only once, which it did when the test used it.
-            internals.ConfigModule.__setattr__(module, key, value)
+            if value is _DELETED:
+                internals.ConfigModule.__delattr__(module, key)
+            else:
+                internals.ConfigModule.__setattr__(module, key, value)
 
     def view(self, overrides: dict[str, Held]) -> dict[str, Any]:
         unset = _internals()._UNSET_SENTINEL
@@ -109,7 +121,7 @@ class _Overrides:
             name: entry.default if entry.env_value_default is unset else entry.env_value_default
             for name, (_, _, entry) in self._entries.items()
         }
-        values |= {name: held.contents for name, held in overrides.items()}
+        values |= {name: held.contents for name, held in overrides.items() if held.value is not _DELETED}
         return values | dict.fromkeys(_SCRATCH, UNSET)
 
 

@@ -93,7 +93,8 @@ def _allowed_view(ids: dict[int, bool]) -> dict[str, bool]:
 def _disallowed_view(ids: dict[int, bool]) -> dict[str, bool]:
     known = {id(fn): fn for fn in _rules().get_torch_obj_rule_map()} | _living_callables()
     names = (describe(known[key]) if key in known else hex(key) for key in ids if _outlives_its_test(known.get(key)))
-    return {f"disallow_in_graph({name})": True for name in names}
+    # torch.func.linearize disallows parts of FX each time it runs.
+    return {f"disallow_in_graph({name})": True for name in names if not name.startswith("torch.fx.")}
 
 
 def _polyfills() -> dict[Any, Any]:

@@ -1,8 +1,7 @@
-import re
-
 import pytest
 
-from tests.helpers import python, write
+from tests.helpers import write
+from tests.plugin.helpers import run, summary
 
 LEAKY = """
     import torch
@@ -13,24 +12,17 @@ LEAKY = """
     def test_needs_grad():
         assert torch.is_grad_enabled()
 """
-LISTED = "test_it.py::test_leaks\n    grad mode: True -> False"
-
-
-def run(folder, *options, status=0, shuffle=False, **env):
-    order = [] if shuffle else ["-p", "no:randomly"]
-    return python("-m", "pytest", "-q", *order, *options, cwd=folder, status=status, **env)
-
-
-def summary(output):
-    return re.split(r"=+ compiler state leaks =+\n", output + "= compiler state leaks =\n")[1].partition("\n=")[0]
+LISTED = ["grad mode", "    test_it.py::test_leaks: True -> False"]
 
 
 def test_off_it_imports_no_torch(tmp_path):
     source = """
-        import sys, pytest
+        import sys, freezegun, pytest
 
         @pytest.mark.compiler_isolate(False)
         def test():
+            with freezegun.freeze_time("2020-01-01"):  # it reads every attribute of every module
+                pass
             assert "compiler_testing.pytest_plugin" in sys.modules and "torch" not in sys.modules
     """
     write(tmp_path, test_it=source)
@@ -55,7 +47,7 @@ def test_turning_it_on(tmp_path, options, env, status, listed):
     write(tmp_path, test_it=LEAKY)
     output = run(tmp_path, *options, status=status, **env)
     assert "2 passed" in output
-    assert summary(output).count(LISTED) == listed
+    assert summary(output) == (LISTED if listed else [])
 
 
 def test_markers(tmp_path):
@@ -95,7 +87,7 @@ def test_markers(tmp_path):
     output = run(tmp_path, status=1)
     assert "4 passed" in output and "2 errors" in output
     assert "marker got () and {'on_leak': 'loudly'}" in output
-    assert summary(output) == "test_it.py::TestQuiet::test_strict\n    mode: 0 -> 1"
+    assert summary(output) == ["mode", "    test_it.py::TestQuiet::test_strict: 0 -> 1"]
 
 
 FIXTURES = {
@@ -171,10 +163,9 @@ def test_wider_fixtures_last_for_their_scope_and_no_test_is_blamed(tmp_path, opt
     write(tmp_path, **FIXTURES)
     output = run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail", *options, shuffle=len(options) > 1)
     assert "8 passed" in output
-    assert sorted(line for line in summary(output).splitlines()[:4]) == [
-        "    print options: {'precision': 4} -> {'precision': 1}",
-        "    torch.backends.cudnn.benchmark: False -> True",
-        "test_a.py::Ours::test",
-        "test_a.py::untidy (module fixture)",
+    assert sorted(summary(output)) == [
+        "    test_a.py::Ours::test: {'precision': 4} -> {'precision': 1}",
+        "    test_a.py::untidy (module fixture): False -> True",
+        "print options",
+        "torch.backends.cudnn.benchmark",
     ]
-    assert len(summary(output).splitlines()) == 5  # and pytest's closing line
