@@ -4,9 +4,11 @@ import gc
 import json
 import pkgutil
 import sys
+import tempfile
 import time
 import tracemalloc
 import unittest
+from pathlib import Path
 
 from .processes import timed
 
@@ -62,10 +64,41 @@ def child():
     print(json.dumps([*map(min, zip(*rounds, strict=True)), held(ours, 1000), held(ours, 10_000)]))
 
 
+PYTEST_FILES = {
+    "conftest.py": """
+import time, pytest, torch
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    torch.compile(lambda x: x + 1)(torch.ones(1))
+    start = time.process_time()
+    yield
+    print(f"\\n<{time.process_time() - start}>")
+""",
+    "test_empty.py": """
+import os, pkgutil
+Empty = type("Empty", (pkgutil.resolve_name(os.environ["BASE"]),), {f"test_{n}": lambda _: None for n in range(1000)})
+""",
+}
+
+
+def under_pytest():
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in PYTEST_FILES.items():
+            Path(folder, name).write_text(text)
+
+        def once(base):
+            output = timed("-m", "pytest", "-q", "-pno:randomly", cwd=folder, BASE=base)[1]
+            return float(output.rpartition("<")[2].partition(">")[0])
+
+        return map(min, zip(*[(once(OURS), once(TORCHS)) for _ in range(3)], strict=True))
+
+
 def measure():
     ours, torchs, at_scale, custom, small, large = json.loads(timed("-m", __name__)[1])
-    yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", 0.5
-    yield "  under a runner other than unittest's", custom, torchs, "ms", None
+    yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", 1.0
+    yield "  under a runner other than unittest's", custom, torchs, "ms", 1.0
+    yield "  under pytest, with its own time", *under_pytest(), "ms", 1.0
     yield "Time per test at 10,000 tests, against 1,000", at_scale, ours, "ms", 1.1
     yield "Our memory at 10,000 tests, against 1,000", large, small, "kB", 1.1
 

@@ -25,6 +25,9 @@ class Audience:
     #: Whether people see what ``hear_leaks`` gets, even if logging is off.
     shows_leaks = False
 
+    def __init__(self) -> None:
+        self.variable_at_start = os.environ.get(ON_LEAK_VARIABLE)  # a suite may clear the environment
+
     def options_for(self, test: Any) -> Options:
         return Options().overridden(**attributes_of(test)).check_names()
 
@@ -51,5 +54,5 @@ def audience() -> Audience:
 
 
 def choose_on_leak(choice: str | None) -> str:
-    variable = os.environ.get(ON_LEAK_VARIABLE) if choice is None else None
+    variable = os.environ.get(ON_LEAK_VARIABLE, audience().variable_at_start)
     return choice or audience().on_leak or check_on_leak(f"${ON_LEAK_VARIABLE}", variable or "warn")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._lifecycle import Mixin
+from ._lifecycle import Mixin, method_name
 from ._torch_classes import torchs_root
 
 __unittest = True
@@ -73,7 +73,7 @@ class DisabledTestsMixin(Mixin):
     def setUp(self) -> None:
         entries = load_disabled_tests()
         if entries and not torchs_root(type(self)):  # which would do this itself
-            names = self._testMethodName, _without_suffixes(self._testMethodName)
+            names = method_name(self), _without_suffixes(method_name(self))
             for entry in entries:
                 if entry.method in names and type(self).__name__.startswith(entry.cls):
                     known = [platform for platform in entry.platforms if platform in (*_SYSTEMS, *_SWITCHES, "xpu")]

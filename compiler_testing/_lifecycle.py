@@ -1,11 +1,10 @@
-"""The bracket, which makes ``super()`` optional. All of unittest's private API is used here.
+"""The bracket, which makes ``super()`` optional. unittest's private API is used here and in ``_class_lifecycle``.
 
 In a class laid out as ``(Bracketed, *mixins)``, a runner gets this order::
 
     the mixins' setUp, the test's setUp, the test, its tearDown, its cleanups, the mixins' tearDown
 
-The bracket hooks the instance, and rewrites no ``setUp``. A class has no instance to hook, so
-``setUpClass`` and ``tearDownClass`` are wrapped, to run inside the class's context.
+The bracket hooks the instance, and rewrites no ``setUp``.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
+from ._class_lifecycle import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from ._interrupts import to_the_end, uninterrupted
 from ._torch_classes import fit_beside_torchs
 from .state.probes import catalogue
@@ -42,6 +42,10 @@ def cleanups_will_run(test: Any) -> bool:
     return test._outcome is not None
 
 
+def method_name(test: Any) -> str:
+    return str(test._testMethodName)
+
+
 def subtest_id(test: Any) -> str:
     return str((test._subtest or test).id())
 
@@ -65,13 +69,9 @@ def _unhook(test: Any, *names: str) -> None:
             del vars(test)[name]
 
 
-def _bound(attribute: Any, instance: Any, cls: type) -> Any:
-    return attribute.__get__(instance, cls) if hasattr(attribute, "__get__") else attribute
-
-
 def _method(test: Any, name: str) -> Any:
     """The class's method, whatever the instance has by that name."""
-    return _bound(inspect.getattr_static(type(test), name), test, type(test))
+    return bound(inspect.getattr_static(type(test), name), test, type(test))
 
 
 class _Bracket:
@@ -222,96 +222,25 @@ def _tear_down_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _close_after(test, functools.partial(_method(test, "tearDown"), *args, **kwargs))
 
 
-_open_classes: dict[type, contextlib.ExitStack] = {}
-_in_class_fixture: list[Any] = []
-
-
-def _open_class(cls: Any) -> None:
-    _close_class(cls)  # an earlier run was cut short
-    stack = _open_classes[cls] = contextlib.ExitStack()
-    try:
-        uninterrupted(lambda: cls._compiler_testing_open_class(stack))
-    except BaseException:
-        _close_class(cls)
-        raise
-
-
-def _close_class(cls: type) -> None:
-    if stack := _open_classes.get(cls):
-        try:
-            to_the_end(stack.close)
-        finally:
-            del _open_classes[cls]
-
-
-def _close_class_last(cls: Any) -> None:
-    if cls._class_cleanups:
-        cls._class_cleanups.insert(0, (_close_class, (cls,), {}))
-    else:
-        _close_class(cls)
-
-
-def _run_class_fixture(cls: Any, name: str, call: Callable[[], Any]) -> Any:
-    for outer in _in_class_fixture:
-        if issubclass(outer, cls):
-            if outer is not cls:  # a base was called by name, with its own cls
-                cls._exit_stack = getattr(outer, "_exit_stack", None)
-            return call()
-    depth = len(_in_class_fixture)
-    try:
-        _in_class_fixture.append(cls)
-        if name == "setUpClass":
-            _open_class(cls)
-        result = call()
-        del _in_class_fixture[depth:]
-        if name == "tearDownClass":
-            _close_class_last(cls)
-        return result
-    except BaseException as error:
-        del _in_class_fixture[depth:]
-        # A runner goes on to the class's cleanups after an error, but not after an interrupt.
-        (_close_class_last if isinstance(error, Exception) else _close_class)(cls)
-        raise
-
-
-def _class_fixture(cls: Any, name: str) -> Any:
-    own = vars(cls).get(name)
-
-    def fixture(target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inner = getattr(super(cls, target), name) if own is None else _bound(own, None, target)
-        return _run_class_fixture(target, name, functools.partial(inner, *args, **kwargs))
-
-    return fixture
-
-
-_CLASS_FIXTURE_CODE = _class_fixture(object, "").__code__
-
-
-def _wrap_class_fixtures(cls: Any) -> None:
-    for name in ("setUpClass", "tearDownClass"):
-        if getattr(getattr(cls, name), "__code__", None) is not _CLASS_FIXTURE_CODE:
-            setattr(cls, name, classmethod(functools.wraps(getattr(cls, name))(_class_fixture(cls, name))))
-
-
 def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
     cls, bracket = type(test), _Bracket(test, by_runner=True)
-    has_no_suite = cls not in _open_classes and not getattr(cls, "__unittest_skip__", False)
+    has_no_suite = cls not in open_classes and not getattr(cls, "__unittest_skip__", False)
     try:
         if has_no_suite:
-            _open_class(cls)
+            open_class(cls)
             bracket = _Bracket(test, by_runner=True)  # with the class's config
         _brackets[id(test)] = bracket
         bracket.hook()
         outcome = run()
         bracket.end_run()
         if has_no_suite:
-            _close_class(cls)
+            close_class(cls)
         return outcome
     except BaseException:
         bracket.unhook("setUp", "_callSetUp", "_callTearDown")
         bracket.abandon()
         if has_no_suite or isinstance(result, unittest.TestResult):  # unittest never comes back to the class
-            _close_class(cls)
+            close_class(cls)
         raise
 
 
@@ -340,10 +269,10 @@ class Bracketed(unittest.TestCase):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _wrap_class_fixtures(cls)
+        wrap_class_fixtures(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
+        wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
         test = super().__new__(cls)
         _hook_by_hand(test)
         return test

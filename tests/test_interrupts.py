@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 def everything():
     return [
-        *map(list, (scope._open, watch._watches, folder._in_use, _lifecycle._brackets, _lifecycle._open_classes)),
+        *map(list, (scope._open, watch._watches, folder._in_use, _lifecycle._brackets, _lifecycle.open_classes)),
         dict(_undo._pending),
         compiler_testing.get_installed_guard_filter(),
         importlib._bootstrap._load_unlocked,

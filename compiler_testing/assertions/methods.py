@@ -65,6 +65,28 @@ def _are_equal_constants(first: Any, second: Any) -> bool:
     return isinstance(first, _CONSTANTS) and isinstance(second, _CONSTANTS) and bool(first == second)
 
 
+@unseen_by_dynamo
+def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: Any, msg: Any, options: Any) -> None:
+    if _is_settled_by_torchs(test, inherited, first, second, msg, options):
+        return
+    closeness = _closeness(test, first, second, options)
+    if closeness is None:
+        first, second = shapes_as_lists(first, second), shapes_as_lists(second, first)
+        try:
+            inherited(first, second, None if callable(msg) else msg, **_given(options))
+            return
+        except test.failureException as error:
+            if not callable(msg):
+                raise
+            complaint: str | None = str(error)
+    else:
+        complaint = why_not_equal(first, second, **closeness)
+        if not wants_equal:
+            complaint = None if complaint else f"{first!r} is close to {second!r}"
+    if complaint:
+        test.fail(msg(complaint) if callable(msg) else test._formatMessage(msg, complaint))
+
+
 class CompileAssertions(TorchStyleAssertions):
     @unseen_by_dynamo
     def assertEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
@@ -73,42 +95,14 @@ class CompileAssertions(TorchStyleAssertions):
             if _are_equal_constants(first, second):
                 return
             torch._dynamo.graph_break()
-        if _is_settled_by_torchs(self, super().assertEqual, first, second, msg, options):
-            return
-        closeness = _closeness(self, first, second, options)
-        if closeness is not None:
-            difference = why_not_equal(first, second, **closeness)
-        else:
-            first, second = shapes_as_lists(first, second), shapes_as_lists(second, first)
-            try:
-                return super().assertEqual(first, second, None if callable(msg) else msg, **_given(options))
-            except self.failureException as error:
-                if not callable(msg):
-                    raise
-                difference = str(error)
-        if difference:
-            self.fail(msg(difference) if callable(msg) else self._formatMessage(msg, difference))
+        _compare(self, super().assertEqual, True, first, second, msg, options)
 
     @unseen_by_dynamo
     def assertNotEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
         """The opposite of ``assertEqual``."""
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()
-        if _is_settled_by_torchs(self, super().assertNotEqual, first, second, msg, options):
-            return
-        closeness = _closeness(self, first, second, options)
-        if closeness is not None:
-            sameness = None if why_not_equal(first, second, **closeness) else f"{first!r} is close to {second!r}"
-        else:
-            first, second = shapes_as_lists(first, second), shapes_as_lists(second, first)
-            try:
-                return super().assertNotEqual(first, second, None if callable(msg) else msg, **_given(options))
-            except self.failureException as error:
-                if not callable(msg):
-                    raise
-                sameness = str(error)
-        if sameness:
-            self.fail(msg(sameness) if callable(msg) else self._formatMessage(msg, sameness))
+        _compare(self, super().assertNotEqual, False, first, second, msg, options)
 
     def assertNoRecompile(self) -> counts.Assertion:
         return counts.assert_no_recompile()

@@ -38,6 +38,7 @@ class Session(Audience):
     on_leak, shows_leaks = "warn", True  # once it takes over, for the ``leaks`` command
 
     def __init__(self, folder: str) -> None:
+        super().__init__()
         self.folder = folder
         self.job: dict[str, Any] = json.loads(Path(folder, JOB).read_text())
         self.mode: str = self.job["mode"]

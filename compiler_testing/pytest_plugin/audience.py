@@ -21,6 +21,7 @@ def _is_about_leaks(error: BaseException) -> bool:
 
 class PytestAudience(Audience):
     def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
         self.on_leak = config.option.compiler_on_leak
         self.item: pytest.Item | None = None
         self.is_sharing = False

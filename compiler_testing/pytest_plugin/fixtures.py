@@ -14,7 +14,7 @@ from ..state.model import Change
 from ..state.names import named
 from ..state.probes import catalogue
 from ..state.probes.generators import Generator, SavedGenerators
-from ..state.probes.kept_code import KeptCode
+from ..state.probes.kept_code import KeptCode, can_keep_code
 from ..state.report import report
 from ..state.watch import Aside, Reading, put_back
 
@@ -85,8 +85,8 @@ class WiderFixtures:
     ) -> Iterator[None]:
         """With no ``options`` the fixture's settings are left to it, and with no ``is_wanted`` its code."""
         self._abandon(fixturedef)
-        ledger = options and _Ledger(fixturedef, request, options)
-        code = is_wanted and KeptCode(is_wanted)
+        ledger = _Ledger(fixturedef, request, options) if options else None
+        code = KeptCode(is_wanted) if is_wanted and can_keep_code() else None
         fixturedef.addfinalizer(functools.partial(self._end, fixturedef))  # finalizers run last first
         if ledger:
             self._ledgers[fixturedef] = ledger

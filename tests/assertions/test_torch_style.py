@@ -31,7 +31,8 @@ def test_expected_inline(actual, expect, options, equal):
     if equal:
         case.assertExpectedInline(actual, expect, **options)
     else:
-        pytest.raises(AssertionError, case.assertExpectedInline, actual, expect, **options)
+        with pytest.raises(AssertionError):
+            case.assertExpectedInline(actual, expect, **options)
 
 
 def test_accepting_a_number_rewrites_the_callers_literal(tmp_path):

@@ -182,3 +182,14 @@ def test_leak_is_named_once_when_output_is_buffered(tmp_path):
     write(tmp_path, test_it=source)
     output = python("-m", "unittest", "-b", cwd=tmp_path)
     assert output.count("Running test changed grad mode") == output.count("Running class changed warn always") == 1
+
+
+def test_clearing_the_environment_does_not_end_fail_mode(tmp_path):
+    source = """
+        import os, torch, unittest
+        from compiler_testing import CompilerTestCase
+        os.environ.clear()
+        T = type("T", (CompilerTestCase,), {"test": lambda self: torch.set_warn_always(True)})
+        unittest.main()
+    """
+    assert "leaked state" in script(tmp_path, source, status=1, COMPILER_TESTING_ON_LEAK="fail")

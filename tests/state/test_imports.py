@@ -52,7 +52,11 @@ def test_first_import_stays(name):
 
 
 def test_failed_import_is_a_leak_but_not_what_it_imported():
-    assert outcome(lambda: pytest.raises(ImportError, __import__, "ct_broken")) == (["grad mode"], torch.float64, True)
+    def block():
+        with pytest.raises(ImportError):
+            importlib.import_module("ct_broken")
+
+    assert outcome(block) == (["grad mode"], torch.float64, True)
 
 
 def test_import_that_will_run_again_is_a_leak():

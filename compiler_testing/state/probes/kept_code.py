@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from ..._compat import require, resolve, set_strategy
+from ..._compat import exists, resolve, set_strategy
 from ..._patching import OpenBlocks, Patch
-from .shapes import lazy_object
+from .shapes import lazy_object, warn_skipped
 
 KEPT: OpenBlocks[KeptCode] = OpenBlocks()
 
@@ -36,6 +37,14 @@ _NEEDED_TO_RUN = (
     ("torch._higher_order_ops.triton_kernel_wrap", "KernelSideTable", "reset_table"),
     ("torch._higher_order_ops.wrap", "InductorCodeSideTable", "reset_table"),
 )
+
+
+@functools.cache
+def can_keep_code() -> bool:
+    missing = [path for path in _NEEDED if not exists(path)]
+    if missing:
+        warn_skipped("the compiled code of fixtures", AttributeError(f"it has no {', '.join(missing)}"))
+    return not missing
 
 
 def _seen_codes() -> dict[int, CodeType]:
@@ -62,7 +71,6 @@ class KeptCode:
     """What is compiled between its creation and ``keep``, until ``release``. It is hidden unless ``is_wanted()``."""
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
-        require("Keeping a fixture's compiled code", *_NEEDED)
         self._is_wanted = is_wanted
         self.hidden_by: set[object] = set()
         self.codes = _seen_codes()
