@@ -30,11 +30,13 @@ def open_class(cls: Any) -> None:
 
 
 def close_class(cls: type) -> None:
-    if stack := open_classes.get(cls):
+    if cls in open_classes:
         try:
-            to_the_end(stack.close)
-        finally:
+            to_the_end(open_classes[cls].close)
+        except Exception:
             del open_classes[cls]
+            raise
+        del open_classes[cls]  # not after an interrupt, whose handler comes back here
 
 
 def _close_class_last(cls: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -85,9 +86,16 @@ OPTION_NAMES = tuple(_CHECKS)
 def attributes_of(owner: Any) -> dict[str, Any]:
     """The options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
     cls = owner if isinstance(owner, type) else type(owner)
-    named = vars(owner).keys() & _CHECKS.keys()
+    named, declared = vars(owner).keys() & _CHECKS.keys(), set(_CHECKS) - {"extra_state", "isolate_subtests"}
     for base in cls.__mro__:
-        if not base.__module__.startswith(("compiler_testing.", "unittest.", "builtins")):
+        if base.__module__.startswith("compiler_testing."):
+            declared |= vars(base).keys() & _CHECKS.keys()  # those two are options only with the mixin for them
+        elif not base.__module__.startswith(("unittest.", "builtins")):
             named |= vars(base).keys() & _CHECKS.keys()
-    values = {name: getattr(owner, name) for name in named}
-    return {name: value for name, value in values.items() if not isinstance(value, property)}  # only a test has those
+    values = {name: getattr(owner, name) for name in named & declared}
+    # A property has a value only on a test, and a method is a helper that happens to have the name.
+    return {name: value for name, value in values.items() if not (isinstance(value, property) or _is_method(cls, name))}
+
+
+def _is_method(cls: type, name: str) -> bool:
+    return name not in ("on_leak", "extra_state") and inspect.isfunction(getattr(cls, name, None))

@@ -54,11 +54,9 @@ class Undo:
         """Call from ``tearDown``. For a lone mixin more code may follow, so its cleanup then looks once more."""
         if self.scope is None:
             return
-        if is_bracketed(test):
-            self._finish(test)
-        elif not all(isinstance(function, Repeatable) for function, _, _ in pending_cleanups(test)):
-            return  # the test's own cleanups may yet tidy up
-        elif cleanups_will_run(test) and self._is_pending(test):
+        if not all(isinstance(function, Repeatable) for function, _, _ in pending_cleanups(test)):
+            return  # other cleanups may yet tidy up, and ours follows them
+        if cleanups_will_run(test) and self._is_pending(test) and not is_bracketed(test):
             _pending[id(test)].restored.add(uninterrupted(self.scope.restore))
         else:
             self._finish(test)

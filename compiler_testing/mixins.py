@@ -12,7 +12,7 @@ from ._torch_classes import leave_grad_mode_to_us
 from ._undo import Undo, begin, options_of
 from .guards.policy import NpuGuardPolicy
 from .state.model import Cache, Setting
-from .state.probes.autograd import GRAD_MODE
+from .state.probes.autograd import GRAD_MODE, INFERENCE_MODE
 from .state.probes.caches import CODE, COUNTERS
 from .state.probes.torchscript import EXECUTOR_OPTIMIZE
 from .state.small_scopes import CacheScope, RowScope
@@ -35,6 +35,31 @@ class GuardPolicyMixin(Mixin):
     def tearDown(self) -> None:
         super().tearDown()
         self.__undo.run(self)
+
+
+class TorchStateMixin(Mixin):
+    """Isolates ``extra_state``, and all of torch's state that the other mixins do not."""
+
+    #: Further state to restore or clear.
+    extra_state: Sequence[Setting | Cache] = ()
+    #: Whether each ``subTest`` block is isolated too.
+    isolate_subtests: bool = False
+
+    __undo = Undo()
+
+    def setUp(self) -> None:
+        self.__undo = begin(self, TestScope(self, options_of(self)))
+        super().setUp()
+
+    def tearDown(self) -> None:
+        super().tearDown()
+        self.__undo.run(self)
+
+    def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        subtest, options = super().subTest(*args, **kwargs), options_of(self)
+        if not options.isolate_subtests:
+            return subtest
+        return isolated_subtest(self, subtest, options, share_code(type(self), options))
 
 
 class DynamoResetMixin(Mixin):
@@ -77,7 +102,7 @@ class GradModeMixin(Mixin):
         leave_grad_mode_to_us(cls)
 
     def setUp(self) -> None:
-        self.__undo = begin(self, RowScope(GRAD_MODE, options_of(self)))
+        self.__undo = begin(self, RowScope(GRAD_MODE, options_of(self), set_by=INFERENCE_MODE))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -97,28 +122,3 @@ class ExecutorOptimizeMixin(Mixin):
     def tearDown(self) -> None:
         super().tearDown()
         self.__undo.run(self)
-
-
-class TorchStateMixin(Mixin):
-    """Isolates ``extra_state``, and all of torch's state that the other mixins do not."""
-
-    #: Further state to restore or clear.
-    extra_state: Sequence[Setting | Cache] = ()
-    #: Whether each ``subTest`` block is isolated too.
-    isolate_subtests: bool = False
-
-    __undo = Undo()
-
-    def setUp(self) -> None:
-        self.__undo = begin(self, TestScope(self, options_of(self)))
-        super().setUp()
-
-    def tearDown(self) -> None:
-        super().tearDown()
-        self.__undo.run(self)
-
-    def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        subtest, options = super().subTest(*args, **kwargs), options_of(self)
-        if not options.isolate_subtests:
-            return subtest
-        return isolated_subtest(self, subtest, options, share_code(type(self), options))

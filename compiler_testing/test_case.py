@@ -47,11 +47,11 @@ class CompilerTestCase(
     Bracketed,
     DisabledTestsMixin,
     GuardPolicyMixin,
+    TorchStateMixin,
     DynamoResetMixin,
     CounterClearMixin,
     GradModeMixin,
     ExecutorOptimizeMixin,
-    TorchStateMixin,  # the last to start and the first to end, as a leaked mode has to go before anything else
     CompileAssertions,
     expecttest.TestCase,
 ):

@@ -96,8 +96,8 @@ def test_name_that_can_match_nothing(option, name, suggestion):
 @pytest.mark.parametrize(
     "name",
     [
-        *("*", "autocast*", "*hooks*", "os.environ*", "registered backends['mine']", "allow_in_graph(mylib.*)"),
-        *("current npu device", "torch._inductor.config.triton.*", "torch._export.config.*", "docutils.io.level"),
+        *("*", "autocast", "*hooks*", "os.environ*", "registered backends['mine']", "allow_in_graph(mylib.*)"),
+        *("current npu device", "torch._inductor.config.triton.*", "torch._functorch.config.*", "docutils.io.level"),
     ],
 )
 def test_name_that_may_match_later(name):

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 
-from compiler_testing import CompilerTestCase, isolated
+from compiler_testing import CompilerTestCase, GradModeMixin, isolated
 from tests.helpers import messages, problems, run_classes
 
 
@@ -82,7 +82,36 @@ def test_no_private_name_can_collide():
     ours = {
         name for name in set(dir(test)) - set(dir(type("Plain", (unittest.TestCase,), {})())) if name.startswith("_")
     }
+    ours.discard("_exit_stack")  # which is documented
     assert [name for name in ours if "__" not in name and not name.startswith("_compiler_testing_")] == []
+
+
+def test_own_use_of_an_options_name():
+    def helper(self):
+        pass
+
+    assert problems(run_classes(type("T", (CompilerTestCase,), {"keep_state": helper, "test": helper}))) == []
+    assert problems(run_classes(type("T", (GradModeMixin,), {"extra_state": {"epoch": 3}, "test": helper}))) == []
+
+
+@pytest.mark.parametrize("with_cleanup", [False, True])
+@pytest.mark.parametrize("first", [False, True])
+def test_tidy_subclass_of_a_mixin_is_not_blamed(first, with_cleanup, caplog):
+    class Double(GradModeMixin):
+        def setUp(self):
+            torch.set_default_dtype(torch.float64)
+            super().setUp()
+            if with_cleanup:
+                self.addCleanup(torch.set_default_dtype, torch.float32)
+
+        def tearDown(self):
+            if not with_cleanup:
+                torch.set_default_dtype(torch.float32)
+            super().tearDown()
+
+    bases = (Double, CompilerTestCase) if first else (CompilerTestCase, Double)
+    cls = type("T", bases, {"test": lambda self: self.assertEqual(torch.get_default_dtype(), torch.float64)})
+    assert (problems(run_classes(cls)), messages(caplog), torch.get_default_dtype()) == ([], [], torch.float32)
 
 
 def test_skipped_first_test_does_not_upset_the_class():

@@ -18,11 +18,11 @@ def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array_interface__") and hasattr(type(value), "__array_ufunc__")  # not a scalar
 
 
-def holds_tensor(value: Any) -> bool:
+def holds_tensor(value: Any, or_array: bool = True) -> bool:
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
-        if isinstance(item, torch.Tensor) or _is_array(item):
+        if isinstance(item, torch.Tensor) or (or_array and _is_array(item)):
             return True
         if isinstance(item, (*_SEQUENCES, Mapping)) and id(item) not in seen:
             seen.add(id(item))
@@ -47,8 +47,10 @@ def _from_array(value: Any) -> Any:
     if not _is_array(value):
         return value
     try:
+        if value.dtype.kind == "u" and value.itemsize > 1:  # torch can do little with these
+            return torch.tensor(value.tolist())
         return torch.from_numpy(value.copy())  # the copy is writable, and has no negative stride
-    except (TypeError, ValueError):  # no tensor can hold strings, say
+    except (TypeError, ValueError, RuntimeError):  # no tensor can hold strings, say
         return value.tolist()
 
 
@@ -71,7 +73,9 @@ def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tenso
     if isinstance(other, _SEQUENCES) and holds_tensor(other):
         other = [item.tolist() if isinstance(item, torch.Tensor) else item for item in other]
     exact = torch.as_tensor(other, device="cpu")
-    if exact.is_floating_point():
+    if exact.is_complex():
+        exact = torch.as_tensor(other, dtype=torch.complex128, device="cpu")
+    elif exact.is_floating_point():
         exact = torch.as_tensor(other, dtype=torch.float64, device="cpu")
         if not (tensor.is_floating_point() or tensor.is_complex()) and torch.equal(exact.long().double(), exact):
             exact = exact.long()  # whole numbers are compared exactly

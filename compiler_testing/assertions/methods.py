@@ -22,6 +22,7 @@ __unittest = True
 
 _CLOSENESS = {"rtol", "atol", "equal_nan"}
 _CLOSENESS |= {f"check_{what}" for what in ("device", "dtype", "layout", "stride", "is_coalesced")}
+_MISSING: Any = object()
 _CONSTANTS = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.layout, torch.SymInt)
 
 
@@ -65,8 +66,21 @@ def _are_equal_constants(first: Any, second: Any) -> bool:
     return isinstance(first, _CONSTANTS) and isinstance(second, _CONSTANTS) and bool(first == second)
 
 
+def _holds_exactly(wants_equal: bool, first: Any, second: Any) -> bool:
+    """Whether unittest's own rule passes, which it can for arrays of one element, or against ``pytest.approx``."""
+    if holds_tensor([first, second], or_array=False):
+        return False
+    try:
+        return bool(first == second if wants_equal else first != second)
+    except (TypeError, ValueError):
+        return False
+
+
 @unseen_by_dynamo
 def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: Any, msg: Any, options: Any) -> None:
+    first, second = options.pop("x", first), options.pop("y", second)  # torch's names for them
+    if first is _MISSING or second is _MISSING:
+        raise TypeError(f"{inherited.__name__}() takes two values to compare.")
     if _is_settled_by_torchs(test, inherited, first, second, msg, options):
         return
     closeness = _closeness(test, first, second, options)
@@ -79,6 +93,8 @@ def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: A
             if not callable(msg):
                 raise
             complaint: str | None = str(error)
+    elif not _given(options) and not any(closeness["floors"]) and _holds_exactly(wants_equal, first, second):
+        return
     else:
         complaint = why_not_equal(first, second, **closeness)
         if not wants_equal:
@@ -89,7 +105,7 @@ def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: A
 
 class CompileAssertions(TorchStyleAssertions):
     @unseen_by_dynamo
-    def assertEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
+    def assertEqual(self, first: Any = _MISSING, second: Any = _MISSING, msg: Any = None, **options: Any) -> None:
         """Uses ``torch.testing.assert_close`` if either side holds a tensor or an array, or given a tolerance."""
         if torch.compiler.is_dynamo_compiling():
             if _are_equal_constants(first, second):
@@ -98,7 +114,7 @@ class CompileAssertions(TorchStyleAssertions):
         _compare(self, super().assertEqual, True, first, second, msg, options)
 
     @unseen_by_dynamo
-    def assertNotEqual(self, first: Any, second: Any, msg: Any = None, **options: Any) -> None:
+    def assertNotEqual(self, first: Any = _MISSING, second: Any = _MISSING, msg: Any = None, **options: Any) -> None:
         """The opposite of ``assertEqual``."""
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()

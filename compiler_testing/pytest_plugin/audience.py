@@ -11,7 +11,7 @@ import pytest
 
 from .._audience import Audience, CompileCost
 from .._findings import Finding
-from .._options import Options
+from .._options import Options, attributes_of
 from .options import is_isolated, options_at
 
 
@@ -51,15 +51,16 @@ class PytestAudience(Audience):
             return super().options_for(test)
         options = self.options_for_item(self.item, test).check_names()
         if is_isolated(self.item):  # the plugin's own scope has the rest, and clears it ahead of the fixtures
-            own = Options().overridden(extra_state=getattr(test, "extra_state", None))
+            own = Options().overridden(extra_state=attributes_of(test).get("extra_state"))
             options = dataclasses.replace(options, extra_state=own.extra_state)
         return options
 
     def options_for_class(self, cls: type) -> Options:
         node = self.item.getparent(pytest.Class) if self.item else None
-        if node is None or node.obj is not cls:
+        if self.item is None or node is None or node.obj is not cls:
             return super().options_for_class(cls)
-        return dataclasses.replace(options_at(node, cls), extra_state=super().options_for_class(cls).extra_state)
+        own = self._with_conftests(self.item, super().options_for_class(cls))  # a marker's rows are for tests only
+        return dataclasses.replace(options_at(node, cls), extra_state=own.extra_state)
 
     def hear_leaks(self, findings: Sequence[Finding]) -> None:
         for found in findings:
@@ -89,7 +90,11 @@ class PytestAudience(Audience):
             del report.wasxfail
         if call.when == "teardown":
             if self._findings:
-                report.compiler_leaks, self._findings = list(map(dataclasses.asdict, self._findings)), []
+                report.compiler_leaks = list(map(dataclasses.asdict, self._findings))
             if self._costs:
                 report.compiler_costs, self._costs = list(map(list, self._costs)), []
         return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Findings wait until a report that has them is logged, as that of a test which is run again may not be."""
+        del self._findings[: len(getattr(report, "compiler_leaks", ()))]

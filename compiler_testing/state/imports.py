@@ -35,8 +35,15 @@ class Import:
         """torch does not survive a second run of its modules, so their work stays whatever becomes of them."""
         return self.name.partition(".")[0] in ("", "torch")
 
-    def will_run_again(self) -> bool:
-        return not self.is_torchs and (self.module is None or sys.modules.get(self.name) is not self.module)
+    def is_lasting(self, change: Change) -> bool:
+        if self.is_torchs or (self.module is not None and sys.modules.get(self.name) is self.module):
+            return True
+        # Dropped from sys.modules, it may still hang on its package, and "from package import name" finds it there.
+        package, _, name = self.name.rpartition(".")
+        is_reachable = (
+            self.module is not None and getattr(sys.modules.get(package), "__dict__", {}).get(name) is self.module
+        )
+        return is_reachable and change.row.declaration
 
 
 class Listener(Protocol):

@@ -13,6 +13,8 @@ from .model import Restored, Row
 from .probes import config
 from .table import Snapshot, Table
 
+_DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
+
 
 class Names:
     """Patterns in which ``*`` is the only wildcard."""
@@ -20,7 +22,7 @@ class Names:
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self.patterns = tuple(patterns)
         alternatives = (".*".join(map(re.escape, pattern.split("*"))) for pattern in self.patterns)
-        self._match = re.compile("|".join(alternatives) or "(?!)", re.DOTALL).fullmatch
+        self._match = re.compile(f"(?:{'|'.join(alternatives) or '(?!)'}){_DEVICE}", re.DOTALL).fullmatch
 
     def __contains__(self, name: str) -> bool:
         return self._match(name) is not None

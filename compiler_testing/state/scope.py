@@ -40,6 +40,10 @@ def clear(caches: Iterable[Cache], kept: Names) -> Restored:
     return cleared
 
 
+def is_any_open() -> bool:
+    return bool(_open)
+
+
 def prepare() -> None:
     """Do the imports that the first scope would, which take seconds."""
     catalogue()

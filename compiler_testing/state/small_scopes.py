@@ -5,30 +5,32 @@ from __future__ import annotations
 from .._options import Options
 from .model import Restored, Row
 from .names import named
-from .probes import catalogue
 from .probes.caches import TorchCache
 from .probes.shapes import table_of
-from .scope import clear
-from .table import Table
-from .watch import Watch
+from .scope import clear, is_any_open
+from .watch import Watch, put_back
 
 
 class RowScope:
-    """Restores one row. It needs no Dynamo, and so does not import it."""
+    """Restores one row. It needs no Dynamo, and so does not import it.
 
-    def __init__(self, row: Row, options: Options) -> None:
+    A change that came with one to the row ``set_by`` is that row's to report, or to keep.
+    """
+
+    def __init__(self, row: Row, options: Options, set_by: Row | None = None) -> None:
         self._kept, self._allowed = named(options.keep_state), named(options.allowed_leaks)
-        table = table_of((row,))
-        if options.keep_state:  # this row may mirror one that is kept
-            rows = catalogue().settings.rows
-            table = Table(other for other in rows if other in table.rows or other.name in self._kept)
-        self._watch = Watch(table)
+        self._row, self._watch = row, Watch(table_of((set_by, row) if set_by else (row,)))
 
     def open(self) -> None:
         self._watch.start()
 
     def restore(self) -> Restored:
-        return self._allowed.without(self._watch.restore(self._kept))
+        table, (tidy, now) = self._watch.table, self._watch.read()
+        causes = [change for change in table.diff(tidy, now) if change.row.name != self._row.name]
+        if any(cause.row.name in self._kept for cause in causes):
+            return Restored()
+        restored = put_back(table, table.apply(tidy, causes), now, self._kept)
+        return Restored(errors=restored.errors) if causes and is_any_open() else self._allowed.without(restored)
 
     def release(self) -> Restored:
         self._watch.stop()

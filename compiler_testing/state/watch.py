@@ -65,7 +65,7 @@ class Watch:
         if not self._allowed:
             return Reading(entry, now)
         changed = {change.place for change in self.table.diff(entry, now)}
-        lasting = [change for changes, cause in self._allowed if not cause.will_run_again() for change in changes]
+        lasting = [change for changes, cause in self._allowed for change in changes if cause.is_lasting(change)]
         return Reading(self.table.apply(entry, [change for change in lasting if change.place in changed]), now)
 
     def finish(self) -> Reading:

@@ -62,6 +62,10 @@ def nested(last, **options):
         (tensor([1.0]), numpy.ones(1), {"exact_dtype": True}, False),
         ({"a": numpy.array(["x", "y"])}, {"a": numpy.array(["x", "y"])}, {}, True),
         (numpy.array(["x", "y"]), ["x", "z"], {}, False),
+        (numpy.array([3, 4], dtype="uint32"), numpy.array([3, 4]), {}, True),
+        (numpy.array([3, 4], dtype="uint64"), [3, 5], {}, False),
+        (numpy.array([2**63, 4], dtype="uint64"), [2**63, 4], {}, True),
+        (tensor([0.1j], dtype=torch.complex128), [0.1j], {"atol": 0, "rtol": 0}, True),
         (nested(1), nested(1), {}, True),
         (nested(1), nested(2), {}, False),
         (nested(1, layout=torch.jagged), nested(1, layout=torch.jagged), {}, True),
@@ -110,6 +114,28 @@ def test_precision(attributes, equal, make):
     (test.assertEqual if equal else test.assertNotEqual)(make(1.0), make(1.001))
     with pytest.raises(AssertionError):
         (test.assertNotEqual if equal else test.assertEqual)(make(1.0), make(1.001))
+
+
+@pytest.mark.parametrize(
+    "array, other",
+    [
+        (numpy.array([3], dtype="uint16"), 3),
+        (numpy.array([[1]]), numpy.array([1])),
+        (numpy.array(["a"]), "a"),
+        (numpy.array([1.0, 2.0]), pytest.approx([1.0, 2.0])),
+    ],
+)
+def test_what_unittest_passes_for_arrays_still_passes(array, other):
+    case.assertEqual(array, other)
+    case.assertNotEqual(numpy.array([1e-8]), 0)
+
+
+def test_torchs_names_for_the_values():
+    case.assertEqual(x=tensor(1), y=1)
+    with pytest.raises(AssertionError):
+        case.assertEqual(1, y=2)
+    with pytest.raises(TypeError, match="two values"):
+        case.assertEqual(1)
 
 
 def test_unknown_keyword_is_refused():

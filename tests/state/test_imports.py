@@ -14,6 +14,7 @@ from compiler_testing import GradModeMixin, isolated
 from tests.helpers import messages, run_classes, write
 
 DOUBLE = "import torch; torch.set_default_dtype(torch.float64)"
+REGISTER = "; torch._dynamo.register_backend(lambda gm, inputs: gm, name='from_a_package')"
 MODULES = {
     "ct_double": DOUBLE,
     "ct_no_grad": "import torch; torch.set_grad_enabled(False)",
@@ -32,7 +33,7 @@ MODULES = {
 def modules(tmp_path, monkeypatch):
     write(tmp_path, **MODULES)
     (tmp_path / "ct_package").mkdir()
-    write(tmp_path / "ct_package", __init__="", sub=DOUBLE)
+    write(tmp_path / "ct_package", __init__="", sub=DOUBLE, backend=DOUBLE + REGISTER)
     monkeypatch.syspath_prepend(tmp_path)
     yield
     for name in [name for name in sys.modules if name.startswith("ct_")]:
@@ -65,6 +66,17 @@ def test_import_that_will_run_again_is_a_leak():
             importlib.import_module("ct_double")
 
     assert outcome(block) == (["default dtype"], torch.float32, True)
+
+
+def test_dropped_module_that_its_package_still_holds_keeps_its_registrations():
+    importlib.import_module("ct_package")
+
+    def block():
+        with mock.patch.dict(sys.modules):
+            importlib.import_module("ct_package.backend")
+
+    assert outcome(block) == (["default dtype"], torch.float32, True)
+    assert torch._dynamo.lookup_backend("from_a_package")
 
 
 def test_reload_is_a_leak():

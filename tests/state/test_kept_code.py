@@ -5,6 +5,7 @@ import torch
 
 from compiler_testing import assert_matches_eager, isolated, record_compiles
 from compiler_testing._options import Options
+from compiler_testing.state.probes.accelerators import any_started
 from compiler_testing.state.probes.kept_code import KeptCode
 from compiler_testing.state.scope import Scope
 from tests.helpers import Counting, cached
@@ -97,13 +98,32 @@ def test_two_fixtures_of_one_function(make):
     assert cached(scale) == 0
 
 
-def test_a_tests_own_reset_still_resets(make):
+@pytest.mark.parametrize("reset", [torch._dynamo.reset, torch.compiler.reset])
+def test_a_tests_own_reset_holds_for_that_test(make, reset):
     fixture = make(broken_in_two, [torch.ones(3)])
-    assert fixture.compiles_in_a_test([torch.ones(4)]) == (2, 2)
-    with Scope("test", Options()):
-        torch._dynamo.reset()
-        assert cached(broken_in_two) == 0
-    assert fixture.compiles_in_a_test([torch.ones(3)]) == fixture.compiles_in_a_test([torch.ones(3)]) == (2, 0)
+    for _ in range(2):
+        with Scope("test", Options()), record_compiles() as record:
+            for _ in range(2):
+                reset()
+                assert cached(broken_in_two) == 0
+                fixture.fn(torch.ones(3))
+                fixture.fn(torch.ones(4))
+        assert (len(record.graphs), len(record.recompiles), cached(broken_in_two)) == (8, 4, not any_started())
+        assert fixture.compiles_in_a_test([torch.ones(3)]) == ((2, 0) if any_started() else (0, 0))
+
+
+def test_fixture_that_hits_the_code_of_another_keeps_it_too(make):
+    first = make(broken_in_two, [torch.ones(3)])
+    second = KeptCode(lambda: True)
+    first.fn(torch.ones(3))
+    second.keep()
+    try:
+        assert first.compiles_in_a_test([torch.ones(3)], is_wanted=False) == (0, 0)
+        first.code.release()
+        assert first.compiles_in_a_test([torch.ones(3)], [torch.ones(4)], [torch.ones(5)]) == (2, 2)
+    finally:
+        second.release()
+    assert cached(broken_in_two) == 0
 
 
 def test_inductors_code_trains_in_every_test(make):

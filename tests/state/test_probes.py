@@ -176,10 +176,11 @@ def test_change_to_a_config_container_that_replaced_an_equal_one():
 
 
 def test_config_key_that_was_deleted_comes_back():
-    with isolated() as scope:
-        del torch._dynamo.config.verbose
-        assert not hasattr(torch._dynamo.config, "verbose")
-    assert (torch._dynamo.config.verbose, scope.leaks) == (False, [])
+    for key in ("verbose", "verbose", "suppress_errors"):
+        with isolated() as scope:
+            delattr(torch._dynamo.config, key)
+            assert not hasattr(torch._dynamo.config, key)
+        assert (torch._dynamo.config.verbose, torch._dynamo.config.suppress_errors, scope.leaks) == (False, False, [])
 
 
 def test_config_value_that_cannot_be_copied_is_no_leak():

@@ -48,6 +48,10 @@ def _started() -> dict[str, Any]:
     return started
 
 
+def any_started() -> bool:
+    return bool(_started())
+
+
 def seed_queues() -> list[Any]:
     """Where a seed waits for a runtime to start."""
     devices = (_BUILT_IN | _plugin()).values()

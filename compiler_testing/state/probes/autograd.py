@@ -84,16 +84,17 @@ def _per_device(name: str, get: Any, put: Any) -> list[Row]:
 
 
 GRAD_MODE = Row("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
+INFERENCE_MODE = Row(
+    "inference mode",
+    torch.is_inference_mode_enabled,
+    lambda enabled: force(_C._InferenceMode(enabled)),
+    uses=("torch._C._InferenceMode",),
+)
 
 SETTINGS = [
     # The first two also write grad mode and its neighbours, so they come before them.
     Row("functorch stack depth", "torch._C._functorch.get_dynamic_layer_stack_depth", _set_functorch_depth),
-    Row(
-        "inference mode",
-        torch.is_inference_mode_enabled,
-        lambda enabled: force(_C._InferenceMode(enabled)),
-        uses=("torch._C._InferenceMode",),
-    ),
+    INFERENCE_MODE,
     GRAD_MODE,
     native("forward grad mode", "_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
     native("autograd multithreading", "_is_multithreading_enabled", "_set_multithreading_enabled"),

@@ -71,7 +71,7 @@ _dynamo = functools.cache(_Dynamo)
 def reset_dynamo() -> None:
     """Empty Dynamo's caches. Kept code stays, as do the callbacks and compiled autograd of the surroundings."""
     dynamo = _dynamo()
-    if dynamo.is_clean():
+    if not kept_code.forget_other_resets() and dynamo.is_clean():
         return
     table = table_of(compiler.LOST_IN_RESET)
     before = table.read()

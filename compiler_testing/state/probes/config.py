@@ -90,7 +90,8 @@ class _Overrides:
     def get(self) -> dict[str, Held]:
         self._discover()
         # Comparing two copies of an unchanged context takes no time, however many keys there are.
-        mark = contextvars.copy_context() if self._read is contextvars.ContextVar.get else self._overrides()
+        mark: Any = contextvars.copy_context() if self._read is contextvars.ContextVar.get else self._overrides()
+        mark = mark, list(map(id, filter(_is_deleted, self._torchs)))
         last = self._last
         if not (surely_equal(mark, last.mark) and surely_equal(last.containers, last.contents)):
             unset = _internals()._UNSET_SENTINEL

@@ -11,18 +11,23 @@ import copy
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 from ..._compat import exists, resolve, set_strategy
 from ..._patching import OpenBlocks, Patch
+from . import accelerators
 from .shapes import lazy_object, warn_skipped
 
 KEPT: OpenBlocks[KeptCode] = OpenBlocks()
 
 _dynamo = lazy_object("torch._dynamo")
 _frames = lazy_object("torch._C._dynamo.eval_frame")
+_all_entries = lazy_object("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")  # from before it is patched
+_collecting: weakref.WeakSet[KeptCode] = weakref.WeakSet()
+_RESET_BY_OTHERS = object()
 _NEEDED = (
     "torch._dynamo.convert_frame.compute_cache_size",
     "torch._dynamo.convert_frame.input_codes.seen",
@@ -59,7 +64,7 @@ def _is_live(guards: Any) -> bool:
 
 def _entries(code: CodeType) -> dict[Any, CodeType]:
     """The guards and the result of each compile. Dynamo's own entries must not be held, as it frees them."""
-    entries = _frames()._debug_get_cache_entry_list(code)
+    entries = _all_entries()(code)
     return {entry.guard_manager: entry.code for entry in entries if _is_live(entry.guard_manager)}
 
 
@@ -77,11 +82,16 @@ class KeptCode:
         self.entries = {guards: result for code in self.codes.values() for guards, result in _entries(code).items()}
         self.shapes = _shapes_seen()
         self.missed: set[int] = set()  # the codes that Dynamo was asked to compile again
-        self._can_hide = False
+        self.borrowed: set[Any] = set()  # the guards of other fixtures' entries, which this one has hit
+        for kept in KEPT:
+            kept.make_hideable()
+        _collecting.add(self)
 
     def keep(self) -> None:
         earlier_codes, earlier_entries, earlier_shapes = self.codes, self.entries, self.shapes
         self.codes, self.entries = {}, {}
+        _collecting.discard(self)
+        earlier_entries = {guards: result for guards, result in earlier_entries.items() if guards not in self.borrowed}
         for key, code in _seen_codes().items():
             new = {guards: result for guards, result in _entries(code).items() if guards not in earlier_entries}
             if new or key not in earlier_codes:  # with no entry, Dynamo has decided to skip it
@@ -89,12 +99,16 @@ class KeptCode:
                 self.entries |= new
         if not self.entries:
             return
-        self.shapes = {key: seen for key, seen in _shapes_seen().items() if seen != earlier_shapes.get(key)}
+        self.shapes = {}
+        for lender in KEPT:
+            self.shapes |= lender.shapes if lender.entries.keys() & self.borrowed else {}
+        self.shapes |= {key: seen for key, seen in _shapes_seen().items() if seen != earlier_shapes.get(key)}
         resumptions = _dynamo().resume_execution.ContinueExecutionCache.cache
         self.resumptions = {key: dict(resumptions.get(code, {})) for key, code in self.codes.items()}
         self.frame_count = _dynamo().convert_frame.FRAME_COUNTER
         self.compile_counts = dict(_dynamo().convert_frame.FRAME_COMPILE_COUNTER)
         self.backends = dict(_dynamo().eval_frame.cached_backends)
+        _all_entries()
         KEPT.enter(self, _patches)
 
     def release(self) -> None:
@@ -109,34 +123,88 @@ class KeptCode:
 
     def make_hideable(self) -> None:
         """Done only when needed, as the guard costs each call a microsecond or two."""
-        if not self._can_hide:
-            self._can_hide = True
-            for guards in self.entries:
-                arguments = (lambda _: self.is_visible(), ["it was compiled by a fixture that is not in use"])
+        for guards in self.entries:
+            if not hasattr(guards, "can_be_hidden"):
+                guards.can_be_hidden = True
+                check = functools.partial(_check_visible, weakref.ref(guards))
+                arguments = (check, ["it was compiled by a fixture that is not in use"])
                 try:
-                    guards.root.add_lambda_guard(*arguments, None)
+                    guards.root.add_epilogue_lambda_guard(*arguments, None)
                 except TypeError:  # this release takes no user stack
-                    guards.root.add_lambda_guard(*arguments)
+                    guards.root.add_epilogue_lambda_guard(*arguments)
+
+
+def _check_visible(reference: Callable[[], Any], frame_locals: Any) -> bool:
+    """The last guard of a kept entry, so a yes is a hit."""
+    guards = reference()
+    if not any(guards in kept.entries and kept.is_visible() for kept in KEPT):
+        return False
+    for kept in _collecting:
+        kept.borrowed.add(guards)
+    return True
+
+
+def _is_seen(guards: Any) -> bool:
+    owners = [kept for kept in KEPT if guards in kept.entries]
+    return _is_live(guards) and (not owners or any(kept.is_visible() for kept in owners))
+
+
+def _is_kept(code: CodeType) -> bool:
+    return any(id(code) in kept.codes for kept in KEPT)
 
 
 def _counting_only_visible(compute_cache_size: Any) -> Any:
     def visible_size(frame: Any, *args: Any, **kwargs: Any) -> Any:
         size, code = compute_cache_size(frame, *args, **kwargs), frame.f_code
-        owners = [kept for kept in KEPT if id(code) in kept.codes]
-        if not owners:
+        if not _is_kept(code):
             return size
-        for kept in owners:
+        for kept in KEPT:
             kept.missed.add(id(code))
-        hidden = {guards for kept in owners if not kept.is_visible() for guards in kept.entries}
-        entries = _frames()._debug_get_cache_entry_list(code)
-        unseen = sum(entry.guard_manager in hidden or not _is_live(entry.guard_manager) for entry in entries)
+        for result in _entries(code).values():  # Dynamo looks these up to explain a recompile
+            _dynamo().utils.orig_code_map[result] = code
+        unseen = sum(not _is_seen(entry.guard_manager) for entry in _all_entries()(code))
         return dataclasses.replace(size, **{name: max(0, count - unseen) for name, count in vars(size).items()})
 
     return visible_size
 
 
+def _listing_only_visible(entries: Any) -> Any:
+    return lambda code: [entry for entry in entries(code) if not _is_kept(code) or _is_seen(entry.guard_manager)]
+
+
+def _hiding_instead(reset_code_caches: Any) -> Any:
+    """A reset by a test, or by a strict export, empties the caches for that test only."""
+
+    def reset() -> None:
+        if not _is_withdrawn() and not _needs_runtime_state():
+            hide(_RESET_BY_OTHERS)
+            withdraw()
+        reset_code_caches()
+
+    return reset
+
+
+def _is_withdrawn() -> bool:
+    return not any(map(_is_kept, _seen_codes().values()))
+
+
+def _needs_runtime_state() -> bool:
+    """Such a reset goes on to empty what code on a device needs, so there the code has to go too."""
+    regions = getattr(sys.modules.get("torch._higher_order_ops.wrap"), "inductor_code_side_table", None)
+    return accelerators.any_started() or bool(getattr(regions, "id_to_callable", None))
+
+
 def _patches() -> Iterator[Patch]:
     yield resolve("torch._dynamo.convert_frame"), "compute_cache_size", _counting_only_visible
+    yield _frames(), "_debug_get_cache_entry_list", _listing_only_visible
+    yield _dynamo(), "reset_code_caches", _hiding_instead
+
+
+def forget_other_resets() -> bool:
+    """Show again what a reset by others has hidden. Returns whether there was any."""
+    was_hidden = any(_RESET_BY_OTHERS in kept.hidden_by for kept in KEPT)
+    show(_RESET_BY_OTHERS)
+    return was_hidden
 
 
 def hide(by: object) -> None:
