@@ -36,8 +36,9 @@ class _Held:
 def uninterrupted(step: Callable[[], T]) -> T:
     """Run ``step``. A Ctrl-C takes effect after it."""
     handler = getsignal(SIGINT)
-    is_nested = type(handler) is _Held and handler.holding
-    if is_nested or not callable(handler) or current_thread() is not main_thread():
+    if type(handler) is _Held and handler.holding:
+        return step()
+    if not callable(handler) or current_thread() is not main_thread():
         return step()
     held = _Held(handler)
     try:

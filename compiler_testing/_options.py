@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -83,16 +84,21 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 OPTION_NAMES = tuple(_CHECKS)
 
 
+@functools.lru_cache(maxsize=4)
+def _split_bases(order: tuple[type, ...]) -> tuple[list[Any], list[str]]:
+    """The namespaces of the user's classes, and the options that ours have."""
+    ours = [vars(base) for base in order if base.__module__.startswith("compiler_testing.")]
+    users = [vars(base) for base in order if not base.__module__.startswith(("compiler_testing.", "unittest."))]
+    needs_its_mixin = ("extra_state", "isolate_subtests")
+    return users, [name for name in _CHECKS if name not in needs_its_mixin or any(name in own for own in ours)]
+
+
 def attributes_of(owner: Any) -> dict[str, Any]:
     """The options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
     cls = owner if isinstance(owner, type) else type(owner)
-    named, declared = vars(owner).keys() & _CHECKS.keys(), set(_CHECKS) - {"extra_state", "isolate_subtests"}
-    for base in cls.__mro__:
-        if base.__module__.startswith("compiler_testing."):
-            declared |= vars(base).keys() & _CHECKS.keys()  # those two are options only with the mixin for them
-        elif not base.__module__.startswith(("unittest.", "builtins")):
-            named |= vars(base).keys() & _CHECKS.keys()
-    values = {name: getattr(owner, name) for name in named & declared}
+    users, declared = _split_bases(cls.__mro__)
+    named = [name for name in declared for holder in (vars(owner), *users) if name in holder]
+    values = {name: getattr(owner, name) for name in named}
     # A property has a value only on a test, and a method is a helper that happens to have the name.
     return {name: value for name, value in values.items() if not (isinstance(value, property) or _is_method(cls, name))}
 

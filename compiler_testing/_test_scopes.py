@@ -10,7 +10,7 @@ from typing import Any
 from ._lifecycle import Bracketed, subtest_id
 from ._options import Options
 from ._patching import OpenBlocks
-from ._torch_classes import around_torchs_fixtures
+from ._torch_classes import around_torchs_fixtures, torchs_root
 from .guards.policy import NpuGuardPolicy
 from .state.model import Restored
 from .state.probes.autograd import GRAD_MODE
@@ -55,7 +55,8 @@ class TestScope(Scope):
 
     def _enter(self) -> None:
         super()._enter()
-        self._patches.enter(None, lambda: around_torchs_fixtures(self._class, self._excuse, self._stop_excusing))
+        if torchs_root(self._class):
+            self._patches.enter(None, lambda: around_torchs_fixtures(self._class, self._excuse, self._stop_excusing))
 
     def _excuse(self, torchs_set_up: Callable[[], Any]) -> Any:
         table = self.watch.table
@@ -74,7 +75,7 @@ class TestScope(Scope):
 
 
 class PolicyScope:
-    def __init__(self, policy: NpuGuardPolicy) -> None:
+    def __init__(self, policy: object) -> None:
         if not isinstance(policy, NpuGuardPolicy):
             raise TypeError(
                 f"guard_policy is {policy!r}; set it to None or to an NpuGuardPolicy, "

@@ -19,9 +19,14 @@ def _is_torchs(cls: type) -> bool:
     return cls.__module__.startswith("torch.")
 
 
+@functools.lru_cache(maxsize=4)
+def _root_among(bases: tuple[type, ...]) -> Any:
+    return next((base for base in bases if (base.__module__, base.__name__) == _ROOT), None)
+
+
 def torchs_root(cls: type) -> Any:
     """The class that all of torch's derive from, if it is among the bases."""
-    return next((base for base in cls.__mro__ if (base.__module__, base.__name__) == _ROOT), None)
+    return _root_among(cls.__mro__)
 
 
 def fit_beside_torchs(cls: Any, ours: type) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import unittest
+from collections.abc import Callable
 from os import getpid
 from typing import Any, Protocol
 
@@ -54,9 +55,10 @@ class Undo:
         """Call from ``tearDown``. For a lone mixin more code may follow, so its cleanup then looks once more."""
         if self.scope is None:
             return
-        if not all(isinstance(function, Repeatable) for function, _, _ in pending_cleanups(test)):
-            return  # other cleanups may yet tidy up, and ours follows them
-        if cleanups_will_run(test) and self._is_pending(test) and not is_bracketed(test):
+        for function, _, _ in pending_cleanups(test):
+            if not isinstance(function, Repeatable):
+                return  # other cleanups may yet tidy up, and ours follows them
+        if not is_bracketed(test) and cleanups_will_run(test) and self._is_pending(test):
             _pending[id(test)].restored.add(uninterrupted(self.scope.restore))
         else:
             self._finish(test)
@@ -77,18 +79,20 @@ class Undo:
             _pending.pop(id(test), None)
             if getpid() == pending.pid:  # a forked child leaves the report to its parent
                 report(test.id(), "test", pending.restored, pending.on_leak)
-        else:
-            pending.undos = [undo for undo in pending.undos if undo is not self]
+        elif self in pending.undos:
+            pending.undos.remove(self)
 
 
 def _start(test: unittest.TestCase) -> _Pending:
-    options = audience().options_for(test)
+    options = options_of(test)
     return _Pending(options, choose_on_leak(options.on_leak))
 
 
-def begin(test: unittest.TestCase, scope: AnyScope) -> Undo:
+def begin(test: unittest.TestCase, make_scope: Callable[[Options], AnyScope]) -> Undo:
     """Open a mixin's scope. It is closed by the returned undo, or failing that by a cleanup."""
-    undo, pending = Undo(scope), _pending.get(id(test)) or _start(test)
+    pending = _pending.get(id(test)) or _start(test)
+    scope = make_scope(pending.options)
+    undo = Undo(scope)
     test.addCleanup(Repeatable(undo._clean_up, test))
     pending.undos.append(undo)
     _pending[id(test)] = pending

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ._lifecycle import Mixin
@@ -29,7 +30,7 @@ class GuardPolicyMixin(Mixin):
 
     def setUp(self) -> None:
         if self.guard_policy is not None:
-            self.__undo = begin(self, PolicyScope(self.guard_policy))
+            self.__undo = begin(self, lambda _: PolicyScope(self.guard_policy))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -48,7 +49,7 @@ class TorchStateMixin(Mixin):
     __undo = Undo()
 
     def setUp(self) -> None:
-        self.__undo = begin(self, TestScope(self, options_of(self)))
+        self.__undo = begin(self, partial(TestScope, self))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -68,9 +69,8 @@ class DynamoResetMixin(Mixin):
     __undo = Undo()
 
     def setUp(self) -> None:
-        options = options_of(self)
-        if not share_code(type(self), options):
-            self.__undo = begin(self, CacheScope(CODE, options))
+        if not share_code(type(self), options_of(self)):
+            self.__undo = begin(self, partial(CacheScope, CODE))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -84,7 +84,7 @@ class CounterClearMixin(Mixin):
     __undo = Undo()
 
     def setUp(self) -> None:
-        self.__undo = begin(self, CacheScope(COUNTERS, options_of(self)))
+        self.__undo = begin(self, partial(CacheScope, COUNTERS))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -102,7 +102,7 @@ class GradModeMixin(Mixin):
         leave_grad_mode_to_us(cls)
 
     def setUp(self) -> None:
-        self.__undo = begin(self, RowScope(GRAD_MODE, options_of(self), set_by=INFERENCE_MODE))
+        self.__undo = begin(self, partial(RowScope, GRAD_MODE, set_by=INFERENCE_MODE))
         super().setUp()
 
     def tearDown(self) -> None:
@@ -116,7 +116,7 @@ class ExecutorOptimizeMixin(Mixin):
     __undo = Undo()
 
     def setUp(self) -> None:
-        self.__undo = begin(self, RowScope(EXECUTOR_OPTIMIZE, options_of(self)))
+        self.__undo = begin(self, partial(RowScope, EXECUTOR_OPTIMIZE))
         super().setUp()
 
     def tearDown(self) -> None:

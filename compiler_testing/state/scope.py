@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from os import getpid
@@ -17,7 +18,7 @@ from .model import Cache, Leak, Restored, Setting, failure
 from .names import Names, named, spare
 from .probes import catalogue, compiled, kept_code
 from .probes.caches import FOLDER_NAME
-from .probes.generators import SavedGenerators
+from .probes.generators import Generator, SavedGenerators
 from .report import report
 from .table import Snapshot, Table
 from .watch import Watch
@@ -29,15 +30,20 @@ _open: OpenBlocks[Scope] = OpenBlocks()
 _WIDER_THAN_A_TEST = ("class", "module")
 
 
-def clear(caches: Iterable[Cache], kept: Names) -> Restored:
-    cleared = Restored()
+def clear(caches: Iterable[Cache]) -> Restored:
+    errors: list[Exception] = []
     for cache in caches:
         try:
-            if cache.name not in kept:
-                cache.clear()
+            cache.clear()
         except Exception as error:
-            cleared.errors.append(failure(cache.name, "clear function", error))
-    return cleared
+            errors.append(failure(cache.name, "clear function", error))
+    return Restored([], errors)
+
+
+@functools.lru_cache(maxsize=32)
+def _torchs_rows(kept: Names) -> tuple[list[Cache], list[Generator]]:
+    known = catalogue()
+    return [row for row in known.caches if row.name not in kept], [g for g in known.generators if g.name not in kept]
 
 
 def is_any_open() -> bool:
@@ -95,14 +101,16 @@ class Scope:
         self.kept = named((*options.keep_state, *not_ours, *([compiled.CODE_NAME] if shared else ())))
         self._shared, self._rewind, self._cold = shared, rewind, cold
         self._pid = getpid()
-        known = uninterrupted(catalogue)
-        self._caches = known.caches + [row for row in options.extra_state if isinstance(row, Cache)]
-        self.watch = Watch(known.settings)
+        self._own_caches = [row for row in options.extra_state if isinstance(row, Cache)]
+        self.watch = Watch(uninterrupted(catalogue).settings)
         self.extra = Table([row._row() for row in options.extra_state if isinstance(row, Setting)])
         self.extra_entry: Snapshot = []
         self._generators = SavedGenerators(())
         self._folder: FolderInUse | None = None
         self._is_ready = False
+
+    def _clear(self) -> Restored:
+        return clear(_torchs_rows(self.kept)[0] + [row for row in self._own_caches if row.name not in self.kept])
 
     def open(self) -> Scope:
         try:
@@ -120,10 +128,10 @@ class Scope:
         _open.enter(self, patches.scope_patches)
         if self._cold and compiled.CODE_NAME not in self.kept:
             kept_code.hide(self)
-        if errors := clear(self._caches, self.kept).errors:
+        if errors := self._clear().errors:
             raise errors[0]
         self.extra_entry = self.extra.read(strict=True)
-        self._generators = SavedGenerators(row for row in catalogue().generators if row.name not in self.kept)
+        self._generators = SavedGenerators(_torchs_rows(self.kept)[1])
         if FOLDER_NAME not in self.kept:
             self._folder = FolderInUse(self._shared.folder if self._shared else None)
             self._folder.enter()
@@ -145,7 +153,7 @@ class Scope:
             target, spared = spare(self.extra, self.extra_entry, now, self.kept)
             restored.add(self.extra.restore(target, now, spared))
         restored.add(self._generators.restore(self._rewind))
-        restored.add(clear(self._caches, self.kept))
+        restored.add(self._clear())
         restored = self.allowed.without(restored)
         self.leaks += restored.leaks
         return restored

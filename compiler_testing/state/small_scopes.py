@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._options import Options
+from .._values import surely_equal
 from .model import Restored, Row
 from .names import named
 from .probes.caches import TorchCache
@@ -26,6 +27,8 @@ class RowScope:
 
     def restore(self) -> Restored:
         table, (tidy, now) = self._watch.table, self._watch.read()
+        if surely_equal(tidy, now):
+            return Restored()
         causes = [change for change in table.diff(tidy, now) if change.row.name != self._row.name]
         if any(cause.row.name in self._kept for cause in causes):
             return Restored()
@@ -41,14 +44,14 @@ class CacheScope:
     """Clears one cache at both ends."""
 
     def __init__(self, cache: TorchCache, options: Options) -> None:
-        self._caches = list(filter(None, [cache.bind()]))
-        self._kept = named(options.keep_state)
+        bound = cache.bind()
+        self._caches = [bound] if bound and bound.name not in named(options.keep_state) else []
 
     def open(self) -> None:
         for error in self.restore().errors:
             raise error
 
     def restore(self) -> Restored:
-        return clear(self._caches, self._kept)
+        return clear(self._caches)
 
     release = restore

@@ -11,15 +11,20 @@ from typing import Any, NamedTuple
 
 from torch import inference_mode
 
-from .._patching import OpenBlocks
+from .._patching import OpenBlocks, Patch
 from .._values import surely_equal
 from . import imports
 from .model import Change, Leak, Restored
 from .names import NOTHING, Names, spare
+from .probes import config
 from .table import Snapshot, Table
 
 _watches: OpenBlocks[Watch] = OpenBlocks()
 _pinned: list[Any] = []
+
+
+def _patches() -> list[Patch]:
+    return [*imports.patches(_watches), *config.patches()]
 
 
 class Reading(NamedTuple):
@@ -39,8 +44,12 @@ class Watch:
         self._allowed: list[tuple[Sequence[Change], imports.Import]] = []
 
     def start(self, entry: Snapshot | None = None) -> Watch:
-        self.entry = entry or self.table.read(strict=True)
-        _watches.enter(self, lambda: imports.patches(_watches))
+        _watches.enter(self, _patches)
+        try:
+            self.entry = entry or self.table.read(strict=True)
+        except BaseException:
+            self.stop()
+            raise
         return self
 
     def restart(self, entry: Snapshot) -> None:

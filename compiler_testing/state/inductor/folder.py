@@ -63,11 +63,14 @@ class FolderInUse:
         self.store_home: str = store_home or (_in_use[-1].store_home if _in_use else self.folder.home)
         self.store = store.location(self.store_home)
         self.values = {CACHE_VARIABLE: self.folder.path}
-        if _in_use and _TRITON_VARIABLE in _in_use[-1].values and is_ours(_TRITON_VARIABLE, _triton_dir()):
+        self.saved = {CACHE_VARIABLE: os.environ.get(CACHE_VARIABLE)}
+        triton_dir = os.environ.get(_TRITON_VARIABLE)
+        if _in_use and _TRITON_VARIABLE in _in_use[-1].values and is_ours(_TRITON_VARIABLE, triton_dir):
             self.values[_TRITON_VARIABLE] = _in_use[-1].values[_TRITON_VARIABLE]
-        elif _triton_dir() is None:  # Triton's own cache is content-addressed, and writes atomically
+        elif triton_dir is None:  # Triton's own cache is content-addressed, and writes atomically
             self.values[_TRITON_VARIABLE] = os.path.join(self.store or self.folder.path, "triton")
-        self.saved = {name: os.environ.get(name) for name in self.values}
+        if _TRITON_VARIABLE in self.values:
+            self.saved[_TRITON_VARIABLE] = triton_dir
 
     def enter(self) -> None:
         _in_use.enter(self, folder_patches)
@@ -83,10 +86,6 @@ class FolderInUse:
         _in_use.leave(self)
 
 
-def _triton_dir() -> str | None:
-    return os.environ.get(_TRITON_VARIABLE)
-
-
 def _set_variables(values: dict[str, str] | dict[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:
@@ -99,8 +98,9 @@ def is_ours(name: str, value: str | None) -> bool:
     """Whether a variable holds what we or torch wrote, or what we wrote over, as a copy of the environment may."""
     if name not in (CACHE_VARIABLE, _TRITON_VARIABLE):
         return False
-    known = [used.values.get(name) for used in _in_use] + [used.saved.get(name) for used in _in_use[:1]]
-    return value is None or value in known or f"-{_token}-" in value or value == internals.default_cache_dir()
+    if value is None or f"-{_token}-" in value or any(value == used.values.get(name) for used in _in_use):
+        return True
+    return value == internals.default_cache_dir() or any(value == used.saved.get(name) for used in _in_use[:1])
 
 
 def reclaim_variables() -> None:

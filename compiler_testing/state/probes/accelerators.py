@@ -25,24 +25,33 @@ _CHOSEN_BELOW = 2**32  # a seed from the system has 53 random bits
 @functools.cache
 def _interface(module: Any) -> Any:
     """A device module's functions as they first were, so that a test's mocks are neither called nor believed."""
-    return SimpleNamespace(**{name: getattr(module, name) for name in _INTERFACE if hasattr(module, name)})
+    found = {name: getattr(module, name) for name in _INTERFACE if hasattr(module, name)}
+    return SimpleNamespace(**{"is_initialized": lambda: False} | found)
 
 
-_mps = torch.mps
+_torchs_names, _mps = vars(torch), torch.mps
 _BUILT_IN = {kind: _interface(getattr(torch, kind)) for kind in ("cuda", "xpu", "mtia")}
 _MPS = _interface(_mps)
 
 
-def _plugin() -> dict[str, Any]:
-    """The PrivateUse1 device, such as ``torch.npu``, if there is one."""
-    module = vars(torch).get(_plugin_name())
-    return {} if module is None or isinstance(module, NonCallableMock) else {_plugin_name(): _interface(module)}
+@functools.lru_cache(maxsize=4)
+def _with_plugin(name: str, module: Any) -> dict[str, Any]:
+    is_real = module is not None and not isinstance(module, NonCallableMock)
+    return _BUILT_IN | ({name: _interface(module)} if is_real else {})
+
+
+def _known() -> dict[str, Any]:
+    """The built-in devices, and the PrivateUse1 device, such as ``torch.npu``, if there is one."""
+    name = _plugin_name()
+    return _with_plugin(name, _torchs_names.get(name))
 
 
 def _started() -> dict[str, Any]:
     """The devices whose runtime is already up."""
-    devices = _BUILT_IN | _plugin()
-    started = {kind: device for kind, device in devices.items() if getattr(device, "is_initialized", bool)()}
+    started = {}
+    for kind, device in _known().items():
+        if device.is_initialized():
+            started[kind] = device
     if getattr(_mps, "_default_mps_generator", None) is not None:  # it has no is_initialized
         started["mps"] = _MPS
     return started
@@ -54,13 +63,12 @@ def any_started() -> bool:
 
 def seed_queues() -> list[Any]:
     """Where a seed waits for a runtime to start."""
-    devices = (_BUILT_IN | _plugin()).values()
-    return [device._lazy_seed_tracker for device in devices if hasattr(device, "_lazy_seed_tracker")]
+    return [device._lazy_seed_tracker for device in _known().values() if hasattr(device, "_lazy_seed_tracker")]
 
 
 def seed_unstarted_plugin(seed: int) -> None:
     """A device with no queue that we know can only be given the earlier seed again."""
-    for kind, device in _plugin().items():
+    for kind, device in _known().items():
         if kind not in _started() and hasattr(device, "manual_seed_all") and not hasattr(device, "_lazy_seed_tracker"):
             device.manual_seed_all(seed)
 
@@ -72,7 +80,8 @@ def _having(function: str) -> list[tuple[str, Any]]:
 
 def _devices() -> dict[str, int]:
     """Only values other than the default are kept, so that starting a runtime is no change."""
-    return {kind: index for kind, module in _having("set_device") if (index := module.current_device())}
+    indexes = {kind: module.current_device() for kind, module in _having("set_device")}
+    return {kind: index for kind, index in indexes.items() if index} if indexes else {}
 
 
 def _set_devices(wanted: dict[str, int]) -> None:

@@ -35,23 +35,22 @@ class _Dynamo:
         self.module = load_dynamo()
         self.reset: Callable[[], None] = self.module.reset
         found = [path.rpartition(".") for path in _SIGNS_OF_USE if exists(path)]
-        self.signs = [(resolve(owner), name) for owner, _, name in found]
+        self.owners, self.names = [resolve(owner) for owner, _, _ in found], [name for _, _, name in found]
         self.can_tell = len(found) == len(_SIGNS_OF_USE)
         self.after_last_reset: Any = None
         self.wrapped_earlier = False
 
-    def use(self) -> list[int]:
-        values = [getattr(owner, name) or 0 for owner, name in self.signs]
+    def signs(self) -> list[Any]:
         autograd_has_compiled = repr(self.module.compiled_autograd.COMPILE_COUNTER) != "count(0)"
-        return [*(len(value) if isinstance(value, Sized) else value for value in values), autograd_has_compiled]
+        return [*map(getattr, self.owners, self.names), autograd_has_compiled]
 
     def fingerprint(self) -> Any:
-        return self.use(), kept_code.fingerprint()
+        return [len(sign) if isinstance(sign, Sized) else sign for sign in self.signs()], kept_code.fingerprint()
 
     def is_clean(self) -> bool:
-        return self.can_tell and (
-            self.fingerprint() == self.after_last_reset if kept_code.KEPT else not any(self.use())
-        )
+        if not self.can_tell:
+            return False
+        return self.fingerprint() == self.after_last_reset if kept_code.KEPT else not any(self.signs())
 
     def reset_all(self) -> None:
         # A callback that raised is counted as running for ever, which makes every reset fail.

@@ -10,8 +10,10 @@ import contextvars
 import importlib.util
 import operator
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..._patching import Patch
 from ..._values import CONTAINERS, Held, detached_copy, refill, surely_equal
 from ..model import UNSET, Row, differing
 from .shapes import lazy_object
@@ -75,6 +77,9 @@ class _Overrides:
         self._read = operator.attrgetter("user_override")
         if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):
             self._slots, self._read = list(map(self._read, self._slots)), contextvars.ContextVar.get
+        self.forget()
+
+    def forget(self) -> None:
         self._last = self._last._replace(mark=None)
 
     def names(self) -> list[str]:
@@ -91,13 +96,14 @@ class _Overrides:
         self._discover()
         # Comparing two copies of an unchanged context takes no time, however many keys there are.
         mark: Any = contextvars.copy_context() if self._read is contextvars.ContextVar.get else self._overrides()
-        mark = mark, list(map(id, filter(_is_deleted, self._torchs)))
         last = self._last
         if not (surely_equal(mark, last.mark) and surely_equal(last.containers, last.contents)):
             unset = _internals()._UNSET_SENTINEL
             pairs = zip(self._entries, self._overrides(), strict=True)
             value = {name: Held(override) for name, override in pairs if override is not unset}
             mutable = [held for held in value.values() if isinstance(held.value, CONTAINERS)]
+            if any(held.value is _DELETED for held in value.values()):
+                mark = None  # any write brings such a key back
             last = self._last = _Last(mark, [held.value for held in mutable], [h.contents for h in mutable], value)
         return last.value
 
@@ -115,6 +121,7 @@ class _Overrides:
                 internals.ConfigModule.__delattr__(module, key)
             else:
                 internals.ConfigModule.__setattr__(module, key, value)
+            self.forget()
 
     def view(self, overrides: dict[str, Held]) -> dict[str, Any]:
         unset = _internals()._UNSET_SENTINEL
@@ -128,6 +135,20 @@ class _Overrides:
 
 _overrides = _Overrides()
 CONFIG = Row("config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True)
+
+
+def patches() -> Iterator[Patch]:
+    """Deleting a key may not show in the context, and looking at every key each time would be slow."""
+
+    def noticed(delete: Any) -> Any:
+        def delete_key(module: Any, key: str) -> None:
+            _overrides.forget()
+            delete(module, key)
+
+        return delete_key
+
+    _overrides.forget()  # a key may have gone while nothing was watching
+    yield _internals().ConfigModule, "__delattr__", noticed
 
 
 def key_names() -> list[str]:

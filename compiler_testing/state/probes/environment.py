@@ -26,9 +26,14 @@ def _encoded() -> Any:
     return vars(os.environ)["_data"] if type(os.environ) is os._Environ else dict(os.environ)
 
 
+@remembering(lambda: list(_encoded()))
+def _watched_names(_: Any) -> list[str]:
+    return list(filter(is_torch_variable, os.environ))
+
+
 @remembering(_encoded)
 def _environment(_: Any) -> dict[str, str]:
-    return {name: os.environ[name] for name in os.environ if is_torch_variable(name)}
+    return {name: os.environ[name] for name in _watched_names()}
 
 
 def _set_environment(wanted: dict[str, str]) -> None:

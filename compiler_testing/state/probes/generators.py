@@ -6,7 +6,6 @@ in a new process, so it gets new entropy.
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import functools
 import sys
@@ -70,8 +69,13 @@ class _TorchState(NamedTuple):
         return self.seed >= _CHOSEN_BELOW and self.seed not in given
 
 
+def _copy(fields: dict[str, Any]) -> dict[str, Any]:
+    """A queue changes its list of calls in place."""
+    return fields | {"call_order": list(fields.get("call_order", ()))}
+
+
 def _get_torch() -> _TorchState:
-    waiting = [(queue, {key: copy.copy(v) for key, v in vars(queue).items()}) for queue in accelerators.seed_queues()]
+    waiting = [(queue, _copy(vars(queue))) for queue in accelerators.seed_queues()]
     return _TorchState(default_generator.initial_seed(), default_generator.get_state(), waiting)
 
 
@@ -80,7 +84,7 @@ def _set_torch(value: _TorchState) -> None:
         accelerators.seed_unstarted_plugin(value.seed)
     for queue, fields in value.waiting:
         if vars(queue) != fields:
-            vars(queue).update({key: copy.copy(field) for key, field in fields.items()})
+            vars(queue).update(_copy(fields))
     default_generator.set_state(value.state)
 
 
@@ -114,6 +118,11 @@ class _NumPyState(NamedTuple):
     is_unseeded: bool
 
 
+@functools.lru_cache(maxsize=1)  # which also keeps the generator, and so its memory, alive
+def _raw_state(twister: Any) -> Any:
+    return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
+
+
 class _NumPy:
     """NumPy takes 50 us to give or take its state, so a look at the raw bytes first tells if it has moved."""
 
@@ -125,7 +134,7 @@ class _NumPy:
 
     def get(self) -> _NumPyState:
         bits, last = self.get_bits(), self._last
-        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if type(bits) is self.twister else None
+        raw = _raw_state(bits).raw if type(bits) is self.twister else None
         # A spare Gaussian is kept outside those bytes, and can be drawn without changing them.
         if raw is None or bits is not last.bits or raw != last.raw or last.state["has_gauss"]:
             entropy = getattr(bits._seed_seq, "entropy", None)  # numpy.random.seed() drops it

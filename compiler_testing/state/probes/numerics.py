@@ -36,6 +36,7 @@ _LEGACY: list[tuple[str, str, str, tuple[Any, ...]]] = [
     ),
     ("cudnn.allow_tf32", "_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32", (True, False)),
 ]
+_LEGACY_GETTERS = [getter for _, getter, _, _ in _LEGACY]
 
 
 def _legacy(getter: str) -> Any:
@@ -47,7 +48,7 @@ def _legacy(getter: str) -> Any:
 
 def _precision() -> tuple[list[Any], list[str]]:
     current = list(itertools.starmap(_C._get_fp32_precision_getter, _PRECISIONS.values()))
-    return [_legacy(getter) for _, getter, _, _ in _LEGACY], current
+    return list(map(_legacy, _LEGACY_GETTERS)), current
 
 
 def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
