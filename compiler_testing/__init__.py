@@ -12,12 +12,16 @@ from typing import TYPE_CHECKING, Any
 from . import _twister as _twister  # looks at ``random`` before anything can draw from it
 
 if TYPE_CHECKING:
+    from ._inconclusive import InconclusiveWarning
     from .assertions.counts import (
         assert_compiles,
         assert_graph_break_count,
+        assert_max_compiles,
         assert_no_recompile,
         assert_recompile_count,
     )
+    from .assertions.export import assert_export_matches_eager
+    from .assertions.ops import assert_ops
     from .assertions.parity import assert_matches_eager
     from .assertions.snapshots import assert_expected_graph
     from .guards.audit import audit_guard_filter
@@ -38,7 +42,12 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
 _MODULES = {
-    "assertions.counts": "assert_compiles assert_graph_break_count assert_no_recompile assert_recompile_count",
+    "_inconclusive": "InconclusiveWarning",
+    "assertions.counts": (
+        "assert_compiles assert_graph_break_count assert_max_compiles assert_no_recompile assert_recompile_count"
+    ),
+    "assertions.export": "assert_export_matches_eager",
+    "assertions.ops": "assert_ops",
     "assertions.parity": "assert_matches_eager",
     "assertions.snapshots": "assert_expected_graph",
     "guards.audit": "audit_guard_filter",
@@ -60,6 +69,7 @@ __all__ = [
     "FilterFn",
     "GradModeMixin",
     "GuardPolicyMixin",
+    "InconclusiveWarning",
     "InductorTestCase",
     "Leak",
     "NpuGuardPolicy",
@@ -67,9 +77,12 @@ __all__ = [
     "TorchStateMixin",
     "assert_compiles",
     "assert_expected_graph",
+    "assert_export_matches_eager",
     "assert_graph_break_count",
     "assert_matches_eager",
+    "assert_max_compiles",
     "assert_no_recompile",
+    "assert_ops",
     "assert_recompile_count",
     "audit_guard_filter",
     "get_installed_guard_filter",

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import inspect
 import os
 import pkgutil
+import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -61,19 +65,53 @@ def patch_or_warn(path: str, wrap: Callable[[Any], Any], loss: str) -> Iterator[
         warnings.warn(f"torch {torch.__version__} has no {path}, so {loss}.", RuntimeWarning, stacklevel=2)
 
 
+def passing_through(observer: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A patch that calls ``observer`` with the original and its arguments."""
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            return observer(original, *args, **kwargs)
+
+        return observed
+
+    return wrap
+
+
+def observing(feature: str, observers: Mapping[str, Callable[..., Any]]) -> Iterator[Patch]:
+    require(feature, *observers)
+    for path, observer in observers.items():
+        owner, _, name = path.rpartition(".")
+        yield resolve(owner), name, passing_through(observer)
+
+
+_signature = functools.lru_cache(maxsize=16)(inspect.signature)
+
+
+def bind(fn: Any, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """Arguments by name, as their order differs between releases."""
+    return _signature(fn).bind(*args, **kwargs)
+
+
+def add_guard(guards: Any, check: Callable[[Any], bool], reason: str) -> None:
+    """Give a cache entry a last guard, which is called with the frame's variables."""
+    try:
+        guards.root.add_epilogue_lambda_guard(check, [reason], None)
+    except TypeError:  # this release takes no user stack
+        guards.root.add_epilogue_lambda_guard(check, [reason])
+
+
 def is_library_file(filename: str) -> bool:
     """Whether a file is torch's or ours, and so not where a user should be sent to look."""
     return filename.startswith(_LIBRARY_DIRS)
 
 
-def uncompiled(fn: Any) -> Any:
-    """The function or module behind a ``torch.compile`` wrapper."""
-    frames = load_dynamo().eval_frame
-    if isinstance(fn, frames.OptimizedModule):
-        return fn._orig_mod
-    if isinstance(fn, types.MethodType):
-        return types.MethodType(uncompiled(fn.__func__), fn.__self__)
-    return fn if getattr(fn, "_torchdynamo_disable", False) else frames.innermost_fn(fn)
+def user_frame() -> types.FrameType | None:
+    """The innermost caller that is the user's code."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and (is_library_file(frame.f_code.co_filename) or frame.f_globals is vars(contextlib)):
+        frame = frame.f_back
+    return frame
 
 
 def is_tracing_error(error: BaseException) -> bool:

@@ -21,11 +21,18 @@ def detached_copy(value: Any) -> Any:
         return type(value)(map(detached_copy, value))
     if isinstance(value, Tensor):
         return value.detach().clone()
-    return copy.copy(value) if isinstance(value, CONTAINERS) or _is_array(value) else value
+    return copy.copy(value) if isinstance(value, CONTAINERS) or is_array(value) else value
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
+    """A NumPy array or scalar."""
     return hasattr(type(value), "__array_interface__")
+
+
+def has_only_identity(value: Any) -> bool:
+    """Whether ``==`` tells no more than ``is``."""
+    kind: Any = type(value)
+    return kind.__eq__ is object.__eq__
 
 
 def same(a: Any, b: Any) -> bool:
@@ -33,7 +40,7 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     try:
-        if isinstance(a, Tensor) or _is_array(a):
+        if isinstance(a, Tensor) or is_array(a):
             return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
         if isinstance(a, dict) and isinstance(b, dict):
             return a.keys() == b.keys() and all(same(item, b[key]) for key, item in a.items())
@@ -53,9 +60,9 @@ def surely_equal(a: Any, b: Any) -> bool:
 
 
 def refill(container: Any, contents: Any) -> None:
-    """Replace a list's, set's or dict's contents in place, so that every holder sees them."""
+    """Replace a container's contents in place, so that every holder sees them."""
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.update if isinstance(container, set | dict) else container.extend)(contents)
 
 
 class Held:

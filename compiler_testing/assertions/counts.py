@@ -3,37 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from ..recording.events import CompileRecord, Fallback, GraphBreak, Recompile
-from ..recording.recorder import record_compiles
+from .._inconclusive import warn_inconclusive
+from ..recording.block import Block
+from ..recording.cached import Hidden, Sightings
+from ..recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
+from ..recording.messages import headline
+from ..recording.recorder import recording
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
 
-Assertion = contextlib.AbstractContextManager[CompileRecord]
+Complaint = Callable[[CompileRecord, list[Hidden]], str | None]
 
 NOTHING_COMPILED = (
     "Nothing was compiled: Dynamo captured no graph. Check that a compiled function with tensor "
     "operations is called, that compiling is not disabled, and that the call is not served from the cache."
 )
+_FROM_THE_CACHE = "Move the first call into the block, or call torch.compiler.reset() before it."
 
 
-def listing(headline: str, offenders: Sequence[Recompile | GraphBreak | Fallback]) -> str:
-    lines = [headline]
+def listing(title: str, offenders: Sequence[Compile]) -> str:
+    lines = [title]
     for number, offender in enumerate(offenders, start=1):
         lines.append(f"{number}. {offender}")
-        if offender.fix:
-            lines.append(f"   Likely fix: {offender.fix}")
+        if fix := getattr(offender, "fix", None):
+            lines.append(f"   Likely fix: {fix}")
     return "\n".join(lines)
 
 
+def _limit_hits(events: Sequence[Compile]) -> list[Fallback]:
+    return [event for event in events if isinstance(event, Fallback) and event.hit_recompile_limit]
+
+
+def _why_no_count_holds(record: CompileRecord, sightings: Sightings) -> str | None:
+    if sightings.why_off and not (sightings.calls or record._attempts):
+        return f"Compiling is off, so there is nothing to count: {sightings.why_off}. Turn it on, or skip the test."
+    if hits := _limit_hits([*record.fallbacks, *sightings.hidden()]):
+        return listing("The count is not to be trusted, as a function is no longer compiled for new inputs:", hits)
+    return None
+
+
 @contextlib.contextmanager
-def _checking(complaint: Callable[[CompileRecord], str | None]) -> Iterator[CompileRecord]:
-    with record_compiles() as record:
+def _checking(name: str, complaint: Complaint, needs_a_call: bool) -> Iterator[CompileRecord]:
+    sightings = Sightings()
+    with recording(sightings) as record:
         yield record
-    if message := complaint(record):
-        raise AssertionError(message)
+    own, general = complaint(record, sightings.hidden()), _why_no_count_holds(record, sightings)
+    if own or general:
+        raise AssertionError("\n".join(filter(None, [own, general])))
+    if needs_a_call and not (record._attempts or (sightings.calls and sightings.had_cached_code)):
+        warn_inconclusive(f"{name}() saw no compiled code run in its block, so it checked nothing.")
+    elif sightings.is_incomplete:
+        warn_inconclusive(f"{name}() cannot see cached code run while a profiler is on. {_FROM_THE_CACHE}")
+
+
+def _assertion(name: str, complaint: Complaint, needs_a_call: bool = True) -> Block:
+    return Block(name, functools.partial(_checking, name, complaint, needs_a_call))
 
 
 def _check_count(n: int) -> None:
@@ -43,61 +71,87 @@ def _check_count(n: int) -> None:
         raise ValueError(f"The expected count cannot be negative, got {n}. Pass 0 to expect none.")
 
 
-def _limit_hits(record: CompileRecord) -> list[Fallback]:
-    return [fallback for fallback in record.fallbacks if fallback.hit_recompile_limit]
+def assert_no_recompile() -> Block:
+    """The block recompiles nothing. First compiles are fine."""
+
+    def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
+        found: list[Recompile] = record.recompiles
+        return listing(f"Expected no recompile, got {len(found)}:", found) if found else None
+
+    return _assertion("assert_no_recompile", complaint)
 
 
-def assert_no_recompile() -> Assertion:
-    """The block recompiles nothing, and no frame hits the recompile limit. First compiles are fine."""
-
-    def complaint(record: CompileRecord) -> str | None:
-        offenders: list[Recompile | Fallback] = [*record.recompiles, *_limit_hits(record)]
-        return listing(f"Expected no recompile, got {len(offenders)}:", offenders) if offenders else None
-
-    return _checking(complaint)
-
-
-def assert_recompile_count(n: int) -> Assertion:
+def assert_recompile_count(n: int) -> Block:
     """The block recompiles exactly ``n`` times."""
     _check_count(n)
 
-    def complaint(record: CompileRecord) -> str | None:
-        if len(record.recompiles) == n:
-            return None
-        headline = f"Expected {n} recompile(s), got {len(record.recompiles)} in {len(record.compiles)} compile(s)"
-        return listing(headline, [*record.recompiles, *_limit_hits(record)])
+    def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
+        title = f"Expected {n} recompile(s), got {len(record.recompiles)} in {len(record.compiles)} compile(s)"
+        return None if len(record.recompiles) == n else listing(title, record.recompiles)
 
-    return _checking(complaint)
+    return _assertion("assert_recompile_count", complaint)
 
 
-def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None) -> Assertion:
-    """The block has graph breaks at ``n`` places, not counting those whose reason matches ``ignore``."""
+def assert_max_compiles(n: int) -> Block:
+    """The block compiles at most ``n`` frames, first compiles and recompiles together."""
     _check_count(n)
+
+    def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
+        title = f"Expected at most {n} compile(s), got {len(record.compiles)}:"
+        return listing(title, record.compiles) if len(record.compiles) > n else None
+
+    return _assertion("assert_max_compiles", complaint, needs_a_call=n > 0)
+
+
+def _pattern(ignore: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
     if not isinstance(ignore, str | re.Pattern | None):
         raise TypeError(f"ignore must be one regular expression, got {ignore!r}. Join several with '|'.")
     try:
-        pattern = None if ignore is None else re.compile(ignore)
+        return None if ignore is None else re.compile(ignore)
     except re.error as error:
         raise ValueError(
             f"ignore={ignore!r} is not a valid regex: {error}. To match it literally, pass it through re.escape()."
         ) from None
 
-    def complaint(record: CompileRecord) -> str | None:
-        breaks = [found for found in record.graph_breaks if not (pattern and pattern.search(found.reason))]
+
+def _was_traced_again(found: GraphBreak, record: CompileRecord) -> bool:
+    """Whether the block met a cached break once more, and so has counted it."""
+    same_function = any(attempt.function == found.function for attempt in record._attempts)
+    return same_function and headline(found.reason) in [headline(other.reason) for other in record.graph_breaks]
+
+
+def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None) -> Block:
+    """The block has graph breaks at ``n`` places, not counting those whose reason matches ``ignore``."""
+    _check_count(n)
+    pattern = _pattern(ignore)
+
+    def counted(events: Sequence[Compile]) -> list[GraphBreak]:
+        breaks = [event for event in events if isinstance(event, GraphBreak)]
+        return [found for found in breaks if not (pattern and pattern.search(found.reason))]
+
+    def complaint(record: CompileRecord, hidden: list[Hidden]) -> str | None:
+        breaks = counted(record.graph_breaks)
+        cached = [found for found in counted(hidden) if not _was_traced_again(found, record)]
+        title = f"Expected {n} graph break(s), got {len(breaks)}"
+        if cached:
+            more = listing("It also ran cached code with breaks, which cannot be counted:", cached)
+            return "\n".join([listing(title, breaks), more, _FROM_THE_CACHE])
         if len(breaks) == n:
             return None
-        note = "" if record._attempts else f"\n{NOTHING_COMPILED}"
-        return listing(f"Expected {n} graph break(s), got {len(breaks)}{note}", breaks)
+        return listing(title if record._attempts else f"{title}\n{NOTHING_COMPILED}", breaks)
 
-    return _checking(complaint)
+    return _assertion("assert_graph_break_count", complaint)
 
 
-def assert_compiles() -> Assertion:
+def assert_compiles() -> Block:
     """The block captures at least one graph, and no frame falls back to eager."""
 
-    def complaint(record: CompileRecord) -> str | None:
-        if record.fallbacks:
-            return listing(f"{len(record.fallbacks)} frame(s) fell back to eager:", record.fallbacks)
+    def complaint(record: CompileRecord, hidden: list[Hidden]) -> str | None:
+        earlier = [event for event in hidden if isinstance(event, Fallback)]
+        fallbacks = [event for event in record.fallbacks + earlier if not event.hit_recompile_limit]
+        if fallbacks or record._rejections:
+            fallbacks = fallbacks or record._rejections
+            return listing(f"{len(fallbacks)} frame(s) fell back to eager:", fallbacks)
         return None if record.graphs else listing(NOTHING_COMPILED, record.graph_breaks)
 
-    return _checking(complaint)
+    return _assertion("assert_compiles", complaint)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .._values import same
+from .._values import has_only_identity, same
 from ..comparison.closeness import default_tolerances, is_numeric, why_not_close
+from ..comparison.walk import has_own_attributes, parts
 
 _SEQUENCES = (list, tuple, deque)
 
@@ -18,15 +20,33 @@ def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array_interface__") and hasattr(type(value), "__array_ufunc__")  # not a scalar
 
 
-def holds_tensor(value: Any, or_array: bool = True) -> bool:
+def _is_record(value: Any) -> bool:
+    """An object, such as a model's cache, whose own ``==`` cannot compare the tensors in it."""
+    if isinstance(value, torch.nn.Module | type):
+        return False
+    return dataclasses.is_dataclass(value) or (has_only_identity(value) and has_own_attributes(value))
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    ignored = {f".{field.name}" for field in fields if not field.compare}
+    return {step: part for step, part in parts(record) or () if step not in ignored}
+
+
+def holds_tensor(value: Any, or_array: bool = True, in_objects: bool = False) -> bool:
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
         if isinstance(item, torch.Tensor) or (or_array and _is_array(item)):
             return True
-        if isinstance(item, (*_SEQUENCES, Mapping)) and id(item) not in seen:
+        if id(item) in seen:
+            continue
+        if isinstance(item, (*_SEQUENCES, Mapping)):
             seen.add(id(item))
             pending.extend(item.values() if isinstance(item, Mapping) else item)
+        elif in_objects and _is_record(item):
+            seen.add(id(item))
+            pending.extend(_fields(item).values())
     return False
 
 
@@ -59,8 +79,6 @@ def _arrays_as_tensors(first: Any, second: Any, exact_dtype: bool) -> tuple[Any,
     a, b = _from_array(first), _from_array(second)
     if exact_dtype or not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return a, b
-    if _is_array(first) and _is_array(second):
-        return _facing(a, b) if a.element_size() <= b.element_size() else _facing(b, a)[::-1]
     return _facing(a, b) if _is_array(second) else _facing(b, a)[::-1]
 
 
@@ -69,7 +87,7 @@ def _unnested(value: Any) -> Any:
 
 
 def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A tensor and a number or list as two tensors of one dtype, without rounding a fraction to an int."""
+    """A tensor and a number or list as two tensors of a dtype that rounds neither."""
     if isinstance(other, _SEQUENCES) and holds_tensor(other):
         other = [item.tolist() if isinstance(item, torch.Tensor) else item for item in other]
     exact = torch.as_tensor(other, device="cpu")
@@ -79,11 +97,25 @@ def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tenso
         exact = torch.as_tensor(other, dtype=torch.float64, device="cpu")
         if not (tensor.is_floating_point() or tensor.is_complex()) and torch.equal(exact.long().double(), exact):
             exact = exact.long()  # whole numbers are compared exactly
-    dtype = tensor.dtype if torch.can_cast(exact.dtype, tensor.dtype) and tensor.is_floating_point() else None
-    dtype = dtype or (tensor.dtype if tensor.is_complex() else torch.promote_types(tensor.dtype, exact.dtype))
+    if tensor.is_complex() or exact.is_complex():
+        dtype = torch.complex128
+    elif tensor.is_floating_point() or exact.is_floating_point():
+        dtype = torch.float64
+    else:
+        dtype = torch.promote_types(tensor.dtype, exact.dtype)
     if exact.ndim == 0 and tensor.numel() == 1:  # as == would have it
         exact = exact.reshape(tensor.shape)
+    tensor = tensor if tensor.is_meta else tensor.cpu()  # some devices have no float64
     return tensor.to(dtype), exact.to(tensor.device, dtype)
+
+
+def _with_own_tolerances(first: Any, second: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of the tensor's dtype, or else the coarser array's, before it is widened."""
+    sides = [side for side in (first, second) if isinstance(side, torch.Tensor)]
+    sides = sides or [_from_array(side) for side in (first, second) if _is_array(side)]
+    rtol, atol = max((default_tolerances(side) for side in sides if isinstance(side, torch.Tensor)), default=(0, 0))
+    own = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value and options[name] is None}
+    return options | own
 
 
 def _why_numbers_differ(first: Any, second: Any, floors: tuple[float, float], options: dict[str, Any]) -> str | None:
@@ -107,15 +139,15 @@ def _why_numbers_differ(first: Any, second: Any, floors: tuple[float, float], op
         return str(error)
 
 
-def why_not_equal(first: Any, second: Any, floors: tuple[float, float], path: str = "", **options: Any) -> str | None:
-    """The first difference between two values, or None.
-
-    ``options`` are those of ``assert_close``, and ``floors`` the least that its ``rtol`` and ``atol`` may be.
-    """
+def _why_not_equal(
+    first: Any, second: Any, floors: tuple[float, float], path: str, options: dict[str, Any], seen: dict[Any, Any]
+) -> str | None:
     where = f"At {path}: " if path else ""
+    first, second = _unnested(first), _unnested(second)
+    own = options if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) else None
+    own = own or _with_own_tolerances(first, second, options)
     if _is_array(first) or _is_array(second):
         first, second = _arrays_as_tensors(first, second, options.get("check_dtype", False))
-    first, second = _unnested(first), _unnested(second)
     if isinstance(first, torch.Tensor) != isinstance(second, torch.Tensor):
         try:
             first, second = _facing(first, second) if isinstance(first, torch.Tensor) else _facing(second, first)[::-1]
@@ -124,14 +156,30 @@ def why_not_equal(first: Any, second: Any, floors: tuple[float, float], path: st
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         if first.keys() != second.keys():
             return f"{where}the keys differ: {list(first)!r} != {list(second)!r}"
-        pairs = [(key, first[key], second[key]) for key in first]
+        pairs = [(f"[{key!r}]", first[key], second[key]) for key in first]
     elif isinstance(first, _SEQUENCES) and isinstance(second, _SEQUENCES):
         if len(first) != len(second):
             return f"{where}the lengths differ: {len(first)} != {len(second)}"
-        pairs = [(index, a, b) for index, (a, b) in enumerate(zip(first, second, strict=True))]
+        pairs = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(first, second, strict=True))]
     elif is_numeric(first) and is_numeric(second):
-        complaint = _why_numbers_differ(first, second, floors, options)
+        complaint = _why_numbers_differ(first, second, floors, own)
         return complaint and where + complaint
+    elif same(first, second) or (id(first), id(second)) in seen:  # objects may refer to each other
+        return None
+    elif type(first) is type(second) and _is_record(first) and holds_tensor([first, second], in_objects=True):
+        seen[id(first), id(second)] = first, second
+        ours, theirs = _fields(first), _fields(second)
+        if ours.keys() != theirs.keys():
+            return f"{where}the attributes differ: {list(ours)!r} != {list(theirs)!r}"
+        pairs = [(step, ours[step], theirs[step]) for step in ours]
     else:
-        return None if same(first, second) else f"{where}{first!r} != {second!r}"
-    return next(filter(None, (why_not_equal(a, b, floors, f"{path}[{key!r}]", **options) for key, a, b in pairs)), None)
+        return f"{where}{first!r} != {second!r}"
+    return next(filter(None, (_why_not_equal(a, b, floors, path + step, options, seen) for step, a, b in pairs)), None)
+
+
+def why_not_equal(first: Any, second: Any, floors: tuple[float, float], **options: Any) -> str | None:
+    """The first difference between two values, or None.
+
+    ``options`` are those of ``assert_close``, and ``floors`` the least that its ``rtol`` and ``atol`` may be.
+    """
+    return _why_not_equal(first, second, floors, "", options, {})

@@ -12,10 +12,13 @@ import torch
 from .._compat import unseen_by_dynamo
 from .._torch_classes import torchs_root
 from ..comparison.closeness import check_tolerances
+from ..recording.block import Block
 from . import counts
 from .equality import holds_tensor, shapes_as_lists, why_not_equal
+from .export import assert_export_matches_eager
+from .ops import assert_ops
 from .parity import assert_matches_eager
-from .snapshots import graph_text, munge
+from .snapshots import check_snapshot, graph_text, munge
 from .torch_style import TorchStyleAssertions
 
 __unittest = True
@@ -31,10 +34,10 @@ def _closeness(test: Any, first: Any, second: Any, given: dict[str, Any]) -> dic
     options = {name.replace("exact_", "check_"): value for name, value in given.items() if value is not None}
     if not options.keys() <= _CLOSENESS:  # they may be for a later base
         return None
-    check_tolerances(options.get("rtol"), options.get("atol"))
+    check_tolerances(rtol=options.get("rtol"), atol=options.get("atol"))
     # Only a float is a tolerance. A class may have an attribute of its own, such as precision = 16.
     floors = tuple(floor if isinstance(floor, float) else 0.0 for floor in (test.rel_tol, test.precision))
-    if options or any(floors) or holds_tensor(first) or holds_tensor(second):
+    if options or any(floors) or holds_tensor([first, second], in_objects=first is not second):
         return {"rtol": None, "atol": None, "floors": floors} | options
     return None
 
@@ -72,7 +75,7 @@ def _holds_exactly(wants_equal: bool, first: Any, second: Any) -> bool:
         return False
     try:
         return bool(first == second if wants_equal else first != second)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):  # a dataclass compares its tensors with ==
         return False
 
 
@@ -95,10 +98,11 @@ def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: A
             complaint: str | None = str(error)
     elif not _given(options) and not any(closeness["floors"]) and _holds_exactly(wants_equal, first, second):
         return
-    else:
+    elif wants_equal:
         complaint = why_not_equal(first, second, **closeness)
-        if not wants_equal:
-            complaint = None if complaint else f"{first!r} is close to {second!r}"
+    else:
+        closeness.setdefault("equal_nan", True)
+        complaint = None if why_not_equal(first, second, **closeness) else f"{first!r} is close to {second!r}"
     if complaint:
         test.fail(msg(complaint) if callable(msg) else test._formatMessage(msg, complaint))
 
@@ -115,30 +119,44 @@ class CompileAssertions(TorchStyleAssertions):
 
     @unseen_by_dynamo
     def assertNotEqual(self, first: Any = _MISSING, second: Any = _MISSING, msg: Any = None, **options: Any) -> None:
-        """The opposite of ``assertEqual``."""
+        """The opposite of ``assertEqual``, except that NaN against NaN is no difference."""
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()
         _compare(self, super().assertNotEqual, False, first, second, msg, options)
 
-    def assertNoRecompile(self) -> counts.Assertion:
+    def assertNoRecompile(self) -> Block:
         return counts.assert_no_recompile()
 
-    def assertRecompileCount(self, n: int) -> counts.Assertion:
+    def assertRecompileCount(self, n: int) -> Block:
         return counts.assert_recompile_count(n)
 
-    def assertGraphBreakCount(self, n: int, ignore: str | re.Pattern[str] | None = None) -> counts.Assertion:
+    def assertMaxCompiles(self, n: int) -> Block:
+        return counts.assert_max_compiles(n)
+
+    def assertGraphBreakCount(self, n: int, ignore: str | re.Pattern[str] | None = None) -> Block:
         return counts.assert_graph_break_count(n, ignore)
 
-    def assertCompiles(self) -> counts.Assertion:
+    def assertCompiles(self) -> Block:
         return counts.assert_compiles()
+
+    def assertOps(self, source: Any, *, has: Any = (), lacks: Any = ()) -> None:
+        assert_ops(source, has=has, lacks=lacks)
 
     def assertMatchesEager(
         self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         assert_matches_eager(fn, args, kwargs, **options)
 
-    def assertExpectedGraph(self, fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0) -> None:
-        self.assertExpectedInline(graph_text(fn, args), expect, skip=skip + 1)
+    def assertExportMatchesEager(
+        self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> torch.export.ExportedProgram:
+        return assert_export_matches_eager(model, args, kwargs, **options)
+
+    def assertExpectedGraph(
+        self, fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0, **options: Any
+    ) -> None:
+        check_snapshot(expect)
+        self.assertExpectedInline(graph_text(fn, args, **options), expect, skip=skip + 1)
 
     def assertExpectedInlineMunged(
         self,

@@ -3,75 +3,59 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-
-from .._compat import uncompiled
-from ..comparison.checkpoint import Checkpoint
-from ..comparison.closeness import check_tolerances
-from ..comparison.copying import copy_call
-from ..comparison.outcome import Outcome, differences, repeatable
-from ..comparison.walk import leaves, reachable, tensors
-from ..recording.recorder import record_compiles
+from ..comparison import wrappers
+from ..comparison.calls import Calls, all_calls, check_call
+from ..comparison.judge import Judge, Raises, ending
+from ..comparison.outcome import Outcome
+from ..comparison.pairs import Tolerances
+from ..recording.events import CompileRecord
+from ..recording.recorder import recording
 from .counts import NOTHING_COMPILED, listing
+from .verdicts import check_outcomes, name_of, warn_of
 
 __unittest = True
 
-_MAX_LISTED = 10
+
+def _check_raises(raises: Any) -> None:
+    kinds = raises if isinstance(raises, tuple) else (raises,)
+    if raises is not None and not (kinds and all(isinstance(k, type) and issubclass(k, Exception) for k in kinds)):
+        raise TypeError(f"raises must be an exception type, such as ValueError, or a tuple of them; got {raises!r}.")
 
 
-def check_call(fn: Any, args: Any) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function or a module, got {fn!r}.")
-    if not isinstance(args, tuple):
-        raise TypeError(f"args must be a tuple, got {type(args).__name__}. For one argument, write (x,).")
+def _check_raised(raises: Raises, eager: list[Outcome]) -> None:
+    errors = [outcome.error or outcome.backward_error for outcome in eager]
+    if not any(isinstance(error, raises) for error in errors):
+        error = next(filter(None, errors), None)
+        wanted = " or ".join(kind.__name__ for kind in (raises if isinstance(raises, tuple) else (raises,)))
+        raise AssertionError(f"Expected both sides to raise {wanted}, but eager {ending(error)}") from error
 
 
-def _backward(output: Any, inputs: list[torch.Tensor]) -> None:
-    outputs = [t for _, t in leaves(output, "") if isinstance(t, torch.Tensor) and t.requires_grad]
-    if not outputs or not inputs:
-        return
-    # Uneven weights: the gradient of a plain sum is zero for softmax, normalisation and the like.
-    generator = torch.Generator().manual_seed(0)
-    weights = [(torch.rand(t.shape, generator=generator, device="cpu") + 0.5).to(t.device, t.dtype) for t in outputs]
-    # Naming the inputs stops short of the caller's own graphs, but re-entrant checkpointing forbids it.
-    torch.autograd.backward(outputs, weights, inputs=None if all(t.is_leaf for t in inputs) else inputs)
+def _as_it_is(fn: Any) -> Any:
+    return fn
 
 
-def _run(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any] | None) -> Outcome:
-    call, sources = copy_call(fn, args, kwargs)
-    target = call.get("model", fn)
-    outcome = Outcome()
-    # Functions are not copied, so what they capture has to be put back.
-    with repeatable(Checkpoint({"functions": [value for _, value in reachable(call) if inspect.isroutine(value)]})):
-        inputs = {path: tensor for path, tensor in (tensors(call) | sources).items() if tensor.requires_grad}
-        for tensor in inputs.values():
-            if tensor.is_leaf:
-                tensor.grad = None
-        if options is None:
-            target = torch.compiler.set_stance("force_eager")(functools.partial(target))
-        else:
-            target = torch.compile(target, **options)
-        try:
-            output = target(*call["args"], **call["kwargs"])
-            outcome.add("output", output)
-            for path, tensor in tensors(call).items():
-                outcome.add(f"{path} (after the call)", tensor)
-        except Exception as error:
-            outcome.error = error
-            return outcome
-        try:
-            _backward(output, list(inputs.values()))
-        except Exception as error:
-            outcome.add("backward pass", f"raised {type(error).__name__}")
-        for path, tensor in inputs.items():
-            # Compiled code may give zeros for an unused input, where eager gives None.
-            grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
-            outcome.add(f"gradient of {path}", torch.zeros_like(tensor) if grad is None else grad.to_dense())
-    return outcome
+def _check_compiled(
+    subject: str, calls: Calls, judge: Judge, wrap: Callable[[Any], Any]
+) -> tuple[list[str], CompileRecord]:
+    with calls.copied() as copies, recording() as record:
+        outcomes = calls.observe(wrap(copies.fn), copies, copies.state)
+    doubts = check_outcomes(subject, judge, outcomes)
+    # An error that ended a call on both sides may have come from the backend too.
+    swallowed = [] if any(outcome.error for outcome in outcomes) and not record.fallbacks else record._rejections
+    if fell_back := swallowed + [event for event in record.fallbacks if event.hit_recompile_limit]:
+        raise AssertionError(listing(f"{subject} fell back to eager, so it was compared with itself:", fell_back))
+    return doubts, record
+
+
+def _check_evidence(record: CompileRecord, eager: list[Outcome]) -> None:
+    # Code that raises may leave no graph, but Dynamo must at least have got to it.
+    error = eager[0].error if all(outcome.error for outcome in eager) else None
+    if not (record._attempts if error else record.graphs):
+        raised = f"\nBoth sides raised {error!r}." if error else ""
+        raise AssertionError(listing(NOTHING_COMPILED + raised, record.fallbacks)) from error
 
 
 def assert_matches_eager(
@@ -79,31 +63,39 @@ def assert_matches_eager(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
+    also: Iterable[tuple[Any, ...]] = (),
+    raises: Raises | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    grad_rtol: float | None = None,
+    grad_atol: float | None = None,
     **compile_kwargs: Any,
 ) -> None:
-    """``torch.compile(fn, **compile_kwargs)`` agrees with eager on outputs, gradients and mutations.
+    """``torch.compile(fn, **compile_kwargs)`` agrees with eager on outputs, writes, gradients and aliasing.
 
+    ``also`` lists further ``args``, which are run in order on the same compiled callable. ``raises`` is an
+    exception that both sides must raise. With no tolerance, floats are judged against a run in float64.
     The caller's model and inputs are left as they were. Dynamo's caches are empty afterwards.
     """
-    check_call(fn, args)
-    check_tolerances(rtol, atol)
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs must be a dict or None, got {type(kwargs).__name__}.")
-    if compile_kwargs.get("options"):  # torch pops keys from the dict that it is given
-        compile_kwargs["options"] = dict(compile_kwargs["options"])
-    fn, kwargs = uncompiled(fn), dict(kwargs or {})
-    eager = _run(fn, args, kwargs, None)
-    with record_compiles() as record:
-        compiled = _run(fn, args, kwargs, compile_kwargs)
+    check_call(fn, args, kwargs)
+    _check_raises(raises)
+    tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
+    subject = f"Compiled {name_of(wrappers.uncompiled(fn))}"
+    keeps_regions = not compile_kwargs and wrappers.reaches_compiled(fn)
+    if keeps_regions and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):
+        wraps: list[Callable[[Any], Any]] = [_as_it_is]
+    else:
+        wraps = [functools.partial(wrappers.compile_anew, options=wrappers.with_own_options(fn, compile_kwargs))]
+        if keeps_regions:  # compiling a caller traces through the compiled functions in it, past their backends
+            wraps.insert(0, _as_it_is)
+        fn = wrappers.uncompiled(fn)
 
-    if found := differences(compiled, eager, rtol, atol):
-        name = getattr(fn, "__qualname__", type(fn).__name__)
-        lines = [f"{number}. {difference}" for number, difference in enumerate(found[:_MAX_LISTED], start=1)]
-        headline = f"Compiled {name} differs from eager in {len(found)} place(s):"
-        raise AssertionError("\n".join([headline, *lines])) from compiled.error or eager.error
-    # Code that raises may leave no graph, but Dynamo must at least have got to it.
-    if not (record._attempts if eager.error else record.graphs):
-        raised = f"\nBoth sides raised {eager.error!r}." if eager.error else ""
-        raise AssertionError(listing(NOTHING_COMPILED + raised, record.fallbacks)) from eager.error
+    calls = Calls(fn, all_calls(args, also), dict(kwargs or {}), keeps_regions)
+    judge = Judge(calls.run_eagerly, tolerances, raises or ())
+    if raises:
+        _check_raised(raises, judge.expected)
+    for wrap in wraps:
+        doubts, record = _check_compiled(subject, calls, judge, wrap)
+    _check_evidence(record, judge.expected)
+    has_raised = any("both sides raised" in doubt for doubt in doubts)
+    warn_of(subject, doubts, "\nIf the error is meant to happen, pass its type as raises=." if has_raised else "")

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import expecttest
 import torch
 
-from .._compat import uncompiled
+from ..comparison.calls import check_call
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.outcome import repeatable
+from ..comparison.running import repeatable
+from ..comparison.wrappers import compile_anew, uncompiled
 from ..recording.recorder import record_compiles
 from .counts import NOTHING_COMPILED, listing
-from .parity import check_call
 
 __unittest = True
 
@@ -29,23 +30,38 @@ def _readable(graph: Any) -> str:
     return re.sub(r"(?<=_)\d{10,}(?:_c\d+)?", "ID", text)  # names that are made from id()
 
 
-def graph_text(fn: Any, args: tuple[Any, ...]) -> str:
+def graph_text(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> str:
     """The graphs that Dynamo captures for one call, from empty caches."""
-    check_call(fn, args)
+    check_call(fn, args, kwargs)
     fn = uncompiled(fn)
-    with repeatable(Checkpoint({"fn": fn, "args": args})), record_compiles() as record:
-        torch.compile(fn, backend="eager")(*args)
+    with repeatable(Checkpoint({"fn": fn, "args": args, "kwargs": kwargs})), record_compiles() as record:
+        compiled = compile_anew(fn, {"backend": "eager"} | options) if options else torch.compile(fn, backend="eager")
+        compiled(*args, **kwargs or {})
     if not record.graphs:
         raise AssertionError(listing(NOTHING_COMPILED, record.fallbacks))
     return "\n".join(map(_readable, record.graphs))
 
 
-def assert_expected_graph(fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0) -> None:
-    """The graph captured for ``fn(*args)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites.
+def assert_expected_graph(
+    fn: Any,
+    args: tuple[Any, ...],
+    expect: str,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    skip: int = 0,
+    **compile_kwargs: Any,
+) -> None:
+    """The graph captured for ``fn(*args, **kwargs)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites.
 
     ``skip`` counts the helper functions between the literal and this call.
     """
-    expecttest.assert_expected_inline(graph_text(fn, args), expect, skip=skip + 1)
+    check_snapshot(expect)
+    expecttest.assert_expected_inline(graph_text(fn, args, kwargs, **compile_kwargs), expect, skip=skip + 1)
+
+
+def check_snapshot(expect: Any) -> None:
+    if not isinstance(expect, str):
+        raise TypeError(f"expect must be the snapshot, a string; got {type(expect).__name__}. Pass kwargs= by keyword.")
 
 
 def munge(message: str, test_file: str, suppress_suffix: bool) -> str:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import operator
-from collections.abc import Callable, Mapping
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
-from .._values import CONTAINERS, refill, same
-from .walk import global_names, has_own_attributes, is_users_function, reachable
+from .._values import CONTAINERS, is_array, refill, same
+from . import internals, walk
+
+Step = Callable[[], object]
 
 
 def _restore_container(container: Any, contents: Any) -> None:
@@ -24,52 +29,126 @@ def _restore_container(container: Any, contents: Any) -> None:
         refill(container, contents)
 
 
-def _restore_tensor(tensor: torch.Tensor, alias: torch.Tensor, values: torch.Tensor, grad: Any, needs: bool) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if (tensor.shape, tensor.dtype, tensor.device) != (alias.shape, alias.dtype, alias.device):
-            tensor.data = alias
-        if tensor.layout == torch.strided and not tensor.is_meta and not same(tensor.data, values):
-            tensor.data.copy_(values)  # through .data, so that the caller's graphs stay valid
-    if tensor.is_leaf:
-        tensor.requires_grad, tensor.grad = needs, None if grad is None else grad[0].copy_(grad[1])
+def _saved_container(container: Any) -> Step:
+    return partial(_restore_container, container, copy.copy(container))
+
+
+def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    """Below the tensors, so that the caller's graphs stay valid. Memory that is unchanged may be read-only."""
+    if storage.nbytes() < saved.nbytes():
+        storage.resize_(saved.nbytes())
+    if not torch.equal(_bytes(storage)[: saved.nbytes()], _bytes(saved)):
+        _bytes(storage)[: saved.nbytes()].copy_(_bytes(saved))
+
+
+def _restore_values(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.no_grad():
+        tensor.copy_(saved)
+
+
+def _saved_tensor(tensor: torch.Tensor, storages: dict[int, Any]) -> Iterator[Step]:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError("The model has lazy parameters. Call it once to create them, and then pass it.")
+    is_leaf, requires_grad, base = tensor.is_leaf, tensor.requires_grad, internals.base_of(tensor)
+    grad = tensor.grad if is_leaf or tensor.retains_grad else None
+
+    def restore_autograd() -> None:
+        if is_leaf and not tensor.is_leaf and base is None:
+            tensor.detach_()
+        if tensor.is_leaf and tensor.requires_grad != requires_grad:
+            tensor.requires_grad = requires_grad
+        if tensor.is_leaf or tensor.retains_grad:
+            tensor.grad = grad
+
+    if internals.is_plain(tensor):
+        storage = tensor.untyped_storage()
+        if id(storage) not in storages:
+            storages[id(storage)] = storage
+            yield partial(_restore_storage, storage, storage.clone())
+        yield partial(setattr, tensor, "data", tensor.data)
+    elif inner := internals.inner_tensors(tensor):
+        for part in inner.values():
+            yield from _saved_tensor(part, storages) if isinstance(part, torch.Tensor) else ()
+    elif tensor.is_sparse or (tensor.is_nested and tensor.is_contiguous()):
+        yield partial(_restore_values, tensor.data, tensor.detach().clone())
+    if grad is not None:
+        yield from _saved_tensor(grad, storages)
+    yield restore_autograd
+
+
+def _restore_array(array: Any, saved: Any) -> None:
+    if not same(array, saved):
+        array[...] = saved
+
+
+def _restore_attributes(owner: Any, saved: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> None:
+    now = read(owner)
+    setter = setattr if isinstance(owner, type) else object.__setattr__  # the instance may be frozen
+    for name in now.keys() - saved.keys():
+        delattr(owner, name)
+    for name, value in saved.items():
+        if name not in now or now[name] is not value:
+            setter(owner, name, value)
+
+
+def _filled_slots(value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in walk.slots(value) if hasattr(value, name)}
+
+
+def _saved_instance(value: Any) -> Iterator[Step]:
+    if hasattr(value, "__dict__"):
+        yield _saved_container(vars(value))
+    if walk.slots(value):
+        yield partial(_restore_attributes, value, _filled_slots(value), _filled_slots)
+    if isinstance(value, torch.nn.Module):
+        yield from map(_saved_container, internals.module_tables(value))
+
+
+def _saved_function(fn: Any) -> Iterator[Step]:
+    for _, namespace, name in walk.global_variables(fn):
+        yield partial(operator.setitem, namespace, name, namespace[name])
+    if walk.captured(fn)[1:]:  # or it is torch's or Python's own
+        yield _saved_container(vars(fn))
+        yield from (partial(setattr, cell, "cell_contents", cell.cell_contents) for cell in walk.closure(fn).values())
+
+
+def _saved(value: Any, storages: dict[int, Any]) -> Iterator[Step]:
+    if isinstance(value, torch.Tensor):
+        yield from _saved_tensor(value, storages)
+    elif isinstance(value, torch.Generator):
+        yield partial(value.set_state, value.get_state())
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
+    elif type(value).__module__ == "numpy.random._generator":
+        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value).__name__ == "RandomState" and type(value).__module__.startswith("numpy."):
+        yield partial(value.set_state, value.get_state())
+    elif is_array(value) and hasattr(value, "flags"):
+        yield partial(_restore_array, value, value.copy())
+    elif type(value).__module__ in ("builtins", "collections") and isinstance(value, (*CONTAINERS, deque)):
+        yield _saved_container(value)
+    elif inspect.isfunction(value):
+        yield from _saved_function(value)
+    elif walk.is_users_class(value):
+        yield partial(_restore_attributes, value, walk.class_attributes(value), walk.class_attributes)
+    elif walk.has_own_attributes(value):
+        yield from _saved_instance(value)
+        if isinstance(value, list | dict) and walk.is_users(type(value).__module__):
+            yield partial(_restore_container, value, list(value) if isinstance(value, list) else dict(value))
 
 
 class Checkpoint:
     """The tensors, containers, attributes and variables that can be reached from some roots."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._steps: list[Callable[[], object]] = []
-        for _, value in reachable(roots):
-            if isinstance(value, torch.Tensor):
-                self._save_tensor(value)
-            elif isinstance(value, torch.Generator):
-                self._steps.append(partial(value.set_state, value.get_state()))
-            elif type(value).__module__ in ("builtins", "collections") and isinstance(value, CONTAINERS):
-                self._save_container(value)
-            elif is_users_function(value):
-                self._save_variables(value)
-            elif has_own_attributes(value):
-                self._save_container(vars(value))
-                if isinstance(value, torch.nn.Module):
-                    for table in (value._parameters, value._buffers, value._modules):
-                        self._save_container(table)
-
-    def _save_tensor(self, tensor: torch.Tensor) -> None:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError("The model has lazy parameters. Call it once to create them, and then pass it.")
-        grad = (tensor.grad, tensor.grad.detach().clone()) if tensor.is_leaf and tensor.grad is not None else None
-        values = tensor.detach().clone()
-        self._steps.append(partial(_restore_tensor, tensor, tensor.data, values, grad, tensor.requires_grad))
-
-    def _save_container(self, container: Any) -> None:
-        self._steps.append(partial(_restore_container, container, copy.copy(container)))
-
-    def _save_variables(self, fn: Any) -> None:
-        self._steps.append(partial(fn.__globals__.update, {name: fn.__globals__[name] for name in global_names(fn)}))
-        for cell in fn.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                self._steps.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
+        storages: dict[int, Any] = {}
+        self._steps = [step for value in walk.reachable(roots) for step in _saved(value, storages)]
 
     def restore(self) -> None:
-        for step in self._steps:
-            step()
+        with contextlib.ExitStack() as stack:  # so that one step that fails does not stop the others
+            for step in reversed(self._steps):
+                stack.callback(step)

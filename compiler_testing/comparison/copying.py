@@ -1,59 +1,128 @@
-"""Copying a model and its inputs together, so that what they share stays shared."""
+"""Copying a model and its inputs together, so that what they share stays shared.
+
+What a function, a hook or a compiled region holds cannot be swapped for a copy. It is used as it is.
+"""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
-from collections import Counter
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .walk import tensors
+from . import internals, walk
+from .wrappers import is_compiled
+
+Memo = dict[int, Any]
 
 
-def _base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a plain view of, or else itself."""
-    base = tensor._base
-    alike = base is not None and (base.dtype, base.requires_grad) == (tensor.dtype, tensor.requires_grad)
-    return base if base is not None and alike and type(tensor) is torch.Tensor else tensor
+@dataclasses.dataclass
+class Copies:
+    """One run's own callable and arguments."""
+
+    fn: Any
+    calls: Sequence[tuple[Any, ...]]
+    kwargs: dict[str, Any]
+    #: The objects that are the caller's own, and have to be put back.
+    shared: list[Any]
+    #: By the id of each copy that is not a leaf, the leaf that collects its gradient.
+    leaves: dict[int, torch.Tensor]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {_name(self.fn): self.fn}
 
 
-def _copy_tensors(originals: dict[str, torch.Tensor], memo: dict[int, Any]) -> dict[str, torch.Tensor]:
-    """Put in ``memo`` the copies that ``deepcopy`` would refuse or get wrong: non-leaves, and related views."""
-    sharers = Counter(id(_base(tensor)) for tensor in originals.values())
-    roots: dict[int, torch.Tensor] = {}
-    sources = {}
-    for path, tensor in originals.items():
-        base = _base(tensor) if sharers[id(_base(tensor))] > 1 else tensor
-        if base is tensor and tensor.is_leaf:
-            continue
-        if id(base) not in roots:
-            roots[id(base)] = copy.deepcopy(base, memo) if base.is_leaf else base.detach().clone().requires_grad_()
-            memo[id(base)] = roots[id(base)] if base.is_leaf else roots[id(base)].clone()
-        if base is not tensor:
-            offset = tensor.storage_offset() - base.storage_offset() + memo[id(base)].storage_offset()
-            memo[id(tensor)] = memo[id(base)].as_strided(tensor.shape, tensor.stride(), offset)
-        sources[path] = roots[id(base)]
-    return sources
-
-
-def copy_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return copies under "args", "kwargs" and "model"; a plain function comes back as it is, under "fn".
-
-    Also returns, by path, the leaf that collects the gradient of each input that is not a leaf itself.
-    """
+def _name(fn: Any) -> str:
     is_model = isinstance(getattr(fn, "__self__", fn), torch.nn.Module) or isinstance(fn, functools.partial)
-    call = {"args": args, "kwargs": kwargs} | ({"model": fn} if is_model else {})
-    memo: dict[int, Any] = {}
+    return "model" if is_model else "fn"
+
+
+def _shared(roots: Mapping[str, Any], keeps_regions: bool) -> list[Any]:
+    def is_tied(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.is_leaf and bool(internals.hooks(value))
+        is_code = inspect.isfunction(value) or inspect.isbuiltin(value) or isinstance(value, type)
+        return is_code or value is roots.get("fn") or (keeps_regions and is_compiled(value))
+
+    def storages(values: list[Any]) -> dict[int, int]:
+        plain = [value for value in values if isinstance(value, torch.Tensor) and internals.is_plain(value)]
+        return {
+            id(tensor): tensor.untyped_storage().data_ptr() for tensor in plain if tensor.is_leaf and tensor.numel()
+        }
+
+    everything = walk.reachable(roots)
+    tied = walk.reachable({"tied": list(filter(is_tied, everything))})
+    in_use, places = set(storages(tied).values()), storages(everything)
+    return tied + [value for value in everything if places.get(id(value)) in in_use]
+
+
+def _view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    base = internals.base_of(tensor)
+    if base is None or type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
+        return None
+    is_alike = (base.dtype, base.requires_grad) == (tensor.dtype, tensor.requires_grad)
+    return base if is_alike and internals.is_plain(base) and internals.is_plain(tensor) else None
+
+
+def _detached(tensor: torch.Tensor, memo: Memo) -> torch.Tensor:
+    """``deepcopy`` keeps the strides and the sharing of plain tensors, but not of parameters."""
+    return copy.deepcopy(tensor.detach(), memo) if internals.is_plain(tensor) else tensor.detach().clone()
+
+
+def _copy_tensor(tensor: torch.Tensor, memo: Memo, leaves: dict[int, torch.Tensor]) -> torch.Tensor:
+    if id(tensor) in memo:
+        return memo[id(tensor)]  # type: ignore[no-any-return]
+    base = _view_base(tensor)
+    if base is not None:
+        whole = _copy_tensor(base, memo, leaves)
+        offset = tensor.storage_offset() - base.storage_offset() + whole.storage_offset()
+        result = whole.as_strided(tensor.shape, tensor.stride(), offset)
+        leaves[id(result)] = leaves.get(id(whole), whole)
+    elif not tensor.is_leaf:
+        leaf = tensor.detach().clone().requires_grad_()
+        can_keep_strides = internals.is_plain(tensor) and 0 not in tensor.stride()
+        result = _detached(tensor, memo).copy_(leaf) if can_keep_strides else leaf.clone()
+        leaves[id(result)] = leaf
+    elif type(tensor) is torch.nn.Parameter:
+        result = torch.nn.Parameter(_detached(tensor, memo), tensor.requires_grad)
+    elif type(tensor) is torch.Tensor or tensor.is_nested:
+        result = _detached(tensor, memo).requires_grad_(tensor.requires_grad)
+    else:
+        result = copy.deepcopy(tensor, memo)
+    memo[id(tensor)] = result
+    if tensor.is_leaf and tensor.grad is not None:
+        result.grad = _copy_tensor(tensor.grad, memo, leaves)
+    if internals.is_plain(tensor):  # mark_dynamic and its kin are attributes
+        vars(result).update(copy.deepcopy(vars(tensor), memo))
+    return result
+
+
+def copy_calls(fn: Any, calls: Sequence[tuple[Any, ...]], kwargs: dict[str, Any], keeps_regions: bool) -> Copies:
+    """With ``keeps_regions``, modules that are compiled on their own stay so."""
+    roots = {"args": calls, "kwargs": kwargs, _name(fn): fn}
+    shared = _shared(roots, keeps_regions)
+    memo: Memo = {id(value): value for value in shared}
+    for tensor in walk.tensors({"args": [item for args in calls for item in args if isinstance(item, torch.Tensor)]}):
+        if not tensor.is_leaf:  # a run must not write to the caller's graph, or free it
+            memo.pop(id(tensor), None)
+    leaves: dict[int, torch.Tensor] = {}
     with torch.enable_grad():
-        sources = _copy_tensors(tensors(call, captures=False), memo)
-    for name, value in call.items():
+        for tensor in walk.tensors(roots):
+            if torch.nn.parameter.is_lazy(tensor):
+                continue
+            _copy_tensor(tensor, memo, leaves)
+    copied = {}
+    for name, value in roots.items():
         try:
-            call[name] = copy.deepcopy(value, memo)
+            copied[name] = copy.deepcopy(value, memo)
         except Exception as error:
             raise TypeError(
                 f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
                 "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
             ) from error
-    return call if is_model else call | {"fn": fn}, sources
+    return Copies(copied[_name(fn)], copied["args"], copied["kwargs"], shared, leaves)

@@ -1,94 +1,155 @@
-"""One run of the user's code, reduced to what can be compared with another."""
+"""One call of the user's code, reduced to values that can be compared with another's."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import textwrap
-from collections.abc import Callable, Iterator
-from typing import Any
+import enum
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from .._compat import is_compiler_error, is_tracing_error, patch_config
-from .._values import detached_copy
-from ..state.probes import catalogue, kept_code
-from ..state.probes.compiled import reset_dynamo
-from ..state.probes.generators import SavedGenerators
-from ..state.watch import Watch
-from .checkpoint import Checkpoint
-from .closeness import leaf_difference
-from .walk import leaves
+from .._values import detached_copy, has_only_identity, is_array, same
+from . import internals
+from .walk import edges, leaves
+
+
+class Role(enum.Enum):
+    OUTPUT = enum.auto()
+    STATE = enum.auto()
+    GRADIENT = enum.auto()
+
+
+class Entry(NamedTuple):
+    role: Role
+    value: Any
+    requires_grad: bool = False
+    #: For state: whether the call changed it.
+    is_written: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Passed:
+    """Stands for an object that came out as it went in, where each run has a copy of its own."""
+
+    path: str
+
+    def __repr__(self) -> str:
+        return f"the object at {self.path}"
+
+
+class Sharing(NamedTuple):
+    """The tensors whose memory one overlaps."""
+
+    paths: frozenset[str]
+    is_same_object: bool
 
 
 @dataclasses.dataclass
 class Outcome:
-    """The values that a run produced, by path, and the exception that ended it, if one did."""
-
-    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    sharing: dict[str, Sharing] = dataclasses.field(default_factory=dict)
+    #: What ended the call, or else the backward pass.
     error: Exception | None = None
-
-    def add(self, path: str, value: Any) -> None:
-        for leaf_path, leaf in leaves(value, path):
-            self.values[leaf_path] = copy = detached_copy(leaf)  # later code may change it in place
-            if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                copy.requires_grad_()
+    backward_error: Exception | None = None
 
 
-def run(call: Callable[[], Any]) -> Outcome:
-    outcome = Outcome()
-    try:
-        output = call()
-    except Exception as error:
-        outcome.error = error
+def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A nested tensor or a subclass as its type and the tensors in it, and anything else as it is."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        yield path, f"a nested tensor of layout {value.layout}"
+        yield from ((f"{path}[{index}]", part) for index, part in enumerate(value.detach().unbind()))
+    elif isinstance(value, torch.Tensor) and (inner := internals.inner_tensors(value)):
+        yield path, f"a {type(value).__name__} of shape {tuple(value.shape)}"
+        for name, part in inner.items():
+            yield from pieces(f"{path}.{name}", part)
     else:
-        outcome.add("output", output)
-    return outcome
+        yield path, value
 
 
-@contextlib.contextmanager
-def repeatable(checkpoint: Checkpoint) -> Iterator[None]:
-    """Compile from nothing, with eager's random numbers, and leave everything as it was found."""
-    known = catalogue()
-    generators, watch = SavedGenerators(known.generators), Watch(known.settings)
-    try:
-        watch.start()
-        kept_code.hide(watch)
-        reset_dynamo()
-        with patch_config({"torch._inductor.config.fallback_random": True})[0]:
-            yield
-    finally:
-        watch.stop()
-        errors = watch.restore().errors + generators.restore(rewind=True).errors
-        kept_code.show(watch)
-        reset_dynamo()
-        checkpoint.restore()
-        if errors:
-            raise errors[0]
+def _is_data(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | int | float | str | None) or is_array(value)
 
 
-def _same_error(actual: Exception, expected: Exception) -> bool:
-    if is_compiler_error(actual) and not is_compiler_error(expected):
-        # Dynamo reports an error that it meets while tracing as one of its own, and quotes it.
-        return is_tracing_error(actual) and type(expected).__name__ in str(actual)
-    return type(actual) is type(expected)
+def is_identical(a: Any, b: Any) -> bool:
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return type(a) is type(b) and same(a, b)
+    if a is b or (a.layout, a.device) != (b.layout, b.device):
+        return a is b
+    if a.layout != torch.strided and not a.is_mkldnn:
+        a, b = a.to_sparse_coo().coalesce(), b.to_sparse_coo().coalesce()
+        return a.shape == b.shape and same(a.indices(), b.indices()) and same(a.values(), b.values())
+    return same(a, b)
 
 
-def _ending(outcome: Outcome) -> str:
-    if outcome.error is None:
-        return "returned"
-    return f"raised {type(outcome.error).__name__}: {textwrap.shorten(str(outcome.error), 200)}"
+class State:
+    """The data that can be reached from some roots at one moment. It shares unchanged copies with ``earlier``."""
+
+    def __init__(self, roots: Mapping[str, Any], earlier: State | None = None) -> None:
+        self.objects = dict(edges(roots))
+        self.tensors = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
+        data = {path: value for path, value in self.objects.items() if _is_data(value)}
+        self.grads = {f"{path}.grad": tensor.grad for path, tensor in self.tensors.items() if tensor.is_leaf}
+        self.values: dict[str, Any] = {}
+        self.grad_paths: set[str] = set()
+        copies: dict[int, Any] = {}
+        for whole, value in (data | self.grads).items():
+            if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
+                continue
+            for path, piece in pieces(whole, value):
+                if earlier and path in earlier.values and is_identical(earlier.values[path], piece):
+                    self.values[path] = earlier.values[path]
+                elif piece is value:
+                    if id(piece) not in copies:
+                        copies[id(piece)] = detached_copy(piece)
+                    self.values[path] = copies[id(piece)]
+                else:
+                    self.values[path] = detached_copy(piece)
+                if whole in self.grads:
+                    self.grad_paths.add(path)
+
+    def entries(self, earlier: State, moment: str) -> dict[str, Entry]:
+        found = {}
+        for path, value in self.values.items():
+            is_written = path not in earlier.values or earlier.values[path] is not value
+            role = Role.GRADIENT if path in self.grad_paths else Role.STATE
+            requires_grad = path in self.tensors and self.tensors[path].requires_grad
+            found[f"{path} ({moment})"] = Entry(role, value, requires_grad, is_written)
+        return found
 
 
-def differences(actual: Outcome, expected: Outcome, rtol: float | None = None, atol: float | None = None) -> list[str]:
-    if actual.error or expected.error:
-        if actual.error and expected.error and _same_error(actual.error, expected.error):
-            return []
-        return [f"exception: compiled {_ending(actual)}, but eager {_ending(expected)}"]
-    found = []
-    for path in expected.values | actual.values:
-        if path not in actual.values or path not in expected.values:
-            found.append(f"{path} is {'missing' if path in expected.values else 'not there in eager'}")
-        elif difference := leaf_difference(actual.values[path], expected.values[path], rtol, atol):
-            found.append(f"{path} {difference}")
+def output_entries(output: Any, state: State) -> dict[str, Entry]:
+    known = {id(value): path for path, value in reversed(state.objects.items())}
+    found = {}
+    for whole, leaf in leaves(output, "output"):
+        if has_only_identity(leaf) and id(leaf) in known and not isinstance(leaf, type | None):
+            leaf = Passed(known[id(leaf)])
+        requires_grad = isinstance(leaf, torch.Tensor) and leaf.requires_grad
+        for path, piece in pieces(whole, leaf):
+            found[path] = Entry(Role.OUTPUT, detached_copy(piece), requires_grad)  # later code may change it
+    return found
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def sharing(output: Any, before: State, after: State) -> dict[str, Sharing]:
+    """For each tensor that the call returned or stored, the earlier ones that it overlaps."""
+    returned = {path: leaf for path, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}
+    kept = {path: tensor for path, tensor in after.tensors.items() if before.tensors.get(path) is tensor}
+    stored = {path: tensor for path, tensor in sorted(after.tensors.items()) if path not in kept}
+    by_storage: dict[int, list[tuple[str, torch.Tensor]]] = {}
+    found = {}
+    for path, tensor in itertools.chain(kept.items(), stored.items(), returned.items()):
+        if not (internals.is_plain(tensor) and tensor.numel() and tensor.data_ptr()):
+            continue
+        neighbours = by_storage.setdefault(tensor.untyped_storage().data_ptr(), [])
+        if path not in kept:
+            start, end = _span(tensor)
+            others = {name: other for name, other in neighbours if _span(other)[0] < end and start < _span(other)[1]}
+            found[path] = Sharing(frozenset(others), any(other is tensor for other in others.values()))
+        neighbours.append((path, tensor))
     return found

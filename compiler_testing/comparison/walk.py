@@ -1,123 +1,204 @@
-"""Finding the tensors and other parts inside arbitrary values."""
+"""Finding the tensors and other parts inside arbitrary values, and the state that a callable keeps."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import inspect
 import sys
 import types
+import unittest
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from . import internals
+
 Parts = list[tuple[str, Any]]
 
 # Objects of these packages belong to the process, not to a test's data: loggers, files, fixtures.
-_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "torch"}
-_DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, types.SimpleNamespace)
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
+_DATA_IN_TORCH = ("torch.amp.", "torch.distributions.", "torch.nn.", "torch.optim.")
+_DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
+_NEVER_HOLDERS = (torch.Tensor, type, types.ModuleType, enum.Enum, str, bytes, int, float)
+_PLAIN_KEYS = (str, bytes, int, float, type(None), enum.Enum, torch.dtype, torch.device)
+_OF_EVERY_TEST = frozenset(vars(unittest.TestCase()))
+
+
+def _is_foreign(module: object) -> bool:
+    return str(module).partition(".")[0] in _FOREIGN
+
+
+def is_users(module: object) -> bool:
+    """Whether the module of this name is part of the project under test, as opposed to an installed package."""
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+    return not _is_foreign(module) and "site-packages" not in str(file)
+
+
+def slots(value: Any) -> dict[str, Any]:
+    """The descriptors of an instance's slots, by name."""
+    members = (item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
 def has_own_attributes(value: Any) -> bool:
     """Whether a value is an instance whose attributes are the user's data."""
+    module = type(value).__module__
     if isinstance(value, _DATA_HOLDERS):
         return True
-    if isinstance(value, torch.Tensor | type | types.ModuleType) or not hasattr(value, "__dict__"):
+    if isinstance(value, _NEVER_HOLDERS) or (_is_foreign(module) and not str(module).startswith(_DATA_IN_TORCH)):
         return False
-    return type(value).__module__.partition(".")[0] not in _FOREIGN
+    return hasattr(value, "__dict__") or bool(slots(value))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, torch.nn.Module):
+        return internals.module_attributes(value)
+    found = dict(getattr(value, "__dict__", {}))
+    for name, slot in slots(value).items():
+        with contextlib.suppress(AttributeError):  # not assigned yet
+            found[name] = slot.__get__(value)
+    if isinstance(value, unittest.TestCase):
+        return {name: item for name, item in found.items() if name not in _OF_EVERY_TEST}
+    return internals.without_cached_values(value, found)
+
+
+def _key(key: Any, place: int) -> str:
+    """Other keys, such as the tensors in an optimizer's state, print differently in each run."""
+    is_plain = all(isinstance(item, _PLAIN_KEYS) for item in (key if isinstance(key, tuple) else [key]))
+    return repr(key) if is_plain else f"{type(key).__name__} {place}"
 
 
 def parts(value: Any) -> Parts | None:
     """The direct parts of a value, each with the text that leads to it, or None for a leaf."""
-    if isinstance(value, Mapping) and not isinstance(value, types.MappingProxyType):
-        # A key that is a tensor, as in an optimizer's state, would put its values in the path.
-        keys = (f"tensor {place}" if isinstance(key, torch.Tensor) else repr(key) for place, key in enumerate(value))
-        return [(f"[{key}]", item) for key, item in zip(keys, value.values(), strict=True)]
+    if isinstance(value, Mapping) and (isinstance(value, dict) or not has_own_attributes(value)):
+        is_process_wide = not isinstance(value, dict) and type(value).__module__ != "collections"
+        return None if is_process_wide else [(f"[{_key(key, n)}]", item) for n, (key, item) in enumerate(value.items())]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
+    if has_own_attributes(value):
+        return [(f".{name}", item) for name, item in _attributes(value).items()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    if not has_own_attributes(value):
-        return None
-    attributes = dict(vars(value))
-    if isinstance(value, torch.nn.Module):
-        members = {name: item for table in _MODULE_TABLES for name, item in attributes[table].items()}
-        own = {name: item for name, item in attributes.items() if name not in _module_internals()}
-        return [(f".{name}", item) for name, item in (members | own).items()]
-    # Private attributes often lead to frameworks, as in a TestCase; tensors there are still data.
-    return [(f".{k}", item) for k, item in attributes.items() if k[:1] != "_" or isinstance(item, torch.Tensor)]
+    return None
 
 
-@functools.cache
-def _module_internals() -> set[str]:
-    return set(vars(torch.nn.Module())) - {"training"}
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
 
 
-def global_names(fn: types.FunctionType) -> list[str]:
-    def names(code: types.CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                yield from names(constant)
+def global_variables(fn: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """A label, the namespace and the name of each global that a function may use, also as ``module.name``."""
+    if not is_users(fn.__globals__.get("__name__")):
+        return
+    names = list(dict.fromkeys(_names(fn.__code__)))
+    for name in names:
+        if name in fn.__globals__:
+            yield name, fn.__globals__, name
+            held = fn.__globals__[name]
+            if isinstance(held, types.ModuleType) and is_users(held.__name__):
+                yield from ((f"{name}.{inner}", vars(held), inner) for inner in names if inner in vars(held))
 
-    return [name for name in dict.fromkeys(names(fn.__code__)) if name in fn.__globals__]
+
+def closure(fn: types.FunctionType) -> dict[str, types.CellType]:
+    """The variables that are assigned so far."""
+    found = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            _ = cell.cell_contents
+            found[name] = cell
+    return found
 
 
-def is_users_function(value: Any) -> bool:
-    if not inspect.isfunction(value):
-        return False
-    package = str(value.__globals__.get("__name__")).partition(".")[0]
-    return package not in _FOREIGN and "site-packages" not in value.__code__.co_filename
+def is_users_class(value: Any) -> bool:
+    """A test class is left out, as its methods lead to all that its module has."""
+    return (
+        isinstance(value, type) and is_users(value.__module__) and not issubclass(value, unittest.TestCase | enum.Enum)
+    )
+
+
+def class_attributes(cls: type) -> dict[str, Any]:
+    return {name: item for name, item in vars(cls).items() if name == "__call__" or not name.startswith("__")}
+
+
+def _of_function(fn: types.FunctionType) -> Parts:
+    if _is_foreign(fn.__globals__.get("__name__")):
+        return [(".__wrapped__", fn.__wrapped__)] if hasattr(fn, "__wrapped__") else []
+    return [
+        *((f":{name}", cell.cell_contents) for name, cell in closure(fn).items()),
+        *((f":{label}", namespace[name]) for label, namespace, name in global_variables(fn)),
+        *((f".{name}", item) for name, item in vars(fn).items()),
+        (".__defaults__", fn.__defaults__),
+        (".__kwdefaults__", fn.__kwdefaults__),
+    ]
 
 
 def captured(value: Any) -> Parts:
     """What a callable reaches without being passed it."""
     if inspect.ismethod(value):
-        return [("", value.__self__), ("", value.__func__)]
+        return [("", value.__self__), (f".{getattr(value, '__name__', '__func__')}", value.__func__)]
+    if inspect.isbuiltin(value):  # such as the add_ of a tensor
+        return [("", value.__self__)]
+    if inspect.isfunction(value):
+        return _of_function(value)
     if isinstance(value, functools.partial):
         return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if not inspect.isfunction(value):
-        return []
-    found: Parts = [("", value.__wrapped__)] if hasattr(value, "__wrapped__") else []
-    if is_users_function(value):
-        found += [(f":{name}", value.__globals__[name]) for name in global_names(value)]
-        found += [(":defaults", value.__defaults__), (":defaults", value.__kwdefaults__)]
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
-                found.append((f":{name}", cell.cell_contents))
-    return found
+    if isinstance(value, staticmethod | classmethod):
+        return [("", value.__func__)]
+    if isinstance(value, property):
+        return [("", value.fget)]
+    if isinstance(value, torch.Tensor):
+        return internals.hooks(value)
+    if is_users_class(value):
+        return [(".__bases__", value.__bases__), *((f".{k}", item) for k, item in class_attributes(value).items())]
+    return internals.hooks(value) + ([(".__class__", type(value))] if is_users_class(type(value)) else [])
 
 
-def reachable(roots: Mapping[str, Any], captures: bool = True) -> Iterator[tuple[str, Any]]:
-    """Each object that can be reached from the roots, once, with its shortest path.
-
-    Without ``captures``, the variables of plain functions are left out.
-    """
+def edges(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each way to each object that can be reached from the roots, shortest first. An object is entered once."""
     seen: dict[int, Any] = {}
     queue = deque(roots.items())
     while queue:
         path, value = queue.popleft()
-        if id(value) not in seen:
+        yield path, value
+        if id(value) not in seen and not isinstance(value, _PLAIN_KEYS):
             seen[id(value)] = value
-            yield path, value
-            follow = captures or not inspect.isfunction(value)
-            queue.extend((path + step, part) for step, part in (parts(value) or []) + captured(value) * follow)
+            queue.extend((path + step, part) for step, part in (parts(value) or []) + captured(value))
+
+
+def reachable(roots: Mapping[str, Any]) -> list[Any]:
+    return list({id(value): value for _, value in edges(roots)}.values())
+
+
+def tensors(roots: Mapping[str, Any]) -> list[torch.Tensor]:
+    return [value for value in reachable(roots) if isinstance(value, torch.Tensor)]
+
+
+def _as_returned(value: Any) -> Parts | None:
+    """A function that a call returns is made anew by each run, so only what it holds can be compared."""
+    if inspect.isfunction(value) and value.__closure__ and not _is_foreign(value.__globals__.get("__name__")):
+        held = [(f":{name}", cell.cell_contents) for name, cell in closure(value).items()]
+        return [(".__code__", value.__code__), *held]
+    if inspect.ismethod(value):
+        return [(".__func__", value.__func__), (".__self__", value.__self__)]
+    if isinstance(value, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    return parts(value)
 
 
 def leaves(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The leaves of a value by path. A container appears as its type, so that structure is compared too."""
-    inside = parts(value)
+    inside = _as_returned(value)
     if inside is None:
         yield path, value
     elif id(value) not in _parents:
         yield path, type(value)
         for step, part in inside:
             yield from leaves(part, path + step, (*_parents, id(value)))
-
-
-def tensors(roots: Mapping[str, Any], captures: bool = True) -> dict[str, torch.Tensor]:
-    return {path: value for path, value in reachable(roots, captures) if isinstance(value, torch.Tensor)}

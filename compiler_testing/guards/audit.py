@@ -5,101 +5,84 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .._compat import uncompiled
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.outcome import Outcome, differences, repeatable, run
-from ..recording.events import CompileRecord, Recompile
-from ..recording.recorder import record_compiles
+from ..comparison.judge import Judge, ending
+from ..comparison.outcome import Outcome
+from ..comparison.pairs import Tolerances
+from ..comparison.precision import NO_MODE, Variation
+from ..comparison.running import Observer, repeatable
+from ..comparison.wrappers import compile_anew, uncompiled
+from ..recording.cached import Sightings
+from ..recording.events import CompileRecord, Fallback
+from ..recording.recorder import recording
 from .filters import FilterFn, apply_filter, check_filter
+from .findings import Audit, Mismatch, Unchecked
 from .policy import DroppedGuard, NpuGuardPolicy
+from .spy import Spy
 
 Call = Callable[[Any], Any]
 
-
-@dataclasses.dataclass(frozen=True)
-class Mismatch:
-    """A call that went wrong because of the filter."""
-
-    index: int
-    differences: list[str]
-    #: The dropped guard that, once put back, made the call right again.
-    guard: DroppedGuard
-    #: How a guard failed on this call when all were kept, if the call recompiled.
-    reasons: list[str]
-
-    def __str__(self) -> str:
-        caught = f"the dropped guard {self.guard} would have caught it"
-        because = f" ({self.reasons[0]})" if self.reasons else ""
-        return f"call {self.index}: {'; '.join(self.differences)}\n    {caught}{because}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Audit:
-    """What a filter did to a sequence of calls."""
-
-    calls: int
-    compiles_unfiltered: int
-    compiles_filtered: int
-    mismatches: list[Mismatch]
-    #: The recompiles that remain with the filter.
-    recompiles: list[Recompile]
-    dropped: list[DroppedGuard]
-    #: Calls that differ from eager with every guard kept, which is not the filter's doing.
-    differ_anyway: list[int]
-
-    @property
-    def safe(self) -> bool:
-        return not self.mismatches
-
-    @property
-    def compiles_saved(self) -> int:
-        return self.compiles_unfiltered - self.compiles_filtered
-
-    def __str__(self) -> str:
-        verdict = "safe" if self.safe else f"UNSAFE, {len(self.mismatches)} differ from eager"
-        saved = f"saved {self.compiles_saved}" if self.compiles_saved > 0 else "the filter saved nothing"
-        lines = [
-            f"Guard filter audit of {self.calls} call(s): {verdict}",
-            f"Compiles: {self.compiles_unfiltered} with all guards, {self.compiles_filtered} filtered; {saved}",
-            f"Distinct guards dropped: {len(self.dropped)}",
-        ]
-        for title, items in (
-            ("Wrong results:", self.mismatches),
-            ("Recompiles that remain:", self.recompiles),
-        ):
-            if items:
-                lines += [title, *(f"  {item}" for item in items)]
-        if self.differ_anyway:
-            lines.append(f"Calls that differ from eager even with all guards: {self.differ_anyway}")
-        return "\n".join([*lines, "This speaks only for the calls given; others may still go wrong."])
+_EXAMPLE = "such as [lambda f: f(x), lambda f: f(y)]"
 
 
 @dataclasses.dataclass
 class _Pass:
-    outcomes: list[Outcome]
-    records: list[CompileRecord]
-    dropped: list[DroppedGuard]
+    outcomes: list[Outcome] = dataclasses.field(default_factory=list)
+    records: list[CompileRecord] = dataclasses.field(default_factory=list)
+    #: For each call, why it did not run compiled code, if it did not.
+    escapes: list[str | None] = dataclasses.field(default_factory=list)
+    dropped: list[DroppedGuard] = dataclasses.field(default_factory=list)
 
     @property
     def compiles(self) -> int:
         return sum(len(record.compiles) for record in self.records)
 
 
+def _escape(record: CompileRecord, sightings: Sightings) -> str | None:
+    if sightings.why_off and not sightings.calls:
+        return f"compiling was off: {sightings.why_off}"
+    fallbacks = [event for event in [*record.fallbacks, *sightings.hidden()] if isinstance(event, Fallback)]
+    events = record._rejections + [event for event in fallbacks if event.hit_recompile_limit]
+    return f"it ran eagerly: {events[0]}" if events else None
+
+
 class _Auditor:
-    def __init__(self, fn: Any, calls: Sequence[Call], filter_fn: FilterFn, backend: Any) -> None:
-        self.fn, self.calls, self.filter_fn, self.backend = fn, calls, filter_fn, backend
+    def __init__(
+        self, fn: Any, calls: Sequence[Call], filter_fn: FilterFn, options: dict[str, Any], tolerances: Tolerances
+    ) -> None:
+        self.fn, self.calls, self.filter_fn, self.options = fn, calls, filter_fn, options
         self.checkpoint = Checkpoint({"fn": fn, "calls": calls})
         self.filter_error: Exception | None = None
+        self.misuses: dict[int, str | None] = {}
         self.with_guards = functools.cache(self._with_guards)
+        self.by_eager = Judge(self._eager, tolerances)
+        self.by_guarded = Judge(self._guarded, tolerances)
 
-    def eager(self) -> list[Outcome]:
+    def _observe(self, index: int, spy: Spy, observer: Observer, mode: Any = NO_MODE) -> Outcome:
+        name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
+        spy.begin_call({name: self.fn, "call": self.calls[index]})
+        return observer.observe(functools.partial(self.calls[index], spy.handed), spy.roots, mode)
+
+    def _eager(self, variation: Variation) -> list[Outcome]:
+        outcomes = []
         with repeatable(self.checkpoint), torch.compiler.set_stance("force_eager"):
-            return [run(functools.partial(call, self.fn)) for call in self.calls]
+            mode = variation.applied({"fn": self.fn, "calls": self.calls})
+            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), Observer()
+            with spy.watching(self.fn):
+                for index in range(len(self.calls)):
+                    outcomes.append(self._observe(index, spy, observer, mode))
+                    self.misuses.setdefault(index, spy.complaint())
+        return outcomes
+
+    def _guarded(self, variation: Variation) -> list[Outcome]:
+        if type(variation) is not Variation:
+            raise NotImplementedError("compiled code is run in its own precision only")
+        return self.with_guards(None).outcomes
 
     def _with_guards(self, put_back: frozenset[DroppedGuard] | None) -> _Pass:
         """Compile with the filter but keep the guards in ``put_back``; with None, keep them all."""
@@ -114,23 +97,30 @@ class _Auditor:
                 raise
             return [kept or DroppedGuard.of(e) in put_back for e, kept in zip(entries, decisions, strict=True)]
 
-        outcomes, records = [], []
+        found = _Pass()
         with repeatable(self.checkpoint), NpuGuardPolicy(filter_fn=keep) as policy:
-            compiled = torch.compile(self.fn, backend=self.backend)
-            for call in self.calls:
-                with record_compiles() as record:
-                    outcomes.append(run(functools.partial(call, compiled)))
-                records.append(record)
+            spy, observer = Spy(compile_anew(self.fn, self.options)), Observer()
+            for index in range(len(self.calls)):
+                sightings = Sightings()
+                with recording(sightings) as record:
+                    found.outcomes.append(self._observe(index, spy, observer))
+                found.records.append(record)
+                found.escapes.append(_escape(record, sightings))
                 if self.filter_error:  # a broken filter is not a wrong result
                     raise self.filter_error
-        return _Pass(outcomes, records, list(dict.fromkeys(policy.dropped)))
+        found.dropped = list(dict.fromkeys(policy.dropped))
+        return found
+
+    def filters_fault(self, index: int, outcome: Outcome) -> list[str]:
+        """How a call differs from eager, unless it does just that with all guards too."""
+        found = self.by_eager.verdict(index, outcome).differences
+        return found if found and self.by_guarded.verdict(index, outcome).differences else []
 
     def culprit(self, index: int, dropped: list[DroppedGuard]) -> DroppedGuard:
         """Put the dropped guards back one after another, by bisection, until the call is right."""
-        right = self.with_guards(None).outcomes[index]
 
         def is_right_with(count: int) -> bool:
-            return not differences(self.with_guards(frozenset(dropped[:count])).outcomes[index], right)
+            return not self.filters_fault(index, self.with_guards(frozenset(dropped[:count])).outcomes[index])
 
         count = bisect.bisect_left(range(len(dropped) + 1), True, lo=1, key=is_right_with)
         if count <= len(dropped):
@@ -143,42 +133,72 @@ class _Auditor:
             "audited. Make each call set up the inputs and state that it needs."
         )
 
+    def why_unchecked(self, index: int, filtered: _Pass) -> str | None:
+        outcome = filtered.outcomes[index]
+        if error := outcome.error or outcome.backward_error:
+            return f"{'it' if outcome.error else 'its backward pass'} {ending(error)}"
+        doubts = self.by_eager.verdict(index, outcome).doubts
+        return self.misuses[index] or filtered.escapes[index] or "; ".join(doubts) or None
 
-def audit_guard_filter(fn: Any, calls: Sequence[Call], filter_fn: FilterFn, backend: Any = "aot_eager") -> Audit:
+    def findings(self) -> Iterator[Mismatch | Unchecked]:
+        unfiltered, filtered = self.with_guards(None), self.with_guards(frozenset())
+        for index, outcome in enumerate(filtered.outcomes):
+            if found := self.filters_fault(index, outcome):
+                reasons = [reason for recompile in unfiltered.records[index].recompiles for reason in recompile.reasons]
+                yield Mismatch(index, found, self.culprit(index, filtered.dropped), reasons)
+            elif reason := self.why_unchecked(index, filtered):
+                yield Unchecked(index, reason)
+
+
+def audit_guard_filter(
+    fn: Any,
+    calls: Sequence[Call],
+    filter_fn: FilterFn,
+    backend: Any = "aot_eager",
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    grad_rtol: float | None = None,
+    grad_atol: float | None = None,
+    **compile_kwargs: Any,
+) -> Audit:
     """Run ``calls`` eagerly, compiled with all guards and compiled with ``filter_fn``, and compare.
 
-    Each call takes the function, as in ``lambda f: f(x)``, and returns what is to be compared.
-    Dynamo's caches are empty afterwards.
+    Each call takes the function, as in ``lambda f: f(x)``. What it returns and writes is compared, with the
+    gradients, as by ``assert_matches_eager``. Dynamo's caches are empty afterwards.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {fn!r}.")
     check_filter(filter_fn)
-    example = "such as [lambda f: f(x), lambda f: f(y)]"
     if callable(calls) or not all(map(callable, calls := list(calls))):
-        raise TypeError(f"calls must be a sequence of one-argument callables, {example}.")
+        raise TypeError(f"calls must be a sequence of one-argument callables, {_EXAMPLE}.")
     if not calls:
-        raise ValueError(f"calls is empty, so there is nothing to audit. Pass the calls that matter, {example}.")
+        raise ValueError(f"calls is empty, so there is nothing to audit. Pass the calls that matter, {_EXAMPLE}.")
+    if "guard_filter_fn" in (compile_kwargs.get("options") or {}):
+        raise ValueError(
+            "options has a guard_filter_fn, which would replace the filter to audit. Pass it as filter_fn."
+        )
 
-    auditor = _Auditor(uncompiled(fn), calls, filter_fn, backend)
-    eager, unfiltered, filtered = auditor.eager(), auditor.with_guards(None), auditor.with_guards(frozenset())
+    tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
+    auditor = _Auditor(uncompiled(fn), calls, filter_fn, {"backend": backend, **compile_kwargs}, tolerances)
+    unfiltered, filtered = auditor.with_guards(None), auditor.with_guards(frozenset())
     if not unfiltered.compiles:
         error = next((outcome.error for outcome in unfiltered.outcomes if outcome.error), None)
         raise ValueError(
             "The calls compiled nothing, so there are no guards to audit. Each has to call the function "
-            f"that it is given, with tensors, {example}." + (f" One raised {error!r}." if error else "")
+            f"that it is given, with tensors, {_EXAMPLE}." + (f" One raised {error!r}." if error else "")
         ) from error
 
-    mismatches = []
-    for index, (expected, guarded, got) in enumerate(zip(eager, unfiltered.outcomes, filtered.outcomes, strict=True)):
-        if (found := differences(got, expected)) and differences(got, guarded):
-            reasons = [reason for recompile in unfiltered.records[index].recompiles for reason in recompile.reasons]
-            mismatches.append(Mismatch(index, found, auditor.culprit(index, filtered.dropped), reasons))
+    findings = list(auditor.findings())
     return Audit(
         calls=len(calls),
         compiles_unfiltered=unfiltered.compiles,
         compiles_filtered=filtered.compiles,
-        mismatches=mismatches,
+        mismatches=[found for found in findings if isinstance(found, Mismatch)],
         recompiles=[recompile for record in filtered.records for recompile in record.recompiles],
         dropped=filtered.dropped,
-        differ_anyway=[i for i, expected in enumerate(eager) if differences(unfiltered.outcomes[i], expected)],
+        differ_anyway=[
+            i for i, seen in enumerate(unfiltered.outcomes) if auditor.by_eager.verdict(i, seen).differences
+        ],
+        unchecked=[found for found in findings if isinstance(found, Unchecked)],
     )

@@ -6,13 +6,19 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._compat import exists, load_dynamo, require, resolve
+from .._compat import add_guard, exists, load_dynamo, require, resolve
 from .._patching import Patch
 
 _MANAGER = "torch._dynamo.guards.CheckFunctionManager"
 _RESET_CODE = "torch._C._dynamo.eval_frame.reset_code"
+
+
+class Filtering(NamedTuple):
+    keep: Callable[[Any], list[bool]]
+    # A further guard for code that has lost some, where the policy can be paused.
+    is_active: Callable[[Any], bool] | None
 
 
 def can_filter(guard_type: str) -> bool:
@@ -24,7 +30,15 @@ def reset_code(code: CodeType) -> None:
     resolve(_RESET_CODE)(code)
 
 
-def supply_filter(filter_for: Callable[[CodeType], Any]) -> Iterable[Patch]:
+def _confine(manager: Any, output: Any, filtering: Filtering) -> None:
+    """Keep filtered code off the disk, and away from callers that are outside the policy."""
+    if getattr(output, "package", None) is not None:
+        output.package.bypass_current_entry()
+    if filtering.is_active:
+        add_guard(manager.guard_manager, filtering.is_active, "it was compiled under a guard policy that is paused")
+
+
+def supply_filter(filter_for: Callable[[CodeType], Filtering | None]) -> Iterable[Patch]:
     """Ask ``filter_for(code)`` wherever guards are built, which every way of compiling goes through."""
     require("NpuGuardPolicy", _MANAGER, _RESET_CODE)
     manager = resolve(_MANAGER)
@@ -38,9 +52,20 @@ def supply_filter(filter_for: Callable[[CodeType], Any]) -> Iterable[Patch]:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
             # An export caches nothing, and checks its constraints while it builds the guards.
-            if given.get("guard_filter_fn") is None and not getattr(given["output_graph"], "export", False):
-                given["guard_filter_fn"] = filter_for(given["f_code"])
+            is_ours = given.get("guard_filter_fn") is None and not getattr(given["output_graph"], "export", False)
+            filtering = filter_for(given["f_code"]) if is_ours else None
+            if filtering is None:
+                return original(*args, **kwargs)  # type: ignore[no-any-return]
+            decisions: list[bool] = []
+
+            def keep(entries: Any) -> list[bool]:
+                decisions[:] = filtering.keep(entries)
+                return list(decisions)
+
+            given["guard_filter_fn"] = keep
             original(*call.args, **call.kwargs)
+            if not all(decisions):
+                _confine(given["self"], given["output_graph"], filtering)
 
         return init
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from .._decorating import F, decorate
-from .._patching import POLICIES
+from .._patching import POLICIES, Patch
+from ..recording.entries import note_discard
 from . import dynamo
 from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from_switches
 
@@ -28,8 +31,8 @@ class DroppedGuard(NamedTuple):
 class _Activation:
     """One entry into a policy, and the code that was compiled with guards missing during it."""
 
-    def __init__(self, policy: NpuGuardPolicy) -> None:
-        self.policy = policy
+    def __init__(self, policy: NpuGuardPolicy, is_decorator: bool = False, can_pause: bool = False) -> None:
+        self.policy, self.is_decorator, self.can_pause = policy, is_decorator, can_pause
         self._touched: dict[int, CodeType] = {}  # by id, as code objects compare by content
 
     def __repr__(self) -> str:
@@ -45,21 +48,52 @@ class _Activation:
     def open(self) -> None:
         if all(active.policy is not self.policy for active in POLICIES):
             self.policy.dropped = []
-        POLICIES.enter(self, lambda: dynamo.supply_filter(_filter_for))
+        POLICIES.enter(self, _patches)
 
     def close(self) -> None:
         POLICIES.leave(self)
         while self._touched:
-            dynamo.reset_code(self._touched.popitem()[1])
+            code = self._touched.popitem()[1]
+            note_discard(code, self.policy if self.is_decorator else None)
+            dynamo.reset_code(code)
 
     def close_with_inner(self) -> None:
         while self in POLICIES:
             POLICIES[-1].close()
         self.close()  # in case an interrupt came half way through opening or closing
 
+    def __enter__(self) -> _Activation:
+        self.open()
+        return self
 
-def _filter_for(code: CodeType) -> FilterFn | None:
-    return functools.partial(POLICIES[-1].filter, code) if POLICIES else None
+    def __exit__(self, *_: object) -> None:
+        self.close_with_inner()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Step aside, with any policy entered since. The code stays, but is not run until the pause ends."""
+        aside = POLICIES[POLICIES.index(self) :] if self in POLICIES else []
+        for activation in aside:
+            POLICIES.leave(activation)
+        try:
+            yield
+        finally:
+            for activation in aside:
+                POLICIES.enter(activation, _patches)
+
+
+def _filtering(code: CodeType) -> dynamo.Filtering | None:
+    if not POLICIES:
+        return None
+    active = POLICIES[-1]
+    can_pause = any(activation.can_pause for activation in POLICIES)
+    return dynamo.Filtering(
+        functools.partial(active.filter, code), (lambda _: active in POLICIES) if can_pause else None
+    )
+
+
+def _patches() -> Iterable[Patch]:
+    return dynamo.supply_filter(_filtering)
 
 
 class NpuGuardPolicy:
@@ -119,7 +153,9 @@ class NpuGuardPolicy:
             )
 
     def __call__(self, fn: F) -> F:
-        return decorate(fn, lambda: self, "set guard_policy on a CompilerTestCase instead")
+        can_pause = inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)
+        block = functools.partial(_Activation, self, is_decorator=True, can_pause=can_pause)
+        return decorate(fn, block, "set guard_policy on a CompilerTestCase instead", _Activation.paused)
 
 
 def get_installed_guard_filter() -> FilterFn | None:

@@ -2,44 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
-import sys
-import traceback
+import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from .._compat import exists, is_library_file, require, resolve
-from .._patching import Patch
+from .._compat import bind, exists, is_library_file, observing, require, resolve, user_frame
+from .._patching import POLICIES, Patch
+from .entries import discards_of, entries_of, is_for_same_model
 from .events import Compile, Fallback, GraphBreak, Recompile
+from .messages import LIMIT, LIMIT_FIX, explain, guard_failure, headline, own_error
+from .sink import Sink
 
 _CONVERT = "torch._dynamo.convert_frame"
 _TRACER = "torch._dynamo.symbolic_convert"
 _OUTPUT = "torch._dynamo.output_graph.OutputGraph"
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced")
-_LIMIT = re.compile(r"recompile limit exceeded|recompile_limit reached")
-_LIMIT_FIX = "remove the cause of the recompiles, or raise torch._dynamo.config.recompile_limit"
 _OTHER_OBJECT = "the cached code is tied to the identity of another object"
+_PYTHONS_OWN = sysconfig.get_path("stdlib")
+_DISCARDED = "its code was discarded when a guard policy ended"
 
 Place = tuple[str, str, int]  # function, file, line
 
 
-class Sink(Protocol):
-    def attempt(self, event: Compile) -> None: ...
-    def compile(self, event: Compile) -> None: ...
-    def graph_break(self, location: tuple[str, int], event: GraphBreak) -> None: ...
-    def fallback(self, event: Fallback) -> None: ...
-    def graph(self, module: Any) -> None: ...
-
-
 def _caller() -> Place | None:
-    frames = traceback.walk_stack(sys._getframe())
-    found = next(((f.f_code, line) for f, line in frames if not is_library_file(f.f_code.co_filename)), None)
-    return found and (found[0].co_name, found[0].co_filename, found[1])
+    frame = user_frame()
+    return (frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def _place(code: CodeType, frame: Any) -> Place:
@@ -51,22 +43,11 @@ def _place(code: CodeType, frame: Any) -> Place:
     return code.co_name, code.co_filename, code.co_firstlineno
 
 
-def _explain(message: str) -> tuple[str, str | None]:
-    """Cut one of Dynamo's long messages down to a one-line reason and its first hint."""
-    head, found, rest = message.partition("\n  Explanation: ")
-    if not found:
-        return " ".join(message.strip().split("\n\n")[0].split()), None
-    explanation = re.split(r"\n\s*(?:Hint|Developer debug context):", rest)[0]
-    reason = f"{head.strip().splitlines()[-1]}: {explanation}"
-    context = re.search(r"Developer debug context: (.+)", rest)
-    hint = re.search(r"Hint: (.+)", rest)
-    return " ".join(reason.split()) + (f" [{context[1].strip()}]" if context else ""), hint[1] if hint else None
-
-
-def _guard_failure(reason: str) -> str:
-    """Drop the compile id, the source comment and the stack that follow the failed guard."""
-    line = re.sub(r"^!?[\d/_-]+: ", "", reason.strip().splitlines()[0])
-    return re.split(r"\s+# ", line)[0].strip()
+def _is_foreign_generator(code: CodeType) -> bool:
+    """Dynamo compiles no generator, and meets those of Python and of packages whenever their eager code has one."""
+    file = code.co_filename
+    is_installed = file.startswith((_PYTHONS_OWN, "<frozen ")) or "-packages" in file or is_library_file(file)
+    return bool(code.co_flags & inspect.CO_GENERATOR) and is_installed
 
 
 class _Observer:
@@ -81,7 +62,7 @@ class _Observer:
         self.logs_every_break = exists(f"{_TRACER}.InstructionTranslatorBase.log_graph_break")
 
     def compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        given = _signature(original).bind(*args, **kwargs).arguments
+        given = bind(original, *args, **kwargs).arguments
         outer = self.reasons, self.place  # a backend may itself compile
         reasons = self.reasons = []
         place = self.place = _place(given["code"], given.get("frame"))
@@ -94,13 +75,31 @@ class _Observer:
         finally:
             self.reasons, self.place = outer
         if result.guarded_code is not None:
-            cached = given["cache_size"].num_cache_entries
-            self.sink.compile(Recompile(*place, reasons or [_OTHER_OBJECT]) if cached else Compile(*place))
+            self._compiled(given, place, reasons)
         return result
+
+    def _compiled(self, given: dict[str, Any], place: Place, reasons: list[str]) -> None:
+        code, backend = given["code"], given["compiler_fn"]
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+
+        def any_for_this_model(entries: list[Any]) -> bool:
+            return any(is_for_same_model(entry, code, given["locals"], backend) for entry in entries)
+
+        if given["cache_size"].num_cache_entries and any_for_this_model(entries_of(code)):
+            is_dynamic = not torch._dynamo.config.assume_static_by_default
+            return self.sink.compile(Recompile(*place, reasons or [_OTHER_OBJECT], is_dynamic))
+        discards = [discard for discard in discards_of(code) if any_for_this_model(discard.entries)]
+        again = Recompile(*place, [_DISCARDED])
+        if any(
+            active.is_decorator and discard.decorator is active.policy for discard in discards for active in POLICIES
+        ):
+            return self.sink.compile(again)
+        return self.sink.compile(Compile(*place), again, [seen for discard in discards for seen in discard.witnesses])
 
     def guard_failures(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
-        self.reasons += map(_guard_failure, reasons)
+        self.reasons += map(guard_failure, reasons)
         return reasons
 
     def trace(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,23 +107,27 @@ class _Observer:
             return original(*args, **kwargs)
         except resolve("torch._dynamo.exc.SkipFrame") as skip:
             if not _NOTHING_TO_COMPILE.search(str(skip)):
-                self.sink.fallback(Fallback(*self.place, *_explain(str(skip) or str(skip.__cause__))))
+                self.sink.fallback(Fallback(*self.place, *explain(str(skip) or str(skip.__cause__))))
             raise
 
     def give_up(self, original: Any, error: Exception, code: CodeType, *args: Any) -> Any:
         """Dynamo formats an error just when it swallows one and runs the frame eagerly."""
         place = _place(code, args[-1] if args else None)
-        if _LIMIT.search(str(error)):
+        if LIMIT.search(str(error)):
             failed = "".join(f"; last guard failure: {r}" for r in getattr(error, "_guard_failures", [])[:1])
-            self.sink.fallback(Fallback(*place, f"hit the recompile limit{failed}", _LIMIT_FIX, True))
-        else:
-            self.sink.fallback(Fallback(*place, *_explain(str(error))))
-            if not self.logs_every_break and isinstance(error, resolve("torch._dynamo.exc.Unsupported")):
+            self.sink.fallback(Fallback(*place, f"hit the recompile limit{failed}", LIMIT_FIX, True))
+        elif hasattr(error, "inner_exception"):
+            self.sink.fallback(Fallback(*place, f"the backend raised {own_error(error)}"))
+        elif not _is_foreign_generator(code):
+            self.sink.fallback(Fallback(*place, *explain(str(error))))
+            if not isinstance(error, resolve("torch._dynamo.exc.Unsupported")):  # suppress_errors is on
+                self.sink.rejection(Fallback(*place, *explain(str(error))))
+            elif not self.logs_every_break:
                 self._graph_break(str(error), getattr(error, "real_stack", None))
         return original(error, code, *args)
 
     def log_break(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        given = _signature(original).bind(*args, **kwargs).arguments
+        given = bind(original, *args, **kwargs).arguments
         error = given.get("exc")
         if not getattr(error, "logged", False):
             stack = given.get("user_stack") or getattr(error, "real_stack", None)
@@ -146,25 +149,19 @@ class _Observer:
         stack = stack or torch._guards.TracingContext.extract_stack()
         places = [(frame.name, frame.filename, frame.lineno) for frame in stack] or [self.place]
         shown = next((place for place in places[::-1] if not is_library_file(place[1])), None)
-        self.sink.graph_break(places[-1][1:], GraphBreak(*(shown or _caller() or places[-1]), *_explain(message)))
+        event = GraphBreak(*(shown or _caller() or places[-1]), *explain(message))
+        columns = [getattr(frame, name, None) for frame in stack[-1:] for name in ("colno", "end_colno")]
+        self.sink.graph_break((*places[-1][1:], *columns, headline(event.reason)), event)
 
     def backend(self, original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         self.sink.graph(module)
-        return original(output, module, *args, **kwargs)
-
-
-_signature = functools.lru_cache(maxsize=8)(inspect.signature)
-
-
-def _through(method: Callable[..., Any]) -> Callable[[Any], Any]:
-    def wrap(original: Any) -> Any:
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            return method(original, *args, **kwargs)
-
-        return observed
-
-    return wrap
+        try:
+            return original(output, module, *args, **kwargs)
+        except resolve("torch._dynamo.exc.RestartAnalysis"):  # the backend asks for another trace
+            raise
+        except Exception as error:
+            self.sink.rejection(Fallback(*self.place, f"the backend raised {own_error(error)}"))
+            raise
 
 
 def observe(sink: Sink) -> Iterator[Patch]:
@@ -182,7 +179,4 @@ def observe(sink: Sink) -> Iterator[Patch]:
     if not observer.logs_every_break:
         methods[f"{_TRACER}.SpeculationEntry.fail_and_restart_analysis"] = observer.restart
         methods["torch._dynamo.exc.Unsupported.__init__"] = observer.unsupported
-    require("record_compiles", *methods)
-    for path, method in methods.items():
-        owner, _, name = path.rpartition(".")
-        yield resolve(owner), name, _through(method)
+    return observing("record_compiles", methods)

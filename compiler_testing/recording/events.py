@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
+from collections.abc import Hashable
 from typing import Any
 
-_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
+from .messages import recompile_fix
 
-# A pattern in a guard failure, and the usual cure.
-_RECOMPILE_FIXES = [
-    (
-        r"size mismatch|stride mismatch|\.size\(\)",
-        "mark the dimension with torch._dynamo.mark_dynamic, or pass dynamic=True",
-    ),
-    (r"rank mismatch", "give the input the same number of dimensions on every call"),
-    (r"dtype mismatch", "give the input the same dtype on every call"),
-    (r"requires_grad mismatch", "keep requires_grad the same on every call"),
-    (r"GLOBAL_STATE", "call it under the same grad mode, autocast and other global settings each time"),
-    (r"BACKEND_MATCH", "create the backend once, and compile with the same one each time"),
-    (r"___check_obj_id|___check_type_id", "pass the same object, or objects of one type, on every call"),
-    (r" == -?\d", "pass the changing number as a tensor"),
-]
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +32,11 @@ class Recompile(Compile):
     """A compile of code that already had a cached entry, and the guard that failed in each entry."""
 
     reasons: list[str] = dataclasses.field(hash=False)
+    _is_dynamic: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def fix(self) -> str | None:
-        found = (fix for reason in self.reasons for pattern, fix in _RECOMPILE_FIXES if re.search(pattern, reason))
-        return next(found, None)
+        return recompile_fix(self.reasons, self._is_dynamic)
 
     def __str__(self) -> str:
         return f"{super().__str__()}: {'; '.join(self.reasons)}"
@@ -85,8 +74,22 @@ class CompileRecord:
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
     graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    #: The source of each Python module that Inductor generated.
+    generated_code: list[str] = dataclasses.field(default_factory=list, repr=False)
     # Frames that Dynamo began to trace, whatever came of them.
     _attempts: list[Compile] = dataclasses.field(default_factory=list, repr=False)
+    # Errors of the backend or of Dynamo itself, whether or not it then went on without the graph.
+    _rejections: list[Fallback] = dataclasses.field(default_factory=list, repr=False)
+    _break_places: set[Hashable] = dataclasses.field(default_factory=set, repr=False)
+    # Where a cache had the result, a function that traces the graphs again.
+    _aot_graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
+
+    @property
+    def aot_graphs(self) -> list[Any]:
+        """The graphs of ATen operators that AOTAutograd made: each forward graph, and then its backward."""
+        traced = [item() if inspect.isfunction(item) else [item] for item in self._aot_graphs]
+        self._aot_graphs[:] = [graph for graphs in traced for graph in graphs]
+        return list(self._aot_graphs)
 
     def __str__(self) -> str:
         totals = ", ".join(

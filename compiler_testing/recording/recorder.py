@@ -4,57 +4,49 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from .._patching import RECORDINGS
-from . import dynamo
-from .events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
+from .._patching import RECORDINGS, Patch
+from . import dynamo, lowering
+from .block import Block
+from .cached import Sightings
+from .events import CompileRecord
+from .sink import Sink
 
 
 class _Recording:
-    def __init__(self) -> None:
-        self.record = CompileRecord()
-        self.break_locations: set[tuple[str, int]] = set()
+    def __init__(self, sightings: Sightings | None) -> None:
+        self.record, self._sightings = CompileRecord(), sightings
 
     def __repr__(self) -> str:
         return "record_compiles()"
 
+    def open(self) -> None:
+        RECORDINGS.enter(self, _patches)
+        if self._sightings:
+            self._sightings.open()
+
     def close(self) -> None:
+        if self._sightings:
+            self._sightings.close()
         RECORDINGS.leave(self)
 
 
-class _ToOpenRecordings:
-    def attempt(self, event: Compile) -> None:
-        for recording in RECORDINGS:
-            recording.record._attempts.append(event)
-
-    def compile(self, event: Compile) -> None:
-        for recording in RECORDINGS:
-            recording.record.compiles.append(event)
-            if isinstance(event, Recompile):
-                recording.record.recompiles.append(event)
-
-    def graph_break(self, location: tuple[str, int], event: GraphBreak) -> None:
-        for recording in RECORDINGS:
-            if location not in recording.break_locations:
-                recording.break_locations.add(location)
-                recording.record.graph_breaks.append(event)
-
-    def fallback(self, event: Fallback) -> None:
-        for recording in RECORDINGS:
-            recording.record.fallbacks.append(event)
-
-    def graph(self, module: Any) -> None:
-        for recording in RECORDINGS:
-            recording.record.graphs.append(module)
+def _patches() -> list[Patch]:
+    sink = Sink(RECORDINGS)
+    return [*dynamo.observe(sink), *lowering.observe(sink)]
 
 
 @contextlib.contextmanager
-def record_compiles() -> Iterator[CompileRecord]:
-    """Record the compiles, recompiles, graph breaks, fallbacks and graphs of a block, on any thread."""
-    recording = _Recording()
+def recording(sightings: Sightings | None = None) -> Iterator[CompileRecord]:
+    """``sightings`` is filled in too, which costs each compiled call some microseconds."""
+    opened = _Recording(sightings)
     try:
-        RECORDINGS.enter(recording, lambda: dynamo.observe(_ToOpenRecordings()))
-        yield recording.record
+        opened.open()
+        yield opened.record
     finally:
-        recording.close()
+        opened.close()
+
+
+def record_compiles() -> Block:
+    """Record the compiles, recompiles, graph breaks, fallbacks and graphs of a block, on any thread."""
+    return Block("record_compiles", recording)

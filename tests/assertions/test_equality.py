@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy
 import pytest
 import torch
@@ -13,6 +15,17 @@ def nested(last, **options):
     return torch.nested.nested_tensor([torch.ones(2), torch.full((1,), float(last))], **options)
 
 
+class Cache:
+    def __init__(self, value):
+        self.keys, self.owner = torch.full((2,), value), self
+
+
+@dataclasses.dataclass
+class Result:
+    logits: torch.Tensor
+    note: str = dataclasses.field(default="", compare=False)
+
+
 @pytest.mark.parametrize(
     "first, second, options, equal",
     [
@@ -23,6 +36,16 @@ def nested(last, **options):
         (tensor([1.0, 1.0]), tensor([[1.0, 1.0]]), {}, False),
         (tensor(0.1), 0.1, {}, True),
         (tensor(0.1, dtype=torch.float64), 0.1, {"atol": 0, "rtol": 0}, True),
+        (tensor(torch.inf, dtype=torch.float16), 70000.0, {}, False),
+        (tensor(0.0, dtype=torch.float16), 1e-9, {"atol": 0}, False),
+        (tensor(2048, dtype=torch.float16), 2049, {"atol": 0, "rtol": 0}, False),
+        (tensor([256], dtype=torch.bfloat16), numpy.array([257.0]), {"atol": 0.5, "rtol": 0}, False),
+        (tensor([0.1], dtype=torch.bfloat16), [0.1], {}, True),
+        (numpy.full(2, 100.1, dtype="float32"), numpy.full(2, 100.1), {}, True),
+        ([tensor(1), Cache(1)], [tensor(1), Cache(1)], {}, True),
+        ([tensor(1), Cache(1)], [tensor(1), Cache(2)], {}, False),
+        (Result(torch.ones(2), "a"), Result(torch.ones(2), "b"), {}, True),
+        (Result(torch.ones(2)), Result(torch.zeros(2)), {}, False),
         (tensor([2]), 2, {}, True),
         (tensor(1), 1.5, {}, False),
         (tensor(2**24 + 1), float(2**24), {}, False),
@@ -41,7 +64,6 @@ def nested(last, **options):
         ({"a": [tensor(1.0), "x"]}, {"a": [tensor(1.0), "y"]}, {}, False),
         ({"a": tensor(1)}, {"b": tensor(1)}, {}, False),
         ([tensor(1)], [tensor(1)] * 2, {}, False),
-        (tensor(torch.nan), tensor(torch.nan), {}, False),
         (tensor(torch.nan), tensor(torch.nan), {"equal_nan": True}, True),
         (1.0, 1.05, {"atol": 0.1}, True),
         ([1.0], [1.05], {"rtol": 0.01}, False),
@@ -88,6 +110,23 @@ def test_equal_and_not_equal_are_opposites(first, second, options, equal):
             fails(*pair, "my message", **options)
         with pytest.raises(AssertionError, match=r"^in layer 3: \S"):
             fails(*pair, lambda text: f"in layer 3: {text}", **options)
+
+
+def test_nan_is_evidence_neither_way():
+    diverged = tensor([1.0, torch.nan])
+    for assertion in (case.assertEqual, case.assertNotEqual):
+        with pytest.raises(AssertionError):
+            assertion(diverged, diverged.clone())
+    case.assertNotEqual(diverged, tensor([1.0, 2.0]))
+
+
+def test_objects_are_compared_by_their_parts_but_remain_distinct():
+    case.assertEqual(Cache(1), Cache(1))
+    case.assertNotEqual(Cache(1), Cache(1))
+    with pytest.raises(AssertionError, match=r"At \['cache'\]\.keys: "):
+        case.assertEqual({"cache": Cache(1)}, {"cache": Cache(2)})
+    with pytest.raises(AssertionError):
+        case.assertEqual(torch.nn.ReLU(), torch.nn.ReLU())
 
 
 def test_failure_says_where():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 from collections.abc import Callable
@@ -41,6 +42,10 @@ def _clear_counters(counters: dict[str, Any]) -> None:
     counters.clear()
 
 
+# Code can outlast the test that compiled it, and only its metrics say why it has a break.
+CLEARED_METRICS: collections.deque[Any] = collections.deque(maxlen=128)
+
+
 def _cost(metric: Any) -> CompileCost:
     facts = ("co_filename", "co_firstlineno", "co_name", "is_forward", "graph_op_count", "graph_node_shapes")
     return CompileCost(repr([getattr(metric, fact, None) for fact in facts]), (metric.duration_us or 0) / 1e6)
@@ -49,6 +54,7 @@ def _cost(metric: Any) -> CompileCost:
 def _clear_metrics(utils: Any) -> None:
     if recorded := utils.get_compilation_metrics():
         audience().hear_compiles(list(map(_cost, recorded)))
+        CLEARED_METRICS.extend(recorded)
         utils.clear_compilation_metrics()
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from ..._compat import exists, resolve, set_strategy
+from ..._compat import add_guard, exists, resolve, set_strategy
 from ..._patching import OpenBlocks, Patch
 from . import accelerators
 from .shapes import lazy_object, warn_skipped
@@ -127,11 +127,7 @@ class KeptCode:
             if not hasattr(guards, "can_be_hidden"):
                 guards.can_be_hidden = True
                 check = functools.partial(_check_visible, weakref.ref(guards))
-                arguments = (check, ["it was compiled by a fixture that is not in use"])
-                try:
-                    guards.root.add_epilogue_lambda_guard(*arguments, None)
-                except TypeError:  # this release takes no user stack
-                    guards.root.add_epilogue_lambda_guard(*arguments)
+                add_guard(guards, check, "it was compiled by a fixture that is not in use")
 
 
 def _check_visible(reference: Callable[[], Any], frame_locals: Any) -> bool:

@@ -1,0 +1,108 @@
+"""``assert_ops``."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from .._inconclusive import warn_inconclusive
+from ..recording.events import CompileRecord
+from ..recording.operators import Operator, called_by, identify
+from .counts import NOTHING_COMPILED
+
+__unittest = True
+
+
+class _Use(NamedTuple):
+    operator: Operator
+    node: torch.fx.Node
+    #: Whether ATen graphs show what became of this call, so that its name need not be taken for an operator's.
+    is_lowered: bool
+
+    def matches(self, wanted: Operator) -> bool:
+        found = self.operator
+        if wanted.function is not None:
+            return wanted.function is found.function or (wanted.name is not None and wanted.name == found.name)
+        if found.overload is None and self.is_lowered and str(found.name).startswith("aten::"):
+            return False
+        return wanted.name == found.name and (
+            None in (wanted.overload, found.overload) or wanted.overload == found.overload
+        )
+
+    def __str__(self) -> str:
+        frames = [line.strip() for line in (self.node.stack_trace or "").splitlines() if 'File "' in line]
+        return f"{self.operator}, as node {self.node.name}" + (f" ({frames[-1]})" if frames else "")
+
+
+def _operators(keyword: str, given: Any) -> list[Operator]:
+    is_one = callable(given) or isinstance(given, str) or not isinstance(given, Iterable)
+    found = []
+    for item in [given] if is_one else given:
+        operator = identify(item)
+        if operator is None:
+            examples = "torch.ops.aten.mm, torch.ops.aten.add.Tensor or torch.sin"
+            raise TypeError(f"{keyword} takes operators such as {examples}; got {item!r}.")
+        found.append(operator)
+    return found
+
+
+def _nodes(graphs: Iterable[GraphModule]) -> Iterator[Any]:
+    for graph in graphs:
+        for module in graph.modules():  # the branches of a cond, and the like
+            inner = getattr(module, "graph", None)
+            yield from inner.nodes if isinstance(inner, torch.fx.Graph) else ()
+
+
+def _graphs(source: Any) -> tuple[list[GraphModule], list[GraphModule]]:
+    """Those that were captured, and the ATen graphs that were made from them."""
+    if isinstance(source, CompileRecord):
+        if not source.graphs and not source.aot_graphs:
+            raise AssertionError(NOTHING_COMPILED)
+        return source.graphs, source.aot_graphs
+    if not isinstance(source, ExportedProgram | GraphModule):
+        kinds = "a record from record_compiles(), a GraphModule or an ExportedProgram"
+        raise TypeError(f"source must be {kinds}; got {type(source).__name__}.")
+    return [source.graph_module if isinstance(source, ExportedProgram) else source], []
+
+
+def _closed_modules(graphs: list[GraphModule]) -> list[str]:
+    called = [
+        node.graph.owning_module.get_submodule(node.target) for node in _nodes(graphs) if node.op == "call_module"
+    ]
+    names = {type(module).__name__ for module in called if not hasattr(module, "graph")}
+    return sorted(names - {"GuardsFn"})  # with which an exported module checks its inputs
+
+
+def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
+    """The graphs of a record, a ``GraphModule`` or an ``ExportedProgram`` call all of ``has`` and none of ``lacks``.
+
+    An operator is an overload, a packet, which stands for all its overloads, or a function.
+    """
+    wanted, unwanted = _operators("has", has), _operators("lacks", lacks)
+    if not wanted and not unwanted:
+        raise ValueError("assert_ops() was given nothing to check. Pass operators as has= or lacks=.")
+    captured, lowered = _graphs(source)
+    uses = [_Use(found, node, bool(lowered)) for node in _nodes(captured + lowered) for found in called_by(node)]
+
+    lines = [f"{operator} is missing" for operator in wanted if not any(use.matches(operator) for use in uses)]
+    for operator in unwanted:
+        if found := [use for use in uses if use.matches(operator)]:
+            lines.append(f"{operator} is called {len(found)} time(s), first by {found[0]}")
+    if lines:
+        counts = collections.Counter(str(use.operator) for use in uses)
+        present = ", ".join(f"{name} x{count}" for name, count in sorted(counts.items())) or "nothing"
+        raise AssertionError("\n".join([*lines, f"The graphs call: {present}"]))
+
+    for operator in wanted:
+        overloads = {use.operator.overload for use in uses if use.matches(operator)}
+        if operator.overload not in (None, "default", *overloads):
+            warn_inconclusive(f"The graphs do not say whether it is {operator} or another overload that they call.")
+    if unwanted and not lowered and (closed := _closed_modules(captured)):
+        warn_inconclusive(
+            f"assert_ops() cannot see what these modules call: {', '.join(closed)}. Export the model instead."
+        )

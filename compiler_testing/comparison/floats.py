@@ -1,0 +1,176 @@
+"""Applying the default rule to the floats of a run. Eager is run again only as far as a difference calls for it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .outcome import Outcome
+from .precision import Nudged, Variation, Widened
+from .tolerance import Error, Yardstick, rms, unit_roundoff
+
+RunEagerly = Callable[[Variation], list[Outcome]]
+Key = tuple[int, str]  # the call, and the path in its outcome
+
+_USUAL_RUNS, _RARE_RUNS = 3, 9
+# Eager's error as a share of the scale, beyond which the float64 run has probably computed something else.
+_TRUSTED_ERROR = {False: 1e-4, True: 0.25}
+_LARGEST_DENSE = 2**24
+
+
+def as_floats(value: Any) -> torch.Tensor | None:
+    """A float, or an array or tensor of them, as a tensor."""
+    if isinstance(value, float | complex):  # most often from item(), and so no better than float32
+        return torch.tensor(
+            value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64, device="cpu"
+        )
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c"):
+        return torch.as_tensor(value.copy(), device="cpu")
+    is_float = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    return value if is_float else None
+
+
+def _flat(value: Any, like: Any) -> torch.Tensor | None:
+    """The values in a row and in float64, or None if they cannot be matched with those of ``like``."""
+    tensor, model = as_floats(value), as_floats(like)
+    if tensor is None or model is None or tensor.shape != model.shape or tensor.is_complex() != model.is_complex():
+        return None
+    if tensor.layout != torch.strided and (tensor.is_mkldnn or tensor.numel() <= _LARGEST_DENSE):
+        tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided or (model.numel() > _LARGEST_DENSE and model.layout != torch.strided):
+        tensor, model = tensor.to_sparse_coo().coalesce(), model.to_sparse_coo().coalesce()
+        if not torch.equal(tensor.indices(), model.indices()):
+            return None
+        tensor = tensor.values()
+    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64).flatten()
+
+
+class _Basis(NamedTuple):
+    yardstick: Yardstick
+    eagers_error: list[Error]
+    description: str
+
+
+class FloatJudge:
+    def __init__(self, run_eagerly: RunEagerly, expected: list[Outcome]) -> None:
+        self._run_eagerly = run_eagerly
+        entries = {(index, path): entry for index, seen in enumerate(expected) for path, entry in seen.entries.items()}
+        self._expected = {key: entry.value for key, entry in entries.items() if as_floats(entry.value) is not None}
+        self._written = [key for key in self._expected if entries[key].is_written]
+        self._widened = Widened()
+
+    def _run(self, variation: Variation) -> dict[Key, Any] | str:
+        """The values of a further eager run, or why there are none."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the first run has given them
+                outcomes = self._run_eagerly(variation)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        values = {(index, path): e.value for index, seen in enumerate(outcomes) for path, e in seen.entries.items()}
+        errors = list(filter(None, (seen.error or seen.backward_error for seen in outcomes)))
+        return values if values or not errors else f"{type(errors[0]).__name__}: {errors[0]}"
+
+    @functools.cached_property
+    def _reference(self) -> dict[Key, Any] | str:
+        return self._run(self._widened)
+
+    @functools.cached_property
+    def _repeat(self) -> dict[Key, Any] | str:
+        return self._run(Variation())
+
+    def _is_repeatable(self, key: Key, eager: torch.Tensor) -> bool:
+        """If state that is out of reach changes the result, further runs would pass that off as rounding."""
+        again = None if isinstance(self._repeat, str) else _flat(self._repeat.get(key), self._expected[key])
+        if again is None:
+            return True
+        finite, unit = eager.isfinite(), unit_roundoff(self._dtype(key))
+        share = max(_TRUSTED_ERROR[False], 4 * unit)
+        return rms((again - eager)[finite]) <= max(share * rms(eager[finite]), self._nil_floor(key))
+
+    def _nil_floor(self, key: Key) -> float:
+        return min(1e-5, 64 * unit_roundoff(self._dtype(key)) * self._largest)
+
+    @functools.cached_property
+    def _largest(self) -> float:
+        scales = [rms(flat[flat.isfinite()]) for v in self._expected.values() if (flat := _flat(v, v)) is not None]
+        return max(scales, default=0.0)
+
+    def _dtype(self, key: Key) -> torch.dtype:
+        value = self._expected[key]
+        return torch.float32 if isinstance(value, float | complex) else as_floats(value).dtype  # type: ignore[union-attr]
+
+    def _is_coarse(self, key: Key) -> bool:
+        return max(map(unit_roundoff, (self._dtype(key), self._widened.coarsest))) > unit_roundoff(torch.float32)
+
+    def _basis(self, key: Key) -> _Basis:
+        value, dtype, reference = self._expected[key], self._dtype(key), self._reference
+        eager = _flat(value, value)
+        assert eager is not None
+        precise = None if isinstance(reference, str) else _flat(reference.get(key), value)
+        nil_floor = self._nil_floor(key)
+        if self._widened.coarsest == torch.float64 and dtype.to_real() == torch.float64:
+            why = "nothing is more precise than float64"
+        elif precise is None:
+            cause = reference.splitlines()[0] if isinstance(reference, str) else "it did not give this value"
+            why = f"no float64 run was possible ({cause})"
+        else:
+            yardstick = Yardstick(eager, precise, dtype, None)
+            error = yardstick.error_of(eager)
+            if yardstick.scale <= max(1e-3 * error.rms, 1e-14 * self._largest):
+                return _Basis(Yardstick(eager, precise, dtype, nil_floor), [error], "a float64 run, where it is zero")
+            if error.rms <= _TRUSTED_ERROR[self._is_coarse(key)] * yardstick.scale:
+                return _Basis(yardstick, [error], f"a float64 run, where eager's error is {error.rms:.2g}")
+            why = "the float64 run is too far from eager to be a reference"
+        is_nil = not eager.any()
+        return _Basis(Yardstick(eager, eager, dtype, nil_floor if is_nil else None), [], f"eager by scale, as {why}")
+
+    def _nudged(self, seeds: range, steps: float) -> Iterator[tuple[Key, Error]]:
+        """Only the errors are kept, as the runs may be large."""
+        bases = {key: self._basis(key).yardstick for key in self._written}
+        for seed in seeds:
+            values = self._run(Nudged(seed, steps, self._widened.coarsest))
+            for key, yardstick in bases.items():
+                if not isinstance(values, str) and (flat := _flat(values.get(key), self._expected[key])) is not None:
+                    yield key, yardstick.error_of(flat)
+
+    def _grouped(self, seeds: range, steps: float) -> dict[Key, list[Error]]:
+        found: dict[Key, list[Error]] = {}
+        for key, error in self._nudged(seeds, steps):
+            found.setdefault(key, []).append(error)
+        return found
+
+    @functools.cached_property
+    def _usual(self) -> dict[Key, list[Error]]:
+        return self._grouped(range(_USUAL_RUNS), 1)
+
+    @functools.cached_property
+    def _rare(self) -> dict[Key, list[Error]]:
+        is_coarse = unit_roundoff(self._widened.coarsest) > unit_roundoff(torch.float32)
+        return self._grouped(range(_USUAL_RUNS, _USUAL_RUNS + _RARE_RUNS), 1 if is_coarse else 4)
+
+    def complaint(self, key: Key, actual: Any) -> str | None:
+        value, dtype = self._expected[key], self._dtype(key)
+        got, eager = _flat(actual, value), _flat(value, value)
+        if got is None or eager is None:
+            return "other elements are stored"
+        by_scale = Yardstick(eager, eager, dtype, None).complaint(got, [], [], self._is_coarse(key))
+        if not by_scale:
+            return None
+        if not self._is_repeatable(key, eager):
+            return f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
+        basis = self._basis(key)
+        check = functools.partial(basis.yardstick.complaint, got, is_coarse=self._is_coarse(key))
+        if not check(basis.eagers_error, []) or self._is_better_than_eager(key, got, eager):
+            return None
+        usual = basis.eagers_error + self._usual.get(key, [])
+        found = check(usual, []) and check(usual, self._rare.get(key, []))
+        return found and f"{found}. Judged against {basis.description}"
+
+    def _is_better_than_eager(self, key: Key, got: torch.Tensor, eager: torch.Tensor) -> bool:
+        precise = None if isinstance(self._reference, str) else _flat(self._reference.get(key), self._expected[key])
+        return precise is not None and bool(((got - precise).abs() <= (eager - precise).abs().max() / 16).all())

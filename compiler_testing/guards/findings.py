@@ -1,0 +1,83 @@
+"""What an audit found, and how it prints."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..recording.events import Recompile
+from .policy import DroppedGuard
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """A call that went wrong because of the filter."""
+
+    index: int
+    differences: list[str]
+    #: The dropped guard that, once put back, made the call right again.
+    guard: DroppedGuard
+    #: How a guard failed on this call when all were kept, if the call recompiled.
+    reasons: list[str]
+
+    def __str__(self) -> str:
+        caught = f"the dropped guard {self.guard} would have caught it"
+        because = f" ({self.reasons[0]})" if self.reasons else ""
+        return f"call {self.index}: {'; '.join(self.differences)}\n    {caught}{because}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unchecked:
+    """A call that is no evidence for the filter."""
+
+    index: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"call {self.index}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """What a filter did to a sequence of calls."""
+
+    calls: int
+    compiles_unfiltered: int
+    compiles_filtered: int
+    mismatches: list[Mismatch]
+    #: The recompiles that remain with the filter.
+    recompiles: list[Recompile]
+    dropped: list[DroppedGuard]
+    #: Calls that differ from eager with every guard kept, which is not the filter's doing.
+    differ_anyway: list[int]
+    unchecked: list[Unchecked] = dataclasses.field(default_factory=list)
+
+    @property
+    def safe(self) -> bool:
+        return not self.mismatches and not self.unchecked
+
+    @property
+    def compiles_saved(self) -> int:
+        return self.compiles_unfiltered - self.compiles_filtered
+
+    def _verdict(self) -> str:
+        if self.mismatches:
+            return f"UNSAFE, {len(self.mismatches)} differ from eager"
+        return f"INCONCLUSIVE, {len(self.unchecked)} could not be checked" if self.unchecked else "safe"
+
+    def __str__(self) -> str:
+        saved = f"saved {self.compiles_saved}" if self.compiles_saved > 0 else "the filter saved nothing"
+        lines = [
+            f"Guard filter audit of {self.calls} call(s): {self._verdict()}",
+            f"Compiles: {self.compiles_unfiltered} with all guards, {self.compiles_filtered} filtered; {saved}",
+            f"Distinct guards dropped: {len(self.dropped)}",
+        ]
+        for title, items in (
+            ("Wrong results:", self.mismatches),
+            ("Not checked:", self.unchecked),
+            ("Recompiles that remain:", self.recompiles),
+        ):
+            if items:
+                lines += [title, *(f"  {item}" for item in items)]
+        if self.differ_anyway:
+            lines.append(f"Calls that differ from eager even with all guards: {self.differ_anyway}")
+        return "\n".join([*lines, "This speaks only for the calls given; others may still go wrong."])

@@ -1,0 +1,108 @@
+"""Dynamo's cache entries for a code object, and which of them were for the model that is being compiled now.
+
+Dynamo caches by code, so all built-in modules share one list, as do all the functions behind one decorator.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat import resolve
+from .._patching import RECORDINGS
+
+_PATH = r"L\['(?P<name>\w+)'\](?P<modules>(?:\._modules\['[^']+'\])*)"
+_TYPE = re.compile(rf"___check_type_id\({_PATH}, (?P<id>\d+)\)")
+_IDENTITY = re.compile(r"___check_obj_id\(L\['(?P<name>\w+)'\](?P<code>\.__code__)?, (?P<id>\d+)\)")
+_CHILD = re.compile(rf"{_PATH}\._(?:modules|parameters)\['(?P<key>[^']+)'\]")
+_COUNT = re.compile(rf"len\({_PATH}\._modules\) == (?P<count>\d+)")
+_WEIGHT = re.compile(rf"check_tensor\({_PATH}\._parameters\['(?P<key>[^']+)'\], .*? size=\[(?P<size>[\d, ]*)\]")
+_CONTEXTS = "torch._dynamo.eval_frame.code_context"
+_DISCARDS = "compiler_testing.discards"
+
+
+class Entry(NamedTuple):
+    guards: Any
+    backend: Any
+
+
+class Discard(NamedTuple):
+    """Entries that a guard policy dropped as it ended."""
+
+    entries: list[Entry]
+    witnesses: list[Any]  # the recordings that were open
+    decorator: object  # the policy, if it was a decorator and so drops them after every call
+
+
+def entries_of(code: CodeType) -> list[Entry]:
+    found = resolve("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")(code)
+    return [Entry(entry.guard_manager, getattr(entry, "backend", None)) for entry in found]
+
+
+def discards_of(code: CodeType) -> list[Discard]:
+    """They go at the next reset."""
+    contexts = resolve(_CONTEXTS)
+    return contexts.get_context(code).get(_DISCARDS, []) if contexts.has_context(code) else []
+
+
+def note_discard(code: CodeType, decorator: object) -> None:
+    if entries := entries_of(code):
+        discards = [*discards_of(code)[-7:], Discard(entries, list(RECORDINGS), decorator)]
+        resolve(_CONTEXTS).get_context(code)[_DISCARDS] = discards
+
+
+def _module_at(match: re.Match[str], owners: Mapping[str, Any]) -> Any:
+    found = owners[match["name"]]
+    for name in re.findall(r"\['([^']+)'\]", match["modules"]):
+        found = getattr(found, "_modules", {}).get(name)
+    return found
+
+
+def _is_other_callable(guards: str, owners: Mapping[str, Any]) -> bool:
+    for match in _TYPE.finditer(guards):
+        if match["name"] in owners and not match["modules"] and id(type(owners[match["name"]])) != int(match["id"]):
+            return True
+    for match in _IDENTITY.finditer(guards):
+        owner = owners.get(match["name"])
+        if inspect.isroutine(owner) and int(match["id"]) not in (id(owner), id(getattr(owner, "__code__", None))):
+            return True
+    return False
+
+
+def _is_other_architecture(guards: str, owners: Mapping[str, Any]) -> bool:
+    def found(pattern: re.Pattern[str]) -> list[tuple[re.Match[str], Any]]:
+        matches = [match for match in pattern.finditer(guards) if match["name"] in owners]
+        return [(match, _module_at(match, owners)) for match in matches]
+
+    def size(module: Any, key: str) -> str:
+        return ", ".join(map(str, getattr(module._parameters.get(key), "shape", ["none"])))
+
+    return (
+        any(id(type(module)) != int(match["id"]) for match, module in found(_TYPE))
+        or any(module is None or not hasattr(module, match["key"]) for match, module in found(_CHILD))
+        or any(len(module._modules) != int(match["count"]) for match, module in found(_COUNT))
+        or any(size(module, match["key"]) != match["size"] for match, module in found(_WEIGHT))
+    )
+
+
+def is_for_same_model(entry: Entry, code: CodeType, variables: Mapping[str, Any], backend: Any) -> bool:
+    """False only for another function or architecture, behind another call of ``torch.compile``.
+
+    So the layers of a model that is compiled layer by layer count as one, as does a model with new adapters.
+    """
+    is_made_for_each_call = type(backend).__module__ == "torch"
+    if is_made_for_each_call and entry.backend is backend:
+        return True
+    held = {name: variables.get(name) for name in ("self", *code.co_freevars)}
+    owners = {name: value for name, value in held.items() if callable(value)}
+    modules = {name: value for name, value in owners.items() if isinstance(value, torch.nn.Module)}
+    guards = str(entry.guards) if owners else ""
+    can_tell_calls_apart = is_made_for_each_call and entry.backend is not None
+    return not (
+        _is_other_callable(guards, owners) or (can_tell_calls_apart and _is_other_architecture(guards, modules))
+    )

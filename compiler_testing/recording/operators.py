@@ -1,0 +1,64 @@
+"""Which operator a node of a graph calls, whether Dynamo or ATen spells it. This is private API of torch."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+_ATEN_NAMES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
+_ATEN_NAMES |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
+_ATEN_NAMES |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
+
+
+class Operator(NamedTuple):
+    #: Such as ``aten::add``, or None for a function that is no operator.
+    name: str | None
+    #: None for all of them, or where a graph does not say which.
+    overload: str | None
+    #: None for an overload or a packet.
+    function: Any
+
+    def __str__(self) -> str:
+        if self.function is not None:
+            return str(getattr(self.function, "__name__", self.function))
+        return ".".join(filter(None, [str(self.name).replace("::", "."), self.overload]))
+
+
+def _aten_name(name: str) -> str | None:
+    return f"aten::{name}" if isinstance(getattr(torch.ops.aten, name, None), OpOverloadPacket) else None
+
+
+def identify(target: Any) -> Operator | None:
+    """None for what cannot be an operator."""
+    target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
+    target = (
+        target if isinstance(target, OpOverload | OpOverloadPacket) else getattr(target, "_op", target)
+    )  # ExecuTorch
+    if isinstance(target, OpOverload):
+        return Operator(target._schema.name, target._overloadname, None)
+    if isinstance(target, OpOverloadPacket):
+        return Operator(target._qualified_op_name, None, None)
+    if not (inspect.isroutine(target) or isinstance(target, HigherOrderOperator)):
+        return None
+    name = target.__name__
+    if getattr(operator, name, None) is target:
+        return Operator(_aten_name(_ATEN_NAMES.get(name, name)), None, target)
+    home = getattr(target, "__objclass__", target).__module__ or ""
+    return Operator(_aten_name(name) if home.partition(".")[0] == "torch" else None, None, target)
+
+
+def called_by(node: Any) -> Iterator[Operator]:
+    if node.op == "call_method":
+        yield Operator(_aten_name(node.target), None, getattr(torch.Tensor, node.target, node.target))
+    elif node.op == "call_function":
+        found = identify(node.target) or Operator(None, None, node.target)
+        value = node.meta.get("val", node.meta.get("example_value"))
+        is_on_sizes = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and found.function is not None
+        yield found._replace(name=None) if is_on_sizes else found
+        # An operator that writes to its inputs, or has effects, is passed to a wrapper.
+        yield from filter(None, (identify(arg) for arg in node.args if isinstance(arg, OpOverload)))
