@@ -2,9 +2,13 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable
 
 import torch
+
+# Softmax cancels the bias of an attention key, so a change to that is no fault.
+_CANCELS = re.compile("(key|k_proj)_parameters_bias")
 
 
 @dataclasses.dataclass
@@ -14,11 +18,16 @@ class Run:
     #: Chooses among the weights.
     seed: int
     earlier: list | None = None
+    #: Whether the graph has nothing for the fault to act on.
+    is_immune: bool = False
 
     def changing(self, args, is_wanted, change):
         """Run the compiled graph with one of the parameters that ``is_wanted`` accepts replaced."""
+        names = [node.name for node in self.graph.graph.find_nodes(op="placeholder")]
         places = [n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter) and is_wanted(arg)]
+        places = [n for n in places if not _CANCELS.search(names[n])]
         chosen = places[(len(places) // 3 + 3 * self.seed) % len(places)] if places else None
+        self.is_immune = chosen is None
         return self.compiled(*(change(arg) if n == chosen else arg for n, arg in enumerate(args)))
 
 
@@ -61,9 +70,10 @@ def half_precision(run, args):
 
 
 def dropped_write(run, args):
-    return run.compiled(
-        *(arg.clone() if isinstance(arg, torch.Tensor) and not arg.requires_grad else arg for arg in args)
-    )
+    copies = [arg.clone() if isinstance(arg, torch.Tensor) and not arg.requires_grad else arg for arg in args]
+    outputs = run.compiled(*copies)
+    run.is_immune = all(new is old or torch.equal(new, old) for new, old in zip(copies, args, strict=True))
+    return outputs
 
 
 def replayed_result(run, args):
@@ -82,7 +92,8 @@ def edited(edit):
         for node in graph.graph.nodes:
             edit(node)
         graph.recompile()
-        return run.compiled(*args) if graph.code == before else graph(*args)
+        run.is_immune = graph.code == before
+        return graph(*args)
 
     return fault
 

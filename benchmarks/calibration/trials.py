@@ -47,7 +47,7 @@ class Backend:
     def switch(self, fault, seed):
         self.fault, self.seed = FAULTS.get(fault, healthy), seed
         for run in self.runs:
-            run.seed, run.earlier = seed, None
+            run.seed, run.earlier, run.is_immune = seed, None, False
 
 
 def _tensors(outcomes):
@@ -90,11 +90,14 @@ def _compiled_outcomes(subjects, backend_name):
                 for outcome in found[seed, fault]:
                     if outcome.error or outcome.backward_error:  # which is no test of a tolerance
                         raise outcome.error or outcome.backward_error
+                if all(run.is_immune for run in backend.runs):
+                    del found[seed, fault]
     assert backend.runs, "nothing was compiled"
     return found
 
 
 def _has_effect(faulty, correct):
+    """Rounding to bfloat16 swallows some faults whole."""
     got, wanted = _tensors(faulty), _tensors(correct)
     return not all(is_identical(got.get(key), value) for key, value in wanted.items())
 
@@ -107,5 +110,5 @@ def trials(name, dtype, backends, seeds, device):
         judge, precise = Judge(calls.run_eagerly, Tolerances()), _tensors(calls.run_eagerly(Widened()))
         for backend, found in outcomes.items():
             for fault in (None, *FAULTS):
-                if fault is None or _has_effect(found[seed, fault], found[seed, None]):
+                if fault is None or ((seed, fault) in found and _has_effect(found[seed, fault], found[seed, None])):
                     yield Trial(name, dtype, backend, seed, fault, _complaints(judge, precise, found[seed, fault]))

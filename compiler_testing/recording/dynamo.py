@@ -20,6 +20,7 @@ from .sink import Sink
 
 _CONVERT = "torch._dynamo.convert_frame"
 _TRACER = "torch._dynamo.symbolic_convert"
+_LOG_METHOD = f"{_TRACER}.InstructionTranslatorBase.log_graph_break"
 _OUTPUT = "torch._dynamo.output_graph.OutputGraph"
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced")
 _OTHER_OBJECT = "the cached code is tied to the identity of another object"
@@ -58,8 +59,10 @@ class _Observer:
         self.reasons: list[str] = []
         self.place: Place = ("", "", 0)
         self.last_unsupported: tuple[str, Any] | None = None
-        # Older releases log breaks in a function, and leave out those that end a frame's tracing.
-        self.logs_every_break = exists(f"{_TRACER}.InstructionTranslatorBase.log_graph_break")
+        # The oldest releases log breaks in a function, and leave out many. Until the method that replaced it
+        # was given the error, it left out those that end a frame's tracing.
+        self.logs_in_method = exists(_LOG_METHOD)
+        self.logs_every_break = self.logs_in_method and "exc" in inspect.signature(resolve(_LOG_METHOD)).parameters
 
     def compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         given = bind(original, *args, **kwargs).arguments
@@ -167,16 +170,15 @@ class _Observer:
 def observe(sink: Sink) -> Iterator[Patch]:
     require("record_compiles", _CONVERT)
     observer = _Observer(sink)
-    logger = f"{_TRACER}.InstructionTranslatorBase" if observer.logs_every_break else _TRACER
     methods: dict[str, Callable[..., Any]] = {
         f"{_CONVERT}._compile": observer.compile,
         f"{_CONVERT}.get_and_maybe_log_recompilation_reasons": observer.guard_failures,
         f"{_CONVERT}.compile_frame": observer.trace,
         f"{_CONVERT}.format_error_msg": observer.give_up,
-        f"{logger}.log_graph_break": observer.log_break,
+        _LOG_METHOD if observer.logs_in_method else f"{_TRACER}.log_graph_break": observer.log_break,
         f"{_OUTPUT}.call_user_compiler": observer.backend,
     }
-    if not observer.logs_every_break:
+    if not observer.logs_in_method:
         methods[f"{_TRACER}.SpeculationEntry.fail_and_restart_analysis"] = observer.restart
         methods["torch._dynamo.exc.Unsupported.__init__"] = observer.unsupported
     return observing("record_compiles", methods)

@@ -49,7 +49,10 @@ def identify(target: Any) -> Operator | None:
     if getattr(operator, name, None) is target:
         return Operator(_aten_name(_ATEN_NAMES.get(name, name)), None, target)
     home = getattr(target, "__objclass__", target).__module__ or ""
-    return Operator(_aten_name(name) if home.partition(".")[0] == "torch" else None, None, target)
+    if home.partition(".")[0] != "torch":
+        return Operator(None, None, target)
+    is_higher_order = hasattr(torch.ops.higher_order, name)  # torch.cond and its kin
+    return Operator(f"higher_order::{name}" if is_higher_order else _aten_name(name), None, target)
 
 
 def called_by(node: Any) -> Iterator[Operator]:

@@ -6,8 +6,9 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
-from compiler_testing import CompilerTestCase, assert_matches_eager
+from compiler_testing import CompilerTestCase, InconclusiveWarning, assert_matches_eager
 
 matches = functools.partial(assert_matches_eager, backend="aot_eager")
 GLOBAL_MODEL = nn.BatchNorm1d(3)
@@ -153,8 +154,11 @@ def raises(x):
 
 
 @pytest.mark.parametrize("fn", [raises, lambda x: x @ x, lambda x: x[9]])
-def test_both_sides_raising_is_agreement(fn):
-    matches(fn, (data(),))
+def test_both_sides_raising_is_agreement_but_no_evidence(fn):
+    with pytest.warns(InconclusiveWarning, match="both sides raised in the call.*\n.*raises=") as caught:
+        matches(fn, (data(),))
+    assert caught[0].filename == __file__
+    matches(fn, (data(),), raises=(ValueError, RuntimeError, IndexError))
 
 
 def test_one_side_raising_or_another_error_is_not():
@@ -178,7 +182,128 @@ def test_fails_if_nothing_was_compiled(fn, options):
         matches(fn, (data(),), **options)
 
 
+def test_raises_has_to_happen():
+    with pytest.raises(AssertionError, match="Expected both sides to raise KeyError, but eager returned"):
+        matches(torch.sin, (data(),), raises=KeyError)
+    with pytest.raises(AssertionError, match="to raise KeyError, but eager raised ValueError"):
+        matches(raises, (data(),), raises=KeyError)
+    with pytest.raises(AssertionError, match="compiled returned, but eager raised"):
+        matches(lambda x: x + 1 if torch.compiler.is_compiling() else raises(x), (data(),), raises=ValueError)
+
+
+class Misspelt(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scael
+
+
+def test_both_backward_passes_raising():
+    with pytest.warns(InconclusiveWarning, match="backward pass.*scael"):
+        matches(lambda x: Misspelt.apply(x + 1), (data(),))
+    matches(lambda x: Misspelt.apply(x + 1), (data(),), raises=AttributeError)
+
+
+@pytest.mark.parametrize(
+    "fn, text",
+    [
+        (lambda x: (-x.abs() - 1).log(), "output is all NaN"),
+        (lambda x: (x + 1, object()), r"output\[1\] is a object, which cannot be compared"),
+        (lambda x: (x + 1).to("meta"), "has no values"),
+    ],
+)
+def test_what_cannot_be_compared_is_reported(fn, text):
+    with pytest.warns(InconclusiveWarning, match=text):
+        matches(fn, (torch.ones(2),))
+
+
+def test_error_of_the_backend_is_shown_whole():
+    def refuse(graph, inputs):
+        raise NotImplementedError("x" * 400 + " no kernel")
+
+    backward_only = aot_autograd(fw_compiler=torch._dynamo.backends.debugging.boxed_nop, bw_compiler=refuse)
+    for backend in (refuse, backward_only):
+        with pytest.raises(AssertionError, match=r"^[^\n]*\n1\. exception.*x no kernel"):
+            assert_matches_eager(nn.ReLU(), (data(),), backend=backend)
+
+
+def test_fails_when_a_graph_fell_back_to_eager():
+    def no_matmul(graph, inputs):
+        if "matmul" in graph.code:
+            raise NotImplementedError("no matmul")
+        return graph
+
+    def fn(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return torch.matmul(x, x)
+
+    with (
+        torch._dynamo.config.patch(suppress_errors=True),
+        pytest.raises(AssertionError, match=r"(?s)fell back.*no matmul"),
+    ):
+        assert_matches_eager(fn, (torch.ones(2, 2),), backend=no_matmul)
+    with pytest.raises(AssertionError, match=r"(?s)fell back.*recompile limit"):
+        sizes = [(torch.ones(n),) for n in range(3, 12)]
+        assert_matches_eager(torch.sin, (torch.ones(2),), also=sizes, backend="eager", dynamic=False)
+
+
+def test_also_runs_on_the_same_compiled_callable():
+    def replaying(graph, inputs):
+        seen = {}
+        return lambda *args: seen.setdefault("first", graph(*args))
+
+    x, y = torch.ones(2), torch.zeros(2)
+    assert_matches_eager(torch.sin, (x,), backend=replaying)
+    with pytest.raises(AssertionError, match=r"1 place\(s\):\n1\. also\[1\]: output values differ"):
+        assert_matches_eager(torch.sin, (x,), also=[(x,), (y,)], backend=replaying)
+    matches(nn.BatchNorm1d(3), (data(),), also=iter([(data(),), (torch.randn(7, 3),)]))
+
+
+adds_one = corrupt(lambda outputs, args: [out + 1 for out in outputs])
+
+
+def compiled_whole(backend):
+    return torch.compile(nn.Linear(3, 3), backend=backend)
+
+
+def compiled_in_place(backend):
+    model = Net()
+    model.compile(backend=backend)
+    return model
+
+
+def compiled_region(backend):
+    return nn.Sequential(nn.ReLU(), compiled_whole(backend))
+
+
+def compiled_helper(backend):
+    helper = torch.compile(lambda x: x.t(), backend=backend)
+    return lambda x: helper(x)
+
+
+@pytest.mark.parametrize("make", [compiled_whole, compiled_in_place, compiled_region, compiled_helper])
+def test_what_is_compiled_already_keeps_its_backend_unless_given_another(make):
+    assert_matches_eager(make("aot_eager"), (data(),))
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_matches_eager(make(adds_one), (data(),))
+    assert_matches_eager(make(adds_one), (data(),), backend="eager")
+
+
+def test_given_options_are_added_to_a_callables_own():
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_matches_eager(compiled_whole(adds_one), (data(),), dynamic=True)
+    with pytest.raises(AssertionError, match="compiled raised Unsupported"):
+        matches(torch.compile(lambda x: (print(end=""), x + 1), fullgraph=True), (data(),))
+
+
 def test_bad_input():
+    for options, text in [({"also": (data(),)}, "also must list tuples"), ({"raises": "x"}, "exception type")]:
+        with pytest.raises(TypeError, match=text):
+            matches(torch.sin, (data(),), **options)
     with pytest.raises(TypeError, match=r"args must be a tuple, got Tensor.*\(x,\)"):
         matches(torch.sin, data())
     with pytest.raises(ValueError, match="atol must be"):

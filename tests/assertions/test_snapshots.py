@@ -23,7 +23,22 @@ def test_graph_has_no_addresses_paths_or_lines_and_does_not_depend_on_earlier_ca
         CompilerTestCase().assertExpectedGraph(fn, (torch.ones(4),), text)
 
 
+def test_kwargs_and_compile_options():
+    def fn(x, *, shift):
+        return x + shift
+
+    args, options = (torch.ones(3),), {"kwargs": {"shift": torch.ones(3)}, "dynamic": True}
+    text = graph_text(fn, args, **options)
+    assert "L_shift_" in text and "Sym(" in text
+    assert_expected_graph(fn, args, text, **options)
+    CompilerTestCase().assertExpectedGraph(fn, args, text, **options)
+    with pytest.raises(AssertionError, match=r"f32\[3\]"):
+        assert_expected_graph(fn, args, text, kwargs=options["kwargs"])
+
+
 def test_bad_input():
+    with pytest.raises(TypeError, match="Pass kwargs= by keyword"):
+        assert_expected_graph(torch.sin, (torch.ones(1),), {})
     with pytest.raises(TypeError, match="args must be a tuple"):
         assert_expected_graph(torch.sin, [torch.ones(1)], "")
     with pytest.raises(AssertionError, match="Nothing was compiled"):

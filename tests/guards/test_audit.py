@@ -110,3 +110,60 @@ def test_calls_that_cannot_be_repeated():
 def test_bad_input(calls, filter_fn, error, text):
     with pytest.raises(error, match=text):
         audit_guard_filter(scale, calls, filter_fn)
+
+
+def test_wrong_write_and_wrong_gradient():
+    def write(cache, k):
+        cache.mul_(k)
+
+    cache, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+    for fn, argument, what in [
+        (write, lambda: cache, "after the call"),
+        (write, lambda: torch.ones(2), r"args[0] (after the call)"),
+        (lambda w, k: (w - w.detach()) * k, lambda: weight, "gradient of"),
+        (lambda w, k: (w - w.detach()) * k, lambda: torch.ones(2, requires_grad=True), "gradient of args[0]"),
+    ]:
+        audit = audit_guard_filter(fn, [lambda f, k=k, make=argument: f(make(), k) for k in (2, 3)], drop("k"))
+        assert [(found.index, what in found.differences[0]) for found in audit.mismatches] == [(1, True)]
+    assert (cache.tolist(), weight.grad) == ([1, 1], None)
+
+
+class Generating(torch.nn.Module):
+    def forward(self, x, k):
+        return x * k
+
+    def generate(self, x, k):
+        return self(x, k)
+
+
+def eagerly(f):
+    with torch.compiler.set_stance("force_eager"):
+        return f(x, 3)
+
+
+@pytest.mark.parametrize(
+    "call, why",
+    [
+        (lambda f: f(x, 2).summ(), "it raised AttributeError"),
+        (lambda f: x * 3, "never called the function"),
+        (lambda f: (f(x, k) for k in (2, 3)), "never called the function"),
+        (lambda f: f.generate(x, 3), "without the compiled wrapper"),
+        (lambda f: (f(x, 2), f.generate(x, 3)), "without the compiled wrapper"),
+        (eagerly, "compiling was off"),
+        (lambda f: [f(torch.ones([1] * rank), 2) for rank in range(12)], "recompile limit"),
+        (lambda f: (f(x, 2), object()), "cannot be compared"),
+    ],
+)
+def test_call_that_is_no_evidence(call, why):
+    audit = audit_guard_filter(Generating(), [lambda f: f(x, 2), call], drop("k"), "eager")
+    assert (audit.safe, audit.mismatches, [found.index for found in audit.unchecked]) == (False, [], [1])
+    assert "INCONCLUSIVE" in str(audit) and why in str(audit)
+
+
+def test_compile_options_and_tolerances():
+    sizes = [lambda f: f(x), lambda f: f(torch.ones(5))]
+    assert audit_guard_filter(scale, sizes, drop(), dynamic=True).compiles_unfiltered == 1
+    nearly = [lambda f: f(x, 1000), lambda f: f(x, 1001)]
+    assert [audit_guard_filter(scale, nearly, drop("k"), rtol=rtol).safe for rtol in (None, 0.01)] == [False, True]
+    with pytest.raises(ValueError, match="Pass it as filter_fn"):
+        audit_guard_filter(scale, sizes, drop(), "inductor", options={"guard_filter_fn": drop()})

@@ -165,3 +165,40 @@ def test_says_so_on_a_torch_without_the_hook(monkeypatch):
     with pytest.raises(RuntimeError, match="NpuGuardPolicy cannot work on torch"), NpuGuardPolicy():
         pytest.fail("the block must not run")
     assert get_installed_guard_filter() is None
+
+
+def test_suspended_generator_keeps_the_filter_and_its_code_to_itself():
+    backend = Counting()
+    compiled = torch.compile(scale, backend=backend)
+
+    @NpuGuardPolicy(filter_fn=drop_k)
+    def stream():
+        yield compiled(x, "a").item()
+        yield compiled(x, "a").item(), get_installed_guard_filter()
+
+    items = stream()
+    assert (next(items), get_installed_guard_filter()) == (1, None)
+    assert compiled(x, "abc").item() == 3
+    assert (list(items), backend.count) == ([(1, drop_k)], 2)
+
+
+def turn(x, k):  # a view, so that Inductor has no kernel to build
+    return x.t() if k == "a" else x.flatten()
+
+
+def test_filtered_code_stays_out_of_the_precompile_cache():
+    from torch._dynamo.package import DynamoCache
+    from torch._dynamo.precompile_context import PrecompileContext
+
+    if not hasattr(PrecompileContext, "save_to_dynamo_cache"):
+        pytest.skip("this torch saves its precompile cache in another way")
+    try:
+        with torch._dynamo.config.patch(caching_precompile=True):
+            with NpuGuardPolicy(filter_fn=drop_k):
+                torch.compile(turn)(torch.ones(2, 2), "a")
+            PrecompileContext.save_to_dynamo_cache()
+            torch._dynamo.reset()
+            assert torch.compile(turn)(torch.ones(2, 2), "b").shape == (4,)
+    finally:
+        DynamoCache.clear()
+        PrecompileContext.clear()

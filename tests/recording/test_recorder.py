@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from compiler_testing import record_compiles
+from compiler_testing import NpuGuardPolicy, record_compiles
 from tests.helpers import Counting, cached
 
 x = torch.ones(3)
@@ -199,3 +199,47 @@ def test_says_so_on_a_torch_without_a_hook(monkeypatch):
     monkeypatch.delattr(torch._dynamo.convert_frame, "format_error_msg")
     with pytest.raises(RuntimeError, match=r"record_compiles cannot work.*format_error_msg"), record_compiles():
         pytest.fail("the block must not run")
+
+
+def static(fn):
+    return torch.compile(fn, backend="eager", dynamic=False)
+
+
+def test_first_compiles_of_different_models_are_no_recompiles():
+    layers = [torch.nn.Sequential(torch.nn.Linear(3, 3)), torch.nn.ReLU(), torch.nn.Linear(3, 2), torch.nn.Linear(3, 5)]
+    with record_compiles() as record:
+        models = [static(layer) for layer in layers]
+        for model in models:
+            model(x)
+        assert (len(record.compiles), record.recompiles) == (4, [])
+        models[0](torch.ones(2, 3))
+    assert len(record.recompiles) == 1
+
+
+def test_code_that_a_policy_discards_after_each_call_is_recompiled():
+    step = NpuGuardPolicy(filter_fn=lambda entries: [False] * len(entries))(static(double))
+    with record_compiles() as record:
+        step(x), step(x), step(x)
+    assert [event.fix for event in record.recompiles] == ["enter the policy once, around all the calls"] * 2
+
+
+def test_compiled_autograd_gives_no_fallbacks():
+    with torch._dynamo.config.patch(compiled_autograd=True), record_compiles() as record:
+        torch.compile(lambda x: x.sin().sum().backward(), backend="aot_eager")(torch.ones(2, requires_grad=True))
+    assert record.graphs and not record.fallbacks
+
+
+@pytest.mark.parametrize(
+    "dynamic, first, second, fix",
+    [
+        (False, torch.ones(3), torch.ones(4), "dynamic=True"),
+        (True, torch.ones(4), torch.ones(1), "sizes 0 and 1"),
+        (False, torch.ones(3), torch.ones(3, 3), "number of dimensions"),
+        (False, torch.ones(3, 3), torch.ones(3, 3).t(), "memory layout"),
+    ],
+)
+def test_likely_fix_applies(dynamic, first, second, fix):
+    compiled = torch.compile(double, backend="eager", dynamic=dynamic)
+    with record_compiles() as record:
+        compiled(first), compiled(second)
+    assert fix in record.recompiles[0].fix

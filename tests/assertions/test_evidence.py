@@ -1,0 +1,133 @@
+"""A counting assertion does not pass for lack of anything to count."""
+
+import asyncio
+import functools
+import gc
+import sys
+import unittest
+
+import pytest
+import torch
+
+import compiler_testing as ct
+from tests.assertions.test_counts import call
+from tests.recording.test_recorder import branches, double, first_line, in_loop, nested
+
+no_breaks = functools.partial(ct.assert_graph_break_count, 0)
+COUNTING = [
+    ct.assert_no_recompile,
+    ct.assert_compiles,
+    no_breaks,
+    functools.partial(ct.assert_recompile_count, 0),
+    functools.partial(ct.assert_max_compiles, 20),
+]
+
+
+@pytest.mark.parametrize("assertion", COUNTING)
+@pytest.mark.parametrize(
+    "off, why",
+    [
+        (lambda: torch.compiler.set_stance("force_eager"), "force_eager"),
+        (lambda: torch._dynamo.config.patch(disable=True), "config.disable"),
+    ],
+)
+def test_compiling_is_off(assertion, off, why):
+    with pytest.raises(AssertionError, match=f"Compiling is off.*{why}"), off(), assertion():
+        call(double, 2)
+    with pytest.raises(AssertionError, match=f"Compiling is off.*{why}"), assertion(), off():
+        call(double, 2)
+
+
+def test_eager_reference_inside_the_block_is_fine():
+    with no_breaks():
+        with torch.compiler.set_stance("force_eager"):
+            call(double, 2)
+        call(double, 2)
+
+
+@pytest.mark.parametrize("assertion", COUNTING)
+@pytest.mark.parametrize("warm_up", [(), (2, 3)])
+def test_recompile_limit(assertion, warm_up):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        call(double, *warm_up)
+        with pytest.raises(AssertionError, match="recompile limit"), assertion():
+            call(double, 4, 5)
+
+
+@pytest.mark.parametrize("fn", [first_line, branches, nested, in_loop])
+def test_break_in_cached_code(fn):
+    call(fn, 2)
+    with pytest.raises(AssertionError, match=r"(?s)cached code with breaks.*torch.compiler.reset"), no_breaks():
+        call(fn, 2)
+    assert sys.getprofile() is None
+
+
+def test_cached_code_that_hides_nothing():
+    call(first_line, 2), call(double, 2)
+    with no_breaks(), ct.assert_no_recompile():
+        call(double, 2)
+    with ct.assert_no_recompile(), ct.assert_max_compiles(0), ct.assert_graph_break_count(0, ignore="print"):
+        call(first_line, 2)
+
+
+def test_says_when_a_profiler_is_in_the_way():
+    call(first_line, 2)
+    profiler = lambda *_: None  # noqa: E731
+    sys.setprofile(profiler)
+    try:
+        with pytest.warns(ct.InconclusiveWarning, match="profiler"), no_breaks():
+            call(first_line, 2)
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+
+
+def test_block_that_calls_nothing_compiled():
+    with pytest.warns(ct.InconclusiveWarning, match="no compiled code run"), ct.assert_no_recompile():
+        double(torch.ones(2))
+
+
+@pytest.mark.parametrize("assertion", [*COUNTING, ct.record_compiles])
+def test_never_entered(assertion):
+    with pytest.warns(ct.InconclusiveWarning, match="never entered") as caught:
+        assertion()
+        gc.collect(0)
+    assert caught[0].filename == __file__
+
+
+def test_as_a_decorator():
+    @ct.assert_no_recompile()
+    async def later(*lengths):
+        await asyncio.sleep(0)
+        call(double, *lengths)
+
+    @ct.assert_no_recompile()
+    def steps(*lengths):
+        yield call(double, *lengths)
+
+    asyncio.run(later(2))
+    for run in (lambda: asyncio.run(later(3)), lambda: list(steps(4))):
+        with pytest.raises(AssertionError, match="Expected no recompile"):
+            run()
+    with pytest.raises(TypeError, match="Cannot decorate the class"):
+        ct.assert_no_recompile()(unittest.TestCase)
+
+
+@pytest.mark.parametrize("assertion", [ct.assert_max_compiles, ct.CompilerTestCase().assertMaxCompiles])
+def test_max_compiles(assertion):
+    with assertion(2):
+        call(double, 2, 3)
+    with (
+        pytest.raises(AssertionError, match=r"at most 1 compile\(s\), got 2:\n1\. double.*size mismatch"),
+        assertion(1),
+    ):
+        call(double, 4, 5)
+
+
+def test_ignored_break_does_not_hide_another_on_its_line():
+    def fn(x):
+        print(end="" if (x + 1).sum() > 0 else " ")
+        return x * 2
+
+    with pytest.raises(AssertionError, match="print"), ct.assert_graph_break_count(0, ignore="Data-dependent"):
+        call(fn, 2)

@@ -1,0 +1,144 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+import compiler_testing as ct
+from compiler_testing import assert_export_matches_eager
+
+BATCH = ({0: Dim("batch")},)
+
+
+def net():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
+
+
+def data(rows=4):
+    return (torch.randn(rows, 3),)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("through", [None, "save_load", "decompose", lambda program: program.module()])
+def test_passes_and_leaves_the_model_and_the_program_untouched(through, strict):
+    model = net()
+    program = assert_export_matches_eager(
+        model, data(), also=[data(9)], dynamic_shapes=BATCH, strict=strict, through=through
+    )
+    assert isinstance(program, ExportedProgram)
+    torch.testing.assert_close(dict(program.state_dict), model.state_dict())
+    assert model[1].num_batches_tracked == 0
+
+
+def test_aoti_and_an_input_that_it_was_not_built_for():
+    model = net().eval()
+    with pytest.raises(AssertionError, match=r"1 place\(s\):\n1\. also\[1\]: exception: exported raised"):
+        assert_export_matches_eager(model, data(), also=[data(), data(9)], through="aoti")
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+        self.steps = 1
+
+    def forward(self, x, *, scale=1.0):
+        self.total.add_(x.sum(0))
+        return {"y": x.mul_(scale) * self.steps}
+
+
+def test_kwargs_and_writes():
+    x = data()
+    before = x[0].clone()
+    ct.CompilerTestCase().assertExportMatchesEager(Counter(), x, {"scale": 2.0}, also=[data()])
+    assert torch.equal(x[0], before)
+
+    def without(operator):
+        def lower(program):
+            module = program.module()
+            for node in module.graph.find_nodes(op="call_function", target=operator):
+                node.target = getattr(torch.ops.aten, operator.__name__.partition("_.")[0]).Tensor
+            module.recompile()
+            return module
+
+        return lower
+
+    for operator, path in [(torch.ops.aten.add_.Tensor, "model.total"), (torch.ops.aten.mul_.Tensor, r"args\[0\]")]:
+        with pytest.raises(AssertionError, match=rf"{path} \(after the call\) values differ"):
+            assert_export_matches_eager(Counter(), x, {"scale": 2.0}, through=without(operator))
+
+
+def test_state_that_cannot_be_seen_is_reported():
+    with pytest.warns(ct.InconclusiveWarning, match="model.total .* cannot be seen"):
+        assert_export_matches_eager(Counter(), data(), through=lambda program: program.module().__call__)
+
+
+def test_python_state_that_export_freezes():
+    class Stepping(nn.Module):
+        steps = 0
+
+        def forward(self, x):
+            self.steps += 1
+            return x * self.steps
+
+    with pytest.raises(AssertionError, match=r"also\[0\]: output values differ"):
+        assert_export_matches_eager(Stepping(), data(), also=[data()])
+
+
+def test_wrong_lowering_and_tolerances():
+    def slightly_off(program):
+        return lambda x: program.module()(x) + 1e-3
+
+    with pytest.raises(AssertionError, match="Exported ReLU differs from eager"):
+        assert_export_matches_eager(nn.ReLU(), data(), through=slightly_off)
+    assert_export_matches_eager(nn.ReLU(), data(), through=slightly_off, atol=1e-2)
+
+
+def test_shape_that_is_not_dynamic():
+    with pytest.raises(AssertionError, match=r"also\[0\]: exception: exported raised"):
+        assert_export_matches_eager(net(), data(), also=[data(9)])
+
+
+def test_shapes_collection():
+    shapes, args = torch.export.ShapesCollection(), data()
+    shapes[args[0]] = BATCH[0]
+    assert_export_matches_eager(net(), args, also=[data(9)], dynamic_shapes=shapes)
+
+
+def test_errors_of_export_and_of_the_lowering_are_shown():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.sum() > 0 else x
+
+    with pytest.raises(AssertionError, match="Exporting Branching raised GuardOnDataDependentSymNode"):
+        assert_export_matches_eager(Branching(), data())
+    with pytest.raises(AssertionError, match="inputs may be wrong, as eager raised RuntimeError"):
+        assert_export_matches_eager(nn.Linear(5, 5), data())
+    with pytest.raises(AssertionError, match="through='<lambda>' raised ZeroDivisionError"):
+        assert_export_matches_eager(net(), data(), through=lambda program: 1 / 0)
+
+
+def test_many_configurations_need_no_reset():
+    for width in range(2, 13):
+        assert_export_matches_eager(nn.Linear(3, width), data(), strict=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_recording_an_export(strict):
+    with ct.assert_compiles() as record, ct.assert_no_recompile(), ct.assert_graph_break_count(0):
+        programs = [torch.export.export(net(), data(rows), strict=strict) for rows in (2, 3)]
+    assert record.graphs == [program.graph_module for program in programs]
+    assert [event.function for event in record.compiles] == ["Sequential"] * 2
+
+
+@pytest.mark.parametrize(
+    "model, options, error, text",
+    [
+        (torch.sin, {}, TypeError, "must be a torch.nn.Module"),
+        (nn.ReLU(), {"through": "onnx"}, ValueError, "'save_load', 'decompose', 'aoti'"),
+        (nn.ReLU(), {"through": lambda program: None}, TypeError, "must return a callable"),
+        (nn.ReLU(), {"rtol": -1}, ValueError, "rtol must be"),
+    ],
+)
+def test_bad_input(model, options, error, text):
+    with pytest.raises(error, match=text):
+        assert_export_matches_eager(model, data(), **options)

@@ -1,0 +1,104 @@
+import operator
+
+import pytest
+import torch
+from torch import nn
+
+import compiler_testing as ct
+from compiler_testing import assert_ops
+
+aten = torch.ops.aten
+
+
+class Model(nn.Module):
+    def forward(self, x):
+        return nn.functional.relu(x.sin() + x)
+
+
+def recorded(fn, backend, requires_grad=False):
+    with ct.record_compiles() as record:
+        torch.compile(fn, backend=backend)(torch.ones(2, requires_grad=requires_grad))
+    return record
+
+
+def exported(model):
+    return torch.export.export(model, (torch.ones(2),))
+
+
+SOURCES = {
+    "Dynamo's graphs": lambda: recorded(Model(), "eager"),
+    "ATen graphs": lambda: recorded(Model(), "aot_eager"),
+    "program": lambda: exported(Model()),
+    "exported module": lambda: exported(Model()).module(),
+    "traced module": lambda: torch.fx.symbolic_trace(Model()),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_spelling_is_found_in_every_source(name):
+    source = SOURCES[name]()
+    present = [aten.sin, aten.sin.default, torch.sin, torch.Tensor.sin, nn.functional.relu, aten.add, operator.add]
+    absent = [aten.cos, aten.cos.default, aten.sin_, torch.cos, operator.mul]
+    ct.CompilerTestCase().assertOps(source, has=present, lacks=absent)
+    for op in present:
+        with pytest.raises(AssertionError, match=r"is called \d time"):
+            assert_ops(source, lacks=op)
+    for op in absent:
+        with pytest.raises(AssertionError, match=r"is missing\nThe graphs call: .*sin"):
+            assert_ops(source, has=[op])
+
+
+def test_overloads_are_told_apart_where_the_graph_does():
+    assert_ops(exported(Model()), has=[aten.add.Tensor], lacks=[aten.add.Scalar])
+    with pytest.warns(ct.InconclusiveWarning, match="another overload"):
+        assert_ops(recorded(Model(), "eager"), has=[aten.add.Scalar])
+
+
+def test_backward_graphs_count_and_the_line_is_named():
+    with pytest.raises(AssertionError, match=r"aten.cos is called 1 time.*test_ops.py.*line \d+"):
+        assert_ops(recorded(Model(), "aot_eager", requires_grad=True), lacks=[aten.cos])
+
+
+def test_operator_that_was_decomposed_is_gone():
+    assert_ops(recorded(nn.Linear(2, 2), "aot_eager"), has=[nn.functional.linear, aten.addmm], lacks=[aten.linear])
+
+
+def test_arithmetic_on_sizes_is_no_operator():
+    with ct.record_compiles() as record:
+        torch.compile(lambda x: x.new_ones(x.size(0) * 2), backend="eager", dynamic=True)(torch.ones(3))
+    assert_ops(record, has=[operator.mul], lacks=[aten.mul])
+
+
+def test_subgraphs_and_wrapped_custom_operators():
+    with torch.library._scoped_library("test_ops", "FRAGMENT") as library:
+        library.define("bump(Tensor(a!) x) -> ()")
+        library.impl("bump", lambda x: x.add_(1) is None or None, "CPU")
+
+        class Branching(nn.Module):
+            def forward(self, x):
+                y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+                torch.ops.test_ops.bump(y)
+                return y
+
+        assert_ops(exported(Branching()).run_decompositions({}), has=[aten.cos, torch.cond, torch.ops.test_ops.bump])
+
+
+def test_no_pass_without_a_graph_to_look_at():
+    with pytest.raises(AssertionError, match="Nothing was compiled"):
+        assert_ops(recorded(lambda x: x, "eager"), lacks=[aten.sin])
+    with pytest.warns(ct.InconclusiveWarning, match="cannot see what these modules call: ReLU"):
+        assert_ops(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), lacks=[aten.relu])
+
+
+@pytest.mark.parametrize(
+    "source, options, error, text",
+    [
+        (Model(), {"has": [aten.sin]}, TypeError, "source must be a record"),
+        (None, {"lacks": "aten.sin"}, TypeError, "lacks takes operators"),
+        (None, {"has": [nn.ReLU]}, TypeError, "has takes operators"),
+        (None, {}, ValueError, "nothing to check"),
+    ],
+)
+def test_bad_input(source, options, error, text):
+    with pytest.raises(error, match=text):
+        assert_ops(source, **options)

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from torch import nn
+
+from compiler_testing import assert_matches_eager
+from tests.comparison.backends import rewriting, scaling_gradients
+
+
+def off_by(share):
+    return rewriting(lambda out, args: out * (1 + share))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_another_order_of_summation_passes(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    assert_matches_eager(model, (torch.randn(4, 3, 16, 16),), backend="aot_eager_decomp_partition")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_result_that_is_more_accurate_than_eager_passes_and_a_wrong_one_does_not(dtype):
+    def fused(graph, inputs):
+        return lambda x: [out.to(dtype) for out in graph(x.float())]
+
+    def fn(x):
+        return nn.functional.silu(x * 1.7 + 0.3) * x - x
+
+    x = torch.randn(64, 64).to(dtype)
+    assert_matches_eager(fn, (x,), backend=fused)
+    with pytest.raises(AssertionError, match="Judged against a float64 run"):
+        assert_matches_eager(fn, (x,), backend=off_by(0.1))
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-7, 1.0, 1e7, 1e20])
+def test_verdict_does_not_depend_on_scale(scale):
+    x = torch.randn(50) * scale
+    assert_matches_eager(lambda x: x * 1.1, (x,), backend=off_by(3e-7))
+    with pytest.raises(AssertionError, match="output values differ"):
+        assert_matches_eager(lambda x: x * 1.1, (x,), backend=off_by(1e-3))
+
+
+def test_tiny_gradients_count():
+    with pytest.raises(AssertionError, match="gradient of args"):
+        x = torch.randn(512, 1024, requires_grad=True)
+        assert_matches_eager(lambda x: x.square().mean(), (x,), backend=scaling_gradients(0))
+
+
+def test_one_wrong_element_among_many_or_beside_a_mask():
+    def one_off(out, args):
+        return out.index_add(0, torch.tensor([7]), torch.tensor([0.01]))
+
+    x = torch.randn(100_000)
+    for fn in (lambda x: x * 1.1, lambda x: x.masked_fill(x > 3, -1e30)):
+        with pytest.raises(AssertionError, match=r"at \(7,\)"):
+            assert_matches_eager(fn, (x.index_fill(0, torch.tensor([7]), 0.3),), backend=rewriting(one_off))
+
+
+def test_infinities_and_nan_have_to_be_in_the_same_places():
+    x = torch.tensor([-1.0, 0.0, 1.5])
+    assert_matches_eager(torch.log, (x,), backend="aot_eager")
+    with pytest.raises(AssertionError, match="NaN or infinity"):
+        assert_matches_eager(torch.log, (x,), backend=rewriting(lambda out, args: out.nan_to_num()))
+
+
+def test_falls_back_to_the_scale_and_says_so():
+    def fn(x):
+        if x.dtype != torch.float32:
+            raise TypeError("float32 only")
+        return x.sin()
+
+    assert_matches_eager(fn, (torch.randn(9),), backend=off_by(3e-7))
+    with pytest.raises(AssertionError, match=r"by scale, as no float64 run was possible \(TypeError: float32 only"):
+        assert_matches_eager(fn, (torch.randn(9),), backend=off_by(1e-3))
+    with pytest.raises(AssertionError, match="nothing is more precise than float64"):
+        assert_matches_eager(torch.sin, (torch.randn(9).double(),), backend=off_by(1e-5))
+
+
+@pytest.mark.parametrize("fn, change", [(torch.argmax, lambda out: out + 1), (lambda x: x > 0, torch.logical_not)])
+def test_integers_and_booleans_are_exact(fn, change):
+    with pytest.raises(AssertionError, match="output values differ"):
+        assert_matches_eager(fn, (torch.arange(999.0),), backend=rewriting(lambda out, _: change(out)), rtol=1, atol=9)
+
+
+def test_gradients_take_the_given_tolerances_or_their_own():
+    def check(backend, **tolerances):
+        assert_matches_eager(torch.sin, (torch.rand(5, requires_grad=True),), backend=backend, **tolerances)
+
+    check(scaling_gradients(1.01), rtol=0.02)
+    check(scaling_gradients(1.01), grad_rtol=0.02)
+    check(scaling_gradients(1.01), grad_atol=0.02)
+    with pytest.raises(AssertionError, match="gradient of"):
+        check(scaling_gradients(1.01), rtol=0.02, grad_rtol=0.001)
+    with pytest.raises(AssertionError, match=r"1 place\(s\):\n1\. output"):
+        check(off_by(0.01), grad_rtol=0.02)
+
+
+def test_zeroed_query_gradient_of_bert():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+    )
+
+    def zeroes_query(graph, inputs):
+        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        return lambda *args: graph(
+            *(a.detach() + 0 * a if "query" in n else a for n, a in zip(names, args, strict=True))
+        )
+
+    model, ids = transformers.BertModel(config), torch.randint(50, (2, 8))
+    assert_matches_eager(model, (ids,), backend="aot_eager_decomp_partition")
+    with pytest.raises(AssertionError, match=r"2 place\(s\):\n1\. gradient of .*query\.weight"):
+        assert_matches_eager(model, (ids,), backend=zeroes_query)
