@@ -94,14 +94,27 @@ def under_pytest():
         return map(min, zip(*[(once(OURS), once(TORCHS)) for _ in range(3)], strict=True))
 
 
+def watching():
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+    transformers.LlamaForCausalLM(config)(torch.ones(1, 2, dtype=torch.int64))
+    plain = pkgutil.resolve_name(OURS)
+    watched = type("Watched", (plain,), {"watch_packages": ["transformers"]})
+    print(json.dumps([min(run(base, 200) for _ in range(5)) for base in (watched, plain)]))
+
+
 def measure():
     ours, torchs, at_scale, custom, small, large = json.loads(timed("-m", __name__)[1])
     yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", 1.0
     yield "  under a runner other than unittest's", custom, torchs, "ms", 1.0
     yield "  under pytest, with its own time", *under_pytest(), "ms", 1.0
+    watched, plain = json.loads(timed("-m", __name__, "watching")[1])
+    yield "Added by watching transformers, against 10 ms", watched - plain, 10, "ms", 1.0
     yield "Time per test at 10,000 tests, against 1,000", at_scale, ours, "ms", 1.1
     yield "Our memory at 10,000 tests, against 1,000", large, small, "kB", 1.1
 
 
 if __name__ == "__main__":
-    sys.exit(child())
+    watching() if sys.argv[1:] else child()

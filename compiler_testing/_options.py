@@ -22,6 +22,7 @@ class Options:
     allowed_leaks: tuple[str, ...] = ()
     reuse_compiled: bool = False
     isolate_subtests: bool = False
+    watch_packages: tuple[str, ...] = ()
 
     def overridden(self, **given: Any) -> Options:
         """These options with more specific ones, which are checked. Lists add up, and None changes nothing."""
@@ -34,11 +35,17 @@ class Options:
 
     def check_names(self) -> Options:
         """A step of its own, as a name may be that of state which later options add."""
+        if not (self.keep_state or self.allowed_leaks or self.watch_packages):
+            return self
+        from .state.names import check_name
+        from .state.packages import check_package, state_names
+
+        for package in self.watch_packages:
+            check_package(package)
+        own = (*(row.name for row in self.extra_state), *state_names(self.watch_packages))
         for option in ("keep_state", "allowed_leaks"):
             for pattern in getattr(self, option):
-                from .state.names import check_name
-
-                check_name(option, pattern, tuple(row.name for row in self.extra_state))
+                check_name(option, pattern, own)
         return self
 
 
@@ -57,7 +64,8 @@ def _check_flag(name: str, value: Any) -> bool:
 def _check_names(name: str, value: Any) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) for item in names):
-        raise TypeError(f"{name} is {value!r}; set it to a list of names as reports give them, such as ['grad mode'].")
+        wanted = "packages, such as ['mylib']" if name == "watch_packages" else "state, such as ['grad mode']"
+        raise TypeError(f"{name} is {value!r}; set it to a list of names of {wanted}.")
     return names
 
 
@@ -80,6 +88,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "allowed_leaks": _check_names,
     "reuse_compiled": _check_flag,
     "isolate_subtests": _check_flag,
+    "watch_packages": _check_names,
 }
 OPTION_NAMES = tuple(_CHECKS)
 
@@ -89,7 +98,7 @@ def _split_bases(order: tuple[type, ...]) -> tuple[list[Any], list[str]]:
     """The namespaces of the user's classes, and the options that ours have."""
     ours = [vars(base) for base in order if base.__module__.startswith("compiler_testing.")]
     users = [vars(base) for base in order if not base.__module__.startswith(("compiler_testing.", "unittest."))]
-    needs_its_mixin = ("extra_state", "isolate_subtests")
+    needs_its_mixin = ("extra_state", "isolate_subtests", "watch_packages")
     return users, [name for name in _CHECKS if name not in needs_its_mixin or any(name in own for own in ours)]
 
 

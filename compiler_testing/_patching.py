@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -11,6 +12,11 @@ B = TypeVar("B")
 
 # The owner, the attribute, and a function from the original value to its replacement.
 Patch = tuple[Any, str, Callable[[Any], Any]]
+
+
+def once(wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a patch that is applied for every test: make its replacement only once."""
+    return functools.lru_cache(maxsize=1)(wrap)
 
 
 class OpenBlocks(list[B]):
@@ -27,12 +33,21 @@ class OpenBlocks(list[B]):
     def enter(self, block: B, patches: Callable[[], Iterable[Patch]]) -> None:
         with self._lock:
             if not self:
-                for owner, name, wrap in list(patches()):
-                    original = getattr(owner, name)
-                    replacement = wrap(original)
-                    self._applied.append((owner, name, original, replacement))
-                    setattr(owner, name, replacement)
+                self._apply(list(patches()))
             self.append(block)
+
+    def _apply(self, patches: Iterable[Patch]) -> None:
+        for owner, name, wrap in patches:
+            original = getattr(owner, name)
+            replacement = wrap(original)
+            self._applied.append((owner, name, original, replacement))
+            setattr(owner, name, replacement)
+
+    def add(self, patches: Iterable[Patch]) -> None:
+        """Patch what did not exist when the first block opened, unless that has been done."""
+        with self._lock:
+            done = [replacement for *_, replacement in self._applied]
+            self._apply([patch for patch in patches if self and getattr(*patch[:2]) not in done])
 
     def leave(self, block: B) -> None:
         with self._lock:

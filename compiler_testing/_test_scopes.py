@@ -15,6 +15,7 @@ from .guards.policy import NpuGuardPolicy
 from .state.model import Restored
 from .state.probes.autograd import GRAD_MODE
 from .state.probes.caches import CODE, COUNTERS
+from .state.probes.inductor import KERNEL_TABLE
 from .state.probes.torchscript import EXECUTOR_OPTIMIZE
 from .state.scope import Scope, SharedCode
 
@@ -46,10 +47,11 @@ class TestScope(Scope):
 
     __test__ = False
 
-    def __init__(self, test: unittest.TestCase, options: Options) -> None:
+    def __init__(self, test: unittest.TestCase, options: Options, resets_code: bool) -> None:
         shared = share_code(type(test), options)
         is_seeded = getattr(test, "seed", None) is not None
-        super().__init__(test.id(), options, not_ours=_OF_OTHER_MIXINS, shared=shared, rewind=is_seeded)
+        not_ours = _OF_OTHER_MIXINS if resets_code else (*_OF_OTHER_MIXINS, KERNEL_TABLE.name)
+        super().__init__(test.id(), options, not_ours=not_ours, shared=shared, rewind=is_seeded)
         self._class, self._allowed_by_options = type(test), self.allowed
         self._patches: OpenBlocks[None] = OpenBlocks()
 

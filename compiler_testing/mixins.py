@@ -45,11 +45,13 @@ class TorchStateMixin(Mixin):
     extra_state: Sequence[Setting | Cache] = ()
     #: Whether each ``subTest`` block is isolated too.
     isolate_subtests: bool = False
+    #: Names of packages or modules whose own state is watched.
+    watch_packages: str | Sequence[str] = ()
 
     __undo = Undo()
 
     def setUp(self) -> None:
-        self.__undo = begin(self, partial(TestScope, self))
+        self.__undo = begin(self, partial(TestScope, self, resets_code=isinstance(self, DynamoResetMixin)))
         super().setUp()
 
     def tearDown(self) -> None:

@@ -6,6 +6,8 @@ from torch import nn
 
 TEXT = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = TEXT | {"num_key_value_heads": 2, "use_cache": False}
+BART = {"layers": 1, "attention_heads": 4, "ffn_dim": 64}
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}
 
 
 def tokens():
@@ -76,6 +78,11 @@ def gpt2():
     return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=4, use_cache=False, **ids))
 
 
+def bart():
+    sizes = {f"{half}_{what}": n for half in ("encoder", "decoder") for what, n in BART.items()}
+    return Seq2Seq(hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=96, d_model=32, **sizes)))
+
+
 def swin():
     config = hf.SwinConfig(image_size=16, patch_size=2, embed_dim=16, depths=[2], num_heads=[2], window_size=4)
     return hf.SwinForImageClassification(config)
@@ -97,11 +104,14 @@ TUNED_ON = {
     "U-Net": (UNet, images),
     "LSTM": (Recurrent, sequences),
     "Encoder": (lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), sequences),
-}
-HELD_OUT = {
     "Gemma2": (lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, head_dim=8)), tokens),
     "Swin": (swin, images),
     "ConvNeXt": (convnext, images),
+}
+HELD_OUT = {
+    "GPT-NeoX": (lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**TEXT, use_cache=False)), tokens),
+    "BART": (bart, tokens),
+    "ResNet": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**RESNET)), images),
 }
 
 

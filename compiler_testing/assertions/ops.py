@@ -27,7 +27,9 @@ class _Use(NamedTuple):
     def matches(self, wanted: Operator) -> bool:
         found = self.operator
         if wanted.function is not None:
-            return wanted.function is found.function or (wanted.name is not None and wanted.name == found.name)
+            return wanted.function is found.function or (
+                wanted.name is not None and wanted.name in (found.name, found.plain_name)
+            )
         if found.overload is None and self.is_lowered and str(found.name).startswith("aten::"):
             return False
         return wanted.name == found.name and (
@@ -87,7 +89,12 @@ def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
     if not wanted and not unwanted:
         raise ValueError("assert_ops() was given nothing to check. Pass operators as has= or lacks=.")
     captured, lowered = _graphs(source)
-    uses = [_Use(found, node, bool(lowered)) for node in _nodes(captured + lowered) for found in called_by(node)]
+    uses = [
+        _Use(found, node, graph in getattr(source, "_lowered", ()))
+        for graph in captured + lowered
+        for node in _nodes([graph])
+        for found in called_by(node)
+    ]
 
     lines = [f"{operator} is missing" for operator in wanted if not any(use.matches(operator) for use in uses)]
     for operator in unwanted:
@@ -102,6 +109,10 @@ def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
         overloads = {use.operator.overload for use in uses if use.matches(operator)}
         if operator.overload not in (None, "default", *overloads):
             warn_inconclusive(f"The graphs do not say whether it is {operator} or another overload that they call.")
+    if any(use.operator.overload for use in uses) and not lowered:
+        for operator in unwanted:
+            if operator.name is None and operator.is_torchs:
+                warn_inconclusive(f"{operator} is no operator, so ATen graphs never show it. Name those that it calls.")
     if unwanted and not lowered and (closed := _closed_modules(captured)):
         warn_inconclusive(
             f"assert_ops() cannot see what these modules call: {', '.join(closed)}. Export the model instead."

@@ -81,8 +81,9 @@ def assert_matches_eager(
     _check_raises(raises)
     tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
     subject = f"Compiled {name_of(wrappers.uncompiled(fn))}"
-    keeps_regions = not compile_kwargs and wrappers.reaches_compiled(fn)
-    if keeps_regions and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):
+    is_replaced = "backend" in compile_kwargs or (bool(compile_kwargs) and wrappers.is_compiled(fn))
+    keeps_regions = not is_replaced and wrappers.reaches_compiled(fn)
+    if keeps_regions and not compile_kwargs and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):
         wraps: list[Callable[[Any], Any]] = [_as_it_is]
     else:
         wraps = [functools.partial(wrappers.compile_anew, options=wrappers.with_own_options(fn, compile_kwargs))]

@@ -42,19 +42,24 @@ class Calls:
     #: Whether the parts that are compiled already have to stay so.
     keeps_regions: bool = False
     with_gradients: bool = True
+    # The eager run comes first, and shows how the others have to be compiled.
+    _has_kept_graphs: bool = False
 
     @contextlib.contextmanager
     def copied(self) -> Iterator[Copies]:
         copies = copy_calls(self.fn, self.args, self.kwargs, self.keeps_regions)
-        with repeatable(Checkpoint({"shared": copies.shared})):
+        with repeatable(Checkpoint({"shared": copies.shared}), self._has_kept_graphs):
             yield copies
 
     def observe(self, target: Any, copies: Copies, state: Mapping[str, Any], mode: Any = NO_MODE) -> list[Outcome]:
         """Call ``target`` with the copied arguments. ``state`` leads to whatever else it may write to."""
-        observer, outcomes = Observer(copies.leaves, self.with_gradients), []
+        has_callers_graph = any(isinstance(value, torch.Tensor) and not value.is_leaf for value in copies.shared)
+        observer = Observer(copies.leaves, self.with_gradients, may_need_graphs=has_callers_graph or len(self.args) > 1)
+        outcomes = []
         for args in copies.calls:
             call = functools.partial(target, *args, **copies.kwargs)
             outcomes.append(observer.observe(call, {"args": args, "kwargs": copies.kwargs, **state}, mode))
+        self._has_kept_graphs |= observer.keeps_graphs
         return outcomes
 
     def run_eagerly(self, variation: Variation) -> list[Outcome]:

@@ -70,6 +70,7 @@ def _saved_tensor(tensor: torch.Tensor, storages: dict[int, Any]) -> Iterator[St
             storages[id(storage)] = storage
             yield partial(_restore_storage, storage, storage.clone())
         yield partial(setattr, tensor, "data", tensor.data)
+        yield internals.saved_version(tensor)
     elif inner := internals.inner_tensors(tensor):
         for part in inner.values():
             yield from _saved_tensor(part, storages) if isinstance(part, torch.Tensor) else ()

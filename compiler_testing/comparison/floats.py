@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .nudging import Nudged
 from .outcome import Outcome
-from .precision import Nudged, Variation, Widened
+from .precision import Variation, Widened
 from .tolerance import Error, Yardstick, rms, unit_roundoff
 
 RunEagerly = Callable[[Variation], list[Outcome]]
@@ -20,6 +21,10 @@ _USUAL_RUNS, _RARE_RUNS = 3, 9
 # Eager's error as a share of the scale, beyond which the float64 run has probably computed something else.
 _TRUSTED_ERROR = {False: 1e-4, True: 0.25}
 _LARGEST_DENSE = 2**24
+
+
+def _is_coarse(dtype: torch.dtype) -> bool:
+    return unit_roundoff(dtype) > unit_roundoff(torch.float32)
 
 
 def as_floats(value: Any) -> torch.Tensor | None:
@@ -53,6 +58,8 @@ class _Basis(NamedTuple):
     yardstick: Yardstick
     eagers_error: list[Error]
     description: str
+    #: Whether arithmetic in 16 bits has gone into the value.
+    is_coarse: bool
 
 
 class FloatJudge:
@@ -104,14 +111,14 @@ class FloatJudge:
         value = self._expected[key]
         return torch.float32 if isinstance(value, float | complex) else as_floats(value).dtype  # type: ignore[union-attr]
 
-    def _is_coarse(self, key: Key) -> bool:
-        return max(map(unit_roundoff, (self._dtype(key), self._widened.coarsest))) > unit_roundoff(torch.float32)
+    def _precise(self, key: Key) -> torch.Tensor | None:
+        return None if isinstance(self._reference, str) else _flat(self._reference.get(key), self._expected[key])
 
     def _basis(self, key: Key) -> _Basis:
         value, dtype, reference = self._expected[key], self._dtype(key), self._reference
         eager = _flat(value, value)
         assert eager is not None
-        precise = None if isinstance(reference, str) else _flat(reference.get(key), value)
+        precise, may_be_coarse = self._precise(key), _is_coarse(dtype) or _is_coarse(self._widened.coarsest)
         nil_floor = self._nil_floor(key)
         if self._widened.coarsest == torch.float64 and dtype.to_real() == torch.float64:
             why = "nothing is more precise than float64"
@@ -122,55 +129,69 @@ class FloatJudge:
             yardstick = Yardstick(eager, precise, dtype, None)
             error = yardstick.error_of(eager)
             if yardstick.scale <= max(1e-3 * error.rms, 1e-14 * self._largest):
-                return _Basis(Yardstick(eager, precise, dtype, nil_floor), [error], "a float64 run, where it is zero")
-            if error.rms <= _TRUSTED_ERROR[self._is_coarse(key)] * yardstick.scale:
-                return _Basis(yardstick, [error], f"a float64 run, where eager's error is {error.rms:.2g}")
+                return _Basis(
+                    Yardstick(eager, precise, dtype, nil_floor), [error], "a float64 run, where it is zero", False
+                )
+            if error.rms <= _TRUSTED_ERROR[may_be_coarse] * yardstick.scale:
+                is_coarse = _is_coarse(dtype) or (may_be_coarse and error.rms > _TRUSTED_ERROR[False] * yardstick.scale)
+                return _Basis(yardstick, [error], f"a float64 run, where eager's error is {error.rms:.2g}", is_coarse)
             why = "the float64 run is too far from eager to be a reference"
         is_nil = not eager.any()
-        return _Basis(Yardstick(eager, eager, dtype, nil_floor if is_nil else None), [], f"eager by scale, as {why}")
+        yardstick = Yardstick(eager, eager, dtype, nil_floor if is_nil else None)
+        return _Basis(yardstick, [], f"eager by scale, as {why}", may_be_coarse)
 
-    def _nudged(self, seeds: range, steps: float) -> Iterator[tuple[Key, Error]]:
+    def _nudged(self, seeds: range, *steps: float) -> Iterator[tuple[Key, Error]]:
         """Only the errors are kept, as the runs may be large."""
         bases = {key: self._basis(key).yardstick for key in self._written}
         for seed in seeds:
-            values = self._run(Nudged(seed, steps, self._widened.coarsest))
+            values = self._run(Nudged(seed, *steps))
             for key, yardstick in bases.items():
                 if not isinstance(values, str) and (flat := _flat(values.get(key), self._expected[key])) is not None:
                     yield key, yardstick.error_of(flat)
 
-    def _grouped(self, seeds: range, steps: float) -> dict[Key, list[Error]]:
+    def _grouped(self, seeds: range, *steps: float) -> dict[Key, list[Error]]:
         found: dict[Key, list[Error]] = {}
-        for key, error in self._nudged(seeds, steps):
+        for key, error in self._nudged(seeds, *steps):
             found.setdefault(key, []).append(error)
         return found
 
     @functools.cached_property
     def _usual(self) -> dict[Key, list[Error]]:
-        return self._grouped(range(_USUAL_RUNS), 1)
+        return self._grouped(range(_USUAL_RUNS), 1, 0.5)
 
     @functools.cached_property
     def _rare(self) -> dict[Key, list[Error]]:
-        is_coarse = unit_roundoff(self._widened.coarsest) > unit_roundoff(torch.float32)
-        return self._grouped(range(_USUAL_RUNS, _USUAL_RUNS + _RARE_RUNS), 1 if is_coarse else 4)
+        return self._grouped(range(_USUAL_RUNS, _USUAL_RUNS + _RARE_RUNS), 4, 0.75)
 
     def complaint(self, key: Key, actual: Any) -> str | None:
         value, dtype = self._expected[key], self._dtype(key)
         got, eager = _flat(actual, value), _flat(value, value)
         if got is None or eager is None:
             return "other elements are stored"
-        by_scale = Yardstick(eager, eager, dtype, None).complaint(got, [], [], self._is_coarse(key))
+        by_scale = Yardstick(eager, eager, dtype, None).complaint(got, [], [], _is_coarse(dtype))
         if not by_scale:
             return None
         if not self._is_repeatable(key, eager):
             return f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
         basis = self._basis(key)
-        check = functools.partial(basis.yardstick.complaint, got, is_coarse=self._is_coarse(key))
+        check = functools.partial(basis.yardstick.complaint, got, is_coarse=basis.is_coarse)
         if not check(basis.eagers_error, []) or self._is_better_than_eager(key, got, eager):
             return None
         usual = basis.eagers_error + self._usual.get(key, [])
         found = check(usual, []) and check(usual, self._rare.get(key, []))
         return found and f"{found}. Judged against {basis.description}"
 
+    def has_missed_write(self, key: Key, unchanged: Any) -> bool:
+        """Whether eager's write is a real one, which a small update is even if it could pass for rounding."""
+        value, dtype = self._expected[key], self._dtype(key)
+        old, eager, precise = _flat(unchanged, value), _flat(value, value), self._precise(key)
+        if old is None or eager is None or precise is None:
+            return True
+        change = (precise - old).abs()
+        is_agreed = (eager - precise).abs() < change / 2
+        is_clear = is_agreed & (change > 3 * unit_roundoff(dtype) * old.abs())
+        return bool(is_clear.any()) or int(is_agreed.sum()) > old.numel() // 10
+
     def _is_better_than_eager(self, key: Key, got: torch.Tensor, eager: torch.Tensor) -> bool:
-        precise = None if isinstance(self._reference, str) else _flat(self._reference.get(key), self._expected[key])
+        precise = self._precise(key)
         return precise is not None and bool(((got - precise).abs() <= (eager - precise).abs().max() / 16).all())

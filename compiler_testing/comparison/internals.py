@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,6 +57,13 @@ def without_cached_values(value: Any, attributes: dict[str, Any]) -> dict[str, A
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def saved_version(tensor: torch.Tensor) -> Callable[[], None]:
+    """Puts back the count of writes, by which a graph of the caller's tells whether it is still valid."""
+    if tensor.is_inference():
+        return lambda: None
+    return functools.partial(torch._C._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -14,6 +14,8 @@ from .._values import detached_copy, has_only_identity, is_array, same
 from . import internals
 from .walk import edges, leaves
 
+_EARLIER = "what an earlier call returned"
+
 
 class Role(enum.Enum):
     OUTPUT = enum.auto()
@@ -131,23 +133,31 @@ def output_entries(output: Any, state: State) -> dict[str, Entry]:
     return found
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return internals.is_plain(tensor) and bool(tensor.numel() and tensor.data_ptr())
+    except RuntimeError:  # CUDA graphs take back what an earlier call returned, and say so
+        return False
+
+
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def sharing(output: Any, before: State, after: State) -> dict[str, Sharing]:
+def sharing(output: Any, before: State, after: State, returned_earlier: list[torch.Tensor]) -> dict[str, Sharing]:
     """For each tensor that the call returned or stored, the earlier ones that it overlaps."""
     returned = {path: leaf for path, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}
     kept = {path: tensor for path, tensor in after.tensors.items() if before.tensors.get(path) is tensor}
     stored = {path: tensor for path, tensor in sorted(after.tensors.items()) if path not in kept}
     by_storage: dict[int, list[tuple[str, torch.Tensor]]] = {}
     found = {}
-    for path, tensor in itertools.chain(kept.items(), stored.items(), returned.items()):
-        if not (internals.is_plain(tensor) and tensor.numel() and tensor.data_ptr()):
+    earlier = [(_EARLIER, tensor) for tensor in returned_earlier]
+    for path, tensor in itertools.chain(earlier, kept.items(), stored.items(), returned.items()):
+        if not _has_memory(tensor):
             continue
         neighbours = by_storage.setdefault(tensor.untyped_storage().data_ptr(), [])
-        if path not in kept:
+        if path not in kept and path != _EARLIER:
             start, end = _span(tensor)
             others = {name: other for name, other in neighbours if _span(other)[0] < end and start < _span(other)[1]}
             found[path] = Sharing(frozenset(others), any(other is tensor for other in others.values()))

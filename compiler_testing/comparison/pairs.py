@@ -103,7 +103,13 @@ class PairJudge:
             return f"requires_grad is {got.requires_grad}, expected {wanted.requires_grad}"
         if internals.has_no_values(expected) or internals.has_no_values(actual):
             return Doubt("has no values to compare") if wanted.role is Role.OUTPUT else None
-        return None if is_identical(actual, expected) else self._numbers_differ(key, wanted.role, actual, expected)
+        if is_identical(actual, expected):
+            return None
+        found = self._numbers_differ(key, wanted.role, actual, expected)
+        has_default_rule = as_floats(expected) is not None and self.tolerances.of(wanted.role) == (None, None)
+        if not found and wanted.is_written and not got.is_written and has_default_rule:
+            return "values differ: eager has written to it" if self.floats.has_missed_write(key, actual) else None
+        return found
 
     def _numbers_differ(self, key: Key, role: Role, actual: Any, expected: Any) -> str | None:
         rtol, atol = self.tolerances.of(role)

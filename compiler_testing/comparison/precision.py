@@ -1,4 +1,4 @@
-"""Variations on an eager run that show how much of its result is rounding."""
+"""Running eager code in float64, to see how much of its result is rounding."""
 
 from __future__ import annotations
 
@@ -27,6 +27,15 @@ _SHORTCUTS = {
 _FEWER_BITS = {"tf32": torch.float16, "bf16": torch.bfloat16}  # tf32 has the precision of float16
 
 
+def shortcut(name: str, device: str) -> torch.dtype:
+    """The precision in which an operation may compute float32 on a device."""
+    for words, settings in _SHORTCUTS.items():
+        if device in settings and any(word in name for word in words):
+            library, operation = settings[device].split(".")
+            return _FEWER_BITS.get(getattr(getattr(torch.backends, library), operation).fp32_precision, torch.float32)
+    return torch.float32
+
+
 def _replace_values(tensors: Iterable[torch.Tensor], change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Give each tensor new memory, a storage at a time, so that strides and overlaps stay."""
     found = list(tensors)
@@ -44,7 +53,7 @@ def _replace_values(tensors: Iterable[torch.Tensor], change: Callable[[torch.Ten
 
 
 class Variation:
-    """The run as it is. A subclass changes the tensors that can be reached, which a checkpoint has to undo."""
+    """The run as it is. A subclass may change the tensors that can be reached, which a checkpoint has to undo."""
 
     def applied(self, roots: Any) -> Manager:
         """Make the change, and give the mode that each call is to run under."""
@@ -77,11 +86,8 @@ class Widened(Variation, TorchFunctionMode):
     def _note_shortcuts(self, name: str, device: str) -> None:
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             self._note(torch.get_autocast_dtype(device))
-        for words, settings in _SHORTCUTS.items():
-            if device in settings and any(word in name for word in words):
-                library, operation = settings[device].split(".")
-                precision = getattr(getattr(torch.backends, library), operation).fp32_precision
-                self._note(_FEWER_BITS.get(precision, torch.float64))
+        if shortcut(name, device) != torch.float32:
+            self._note(shortcut(name, device))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -100,27 +106,3 @@ class Widened(Variation, TorchFunctionMode):
         writes_first = name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
         written = args[:1] if writes_first else ()
         return func(*written, *self._widen(args[len(written) :]), **{k: self._widen(v) for k, v in kwargs.items()})
-
-
-class Nudged(Variation):
-    """With each value moved by up to ``steps`` units of its last place, in its own dtype or else in ``coarsest``.
-
-    Equal values stay equal, and round ones stay as they are: code that is exact on them has to remain so.
-    """
-
-    def __init__(self, seed: int, steps: float, coarsest: torch.dtype) -> None:
-        self._seed, self._steps, self._coarsest = seed, steps, coarsest
-
-    def _nudge(self, values: torch.Tensor) -> torch.Tensor:
-        if values.is_complex():
-            return torch.view_as_complex(self._nudge(torch.view_as_real(values)))
-        exact = values.to("cpu", torch.float64)
-        digits = exact.frexp().mantissa.abs()
-        is_round = (digits * 16 == (digits * 16).round()) | (exact == exact.round()) | ~exact.isfinite()
-        size = self._steps * max(torch.finfo(values.dtype).eps, torch.finfo(self._coarsest).eps)
-        moved = exact * (1 + size * torch.sin(digits * (12345.678 * (self._seed + 1))))
-        return torch.where(is_round, exact, moved).to(values.dtype).to(values.device)
-
-    def applied(self, roots: Any) -> Manager:
-        _replace_values(tensors_in(roots), self._nudge)
-        return NO_MODE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,20 +11,28 @@ import torch
 from .._compat import patch_config
 from .._decorating import Manager
 from .._values import detached_copy
+from ..state.names import named
 from ..state.probes import catalogue, kept_code
 from ..state.probes.compiled import reset_dynamo
 from ..state.probes.generators import SavedGenerators
 from ..state.watch import Watch
+from . import internals
 from .checkpoint import Checkpoint
 from .outcome import Entry, Outcome, Role, State, output_entries, pieces, sharing
 from .precision import NO_MODE
 from .walk import leaves
 
+# A library may set these up on first use, and nobody would be told that it was undone. An export needs the last.
+_NOT_UNDONE = named(
+    ("os.environ", "sys.modules", "monkeypatches of torch", "default process group", "Triton's kernel table")
+)
+_CONFIG = {"torch._inductor.config.fallback_random": True}
+_TO_KEEP_GRAPHS = {"torch._functorch.config.donated_buffer": False}
 _GRAPH_IS_USED_UP = "backward through the graph a second time"
 
 
 @contextlib.contextmanager
-def repeatable(checkpoint: Checkpoint) -> Iterator[None]:
+def repeatable(checkpoint: Checkpoint, keeps_graphs: bool = False) -> Iterator[None]:
     """Compile from nothing, with eager's random numbers, and leave everything as it was found."""
     known = catalogue()
     generators, watch = SavedGenerators(known.generators), Watch(known.settings)
@@ -32,11 +40,13 @@ def repeatable(checkpoint: Checkpoint) -> Iterator[None]:
         watch.start()
         kept_code.hide(watch)
         reset_dynamo()
-        with patch_config({"torch._inductor.config.fallback_random": True})[0]:
+        with contextlib.ExitStack() as stack:
+            for patch in patch_config(_CONFIG | (_TO_KEEP_GRAPHS if keeps_graphs else {})):
+                stack.enter_context(patch)
             yield
     finally:
         watch.stop()
-        errors = watch.restore().errors + generators.restore(rewind=True).errors
+        errors = watch.restore(_NOT_UNDONE).errors + generators.restore(rewind=True).errors
         kept_code.show(watch)
         reset_dynamo()
         checkpoint.restore()
@@ -65,18 +75,32 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.coalesce().values() if tensor.is_sparse else tensor.values()]
 
 
-class Observer:
-    """Notes the calls of one run. ``leaves`` has the leaf that collects the gradient of a copy, by the copy's id."""
+def _has_history(tensor: torch.Tensor) -> bool:
+    return tensor.grad_fn is not None
 
-    def __init__(self, leaves: Mapping[int, torch.Tensor] | None = None, with_gradients: bool = True) -> None:
-        self._leaves, self._with_gradients = leaves or {}, with_gradients
+
+class Observer:
+    """Notes the calls of one run. ``leaves`` has the leaf that collects the gradient of a copy, by the copy's id.
+
+    With ``may_need_graphs``, the caller or a later call may go through the graphs that the state holds.
+    A backward pass then frees nothing.
+    """
+
+    def __init__(
+        self,
+        leaves: Mapping[int, torch.Tensor] | None = None,
+        with_gradients: bool = True,
+        may_need_graphs: bool = True,
+    ) -> None:
+        self._leaves, self._with_gradients, self._may_need_graphs = leaves or {}, with_gradients, may_need_graphs
+        self.keeps_graphs = False
         self._state: State | None = None
-        self._has_run_backward = False
+        self._returned: list[torch.Tensor] = []
 
     def observe(self, call: Callable[[], Any], roots: Mapping[str, Any], mode: Manager = NO_MODE) -> Outcome:
         """``roots`` lead to the state, and the call may add to them. ``mode`` is on during the call alone."""
         before = State(roots, self._state)
-        histories = {path: tensor.grad_fn for path, tensor in before.tensors.items()}
+        histories = {id(tensor): tensor.grad_fn for tensor in before.tensors.values()}
         try:
             with mode:
                 output = call()
@@ -84,53 +108,50 @@ class Observer:
             return Outcome(error=error)
         after = self._state = State(roots, before)
         entries = output_entries(output, after) | after.entries(before, "after the call")
-        outcome = Outcome(entries, sharing(output, before, after))
+        outcome = Outcome(entries, sharing(output, before, after, self._returned))
+        results = [leaf for _, leaf in leaves(output, "") if isinstance(leaf, torch.Tensor)]
+        self._returned += [tensor.detach() for tensor in results if internals.is_plain(tensor)]
         if self._with_gradients:
-            results = [leaf for _, leaf in leaves(output, "") if isinstance(leaf, torch.Tensor)]
-            results += [
-                before.tensors[path] for path, was in histories.items() if before.tensors[path].grad_fn is not was
-            ]
+            kept = [tensor for _, tensor in sorted((before.tensors | after.tensors).items())]
+            results += [tensor for tensor in kept if tensor.grad_fn is not histories.get(id(tensor))]
+            self.keeps_graphs |= self._may_need_graphs and any(map(_has_history, kept))
             new_leaves = {path: tensor for path, tensor in after.tensors.items() if tensor.is_leaf}
-            inputs = {
-                path: self._leaves.get(id(tensor), tensor) for path, tensor in (new_leaves | before.tensors).items()
-            }
+            inputs = {path: self._leaves.get(id(t), t) for path, t in (new_leaves | before.tensors).items()}
             if self._backward(outcome, results, {path: t for path, t in inputs.items() if t.requires_grad}):
                 self._state = State(roots, after)
                 outcome.entries |= self._state.entries(after, "after the backward pass")
         return outcome
 
+    def _gradients(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        with torch.enable_grad():
+            dense = [part for tensor in results for part in _dense_parts(tensor)]
+        generator = torch.Generator().manual_seed(0)
+        weights = [_weights(tensor, generator) for tensor in dense]
+        if any(map(_has_history, inputs)):
+            return torch.autograd.grad(dense, inputs, weights, retain_graph=self.keeps_graphs, allow_unused=True)
+        existing = [tensor.grad for tensor in inputs]  # re-entrant checkpointing and some hooks work only this way
+        try:
+            for tensor in inputs:
+                tensor.grad = None
+            torch.autograd.backward(dense, weights, retain_graph=self.keeps_graphs)
+            return [tensor.grad for tensor in inputs]
+        finally:
+            for tensor, grad in zip(inputs, existing, strict=True):
+                tensor.grad = grad
+
     def _backward(self, outcome: Outcome, results: list[torch.Tensor], inputs: dict[str, torch.Tensor]) -> bool:
         """Add the gradients to the outcome, and leave each ``.grad`` as it was."""
-        unique = {id(tensor): tensor for tensor in reversed(inputs.values())}
+        unique = {id(tensor): tensor for tensor in inputs.values()}
         results = [tensor for tensor in results if tensor.requires_grad]
         if not results or not inputs:
             return False
-        existing = [(tensor, _grad(tensor)) for tensor in unique.values()]
         try:
-            for tensor, _ in existing:
-                tensor.grad = None
-            with torch.enable_grad():
-                dense = [part for tensor in results for part in _dense_parts(tensor)]
-            generator = torch.Generator().manual_seed(0)
-            weights = [_weights(tensor, generator) for tensor in dense]
-            # Naming the inputs stops short of the caller's own graphs, but re-entrant checkpointing forbids it.
-            named = None if all(tensor.is_leaf for tensor in unique.values()) else list(unique.values())
-            torch.autograd.backward(dense, weights, inputs=named)
-            grads = {key: detached_copy(_grad(tensor)) for key, tensor in unique.items()}
+            grads = dict(zip(unique, map(detached_copy, self._gradients(results, list(unique.values()))), strict=True))
         except Exception as error:
-            # The code has run a backward pass of its own, whose results are state.
-            if self._has_run_backward or _GRAPH_IS_USED_UP not in str(error):
+            if _GRAPH_IS_USED_UP not in str(error):  # or the code has run its own, whose results are state
                 outcome.backward_error = error
             return False
-        finally:
-            for tensor, grad in existing:
-                tensor.grad = grad
-        self._has_run_backward = True
         for whole, tensor in inputs.items():
             found = pieces(f"gradient of {whole}", grads[id(tensor)])
             outcome.entries |= {path: Entry(Role.GRADIENT, piece) for path, piece in found}
         return True
-
-
-def _grad(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ..state import objects
 from . import internals
 
 Parts = list[tuple[str, Any]]
@@ -41,8 +42,7 @@ def is_users(module: object) -> bool:
 
 def slots(value: Any) -> dict[str, Any]:
     """The descriptors of an instance's slots, by name."""
-    members = (item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
-    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+    return objects.slots(type(value))
 
 
 def has_own_attributes(value: Any) -> bool:

@@ -66,11 +66,11 @@ class _Auditor:
     def _observe(self, index: int, spy: Spy, observer: Observer, mode: Any = NO_MODE) -> Outcome:
         name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
         spy.begin_call({name: self.fn, "call": self.calls[index]})
-        return observer.observe(functools.partial(self.calls[index], spy.handed), spy.roots, mode)
+        return observer.observe(functools.partial(spy.run, self.calls[index]), spy.roots, mode)
 
     def _eager(self, variation: Variation) -> list[Outcome]:
         outcomes = []
-        with repeatable(self.checkpoint), torch.compiler.set_stance("force_eager"):
+        with repeatable(self.checkpoint, keeps_graphs=True), torch.compiler.set_stance("force_eager"):
             mode = variation.applied({"fn": self.fn, "calls": self.calls})
             spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), Observer()
             with spy.watching(self.fn):
@@ -98,7 +98,7 @@ class _Auditor:
             return [kept or DroppedGuard.of(e) in put_back for e, kept in zip(entries, decisions, strict=True)]
 
         found = _Pass()
-        with repeatable(self.checkpoint), NpuGuardPolicy(filter_fn=keep) as policy:
+        with repeatable(self.checkpoint, keeps_graphs=True), NpuGuardPolicy(filter_fn=keep) as policy:
             spy, observer = Spy(compile_anew(self.fn, self.options)), Observer()
             for index in range(len(self.calls)):
                 sightings = Sightings()

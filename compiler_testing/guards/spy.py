@@ -15,6 +15,7 @@ class Spy:
 
     def __init__(self, compiled: Any) -> None:
         self.roots: dict[str, Any] = {}
+        self._results: list[Any] = []
         self.uses, self.was_bypassed, self._depth = 0, False, 0
         if isinstance(compiled, torch.nn.Module):  # a wrapper, which passes all else on to the model
             compiled.forward = self._noting(compiled.forward)
@@ -30,7 +31,8 @@ class Spy:
             self.uses += 1
             self._depth += 1
             try:
-                return compiled(*args, **kwargs)
+                self._results.append(compiled(*args, **kwargs))
+                return self._results[-1]
             finally:
                 self._depth -= 1
 
@@ -38,6 +40,12 @@ class Spy:
 
     def begin_call(self, roots: dict[str, Any]) -> None:
         self.roots, self.uses, self.was_bypassed = roots, 0, False
+
+    def run(self, call: Any) -> Any:
+        """What a call returns, or if that is nothing, what the function returned to it."""
+        self._results = []
+        result = call(self.handed)
+        return self._results if result is None else result
 
     @contextlib.contextmanager
     def watching(self, fn: Any) -> Iterator[None]:

@@ -58,7 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "
-        "reuse_compiled=False, isolate_subtests=False): isolate torch's state, or opt out with False",
+        "reuse_compiled=False, isolate_subtests=False, watch_packages=()): "
+        "isolate torch's state, or opt out with False",
     )
     _import_again()
     audience = PytestAudience(config)

@@ -62,12 +62,14 @@ class PytestAudience(Audience):
         own = self._with_conftests(self.item, super().options_for_class(cls))  # a marker's rows are for tests only
         return dataclasses.replace(options_at(node, cls), extra_state=own.extra_state)
 
+    def name_of(self, owner: str, kind: str) -> str:
+        if kind != "test" or not self.item or owner.startswith(self.item.nodeid):
+            return owner
+        _, is_subtest, subtest = owner.partition(f".{self.item.name} ")
+        return self.item.nodeid + (f" {subtest}" if is_subtest else "")
+
     def hear_leaks(self, findings: Sequence[Finding]) -> None:
-        for found in findings:
-            if found.kind == "test" and self.item and not found.owner.startswith(self.item.nodeid):
-                _, is_subtest, subtest = found.owner.partition(f".{self.item.name} ")
-                found = dataclasses.replace(found, owner=self.item.nodeid + (f" {subtest}" if is_subtest else ""))
-            self._findings.append(found)
+        self._findings += findings
 
     def hear_compiles(self, costs: Sequence[CompileCost]) -> None:
         if not self.is_sharing:  # or there is nothing left to advise

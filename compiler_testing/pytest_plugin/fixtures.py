@@ -12,6 +12,7 @@ from .._interrupts import to_the_end
 from .._options import Options
 from ..state.model import Change
 from ..state.names import named
+from ..state.packages import settings_with
 from ..state.probes import catalogue
 from ..state.probes.generators import Generator, SavedGenerators
 from ..state.probes.kept_code import KeptCode, can_keep_code
@@ -39,7 +40,7 @@ class _Ledger:
         # Nothing runs after the session, and a failure here would be pinned on an innocent test.
         self.is_quiet = request.scope == "session" or choose_on_leak(options.on_leak) == "ignore"
         self._kept, self._allowed = named(options.keep_state), named(options.allowed_leaks)
-        self._table = catalogue().settings
+        self._table = settings_with(options.watch_packages)
         self.generators = SavedGenerators(row for row in catalogue().generators if row.name not in self._kept)
         self.moved: list[Generator] = []
         self._set_up: list[Change] = []

@@ -12,7 +12,8 @@ import pytest
 from .._interrupts import uninterrupted
 from .._options import Options
 from ..state.names import named
-from ..state.probes import catalogue, compiled
+from ..state.packages import settings_with
+from ..state.probes import compiled
 from ..state.scope import SharedCode, prepare
 from ..state.watch import Aside
 from .audience import PytestAudience
@@ -116,7 +117,8 @@ class Isolation:
         if item and is_set_up_class(fixturedef) and is_subclass_of_ours(item, "Bracketed"):
             value = yield  # the class has a scope of its own
             if test or _has_conftest_hooks(item):  # what happens between its tests is then not the class's doing
-                fixturedef.addfinalizer(Aside(catalogue().settings).finish)
+                packages = self._audience.options_for_class(item.cls).watch_packages  # type: ignore[attr-defined]
+                fixturedef.addfinalizer(Aside(settings_with(packages)).finish)
             return value
         is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
         turn = test.setting_up_wider_fixture() if test else contextlib.nullcontext()

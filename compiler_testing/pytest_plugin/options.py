@@ -14,6 +14,7 @@ MARKER = "compiler_isolate"
 NAME_LISTS = {
     "keep_state": "state that is not restored, cleared or reported",
     "allowed_leaks": "state that is restored without a report",
+    "watch_packages": "packages whose own state is watched",
 }
 FLAGS = {
     "reuse_compiled": "let the tests of a module share compiled code",

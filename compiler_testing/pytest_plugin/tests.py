@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import unittest
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from .._interrupts import to_the_end
 from .._options import Options
 from .._test_scopes import isolated_subtest
 from ..mixins import TorchStateMixin
+from ..state import registrations
 from ..state.model import Restored
 from ..state.report import announce, as_finding, conclude
 from ..state.scope import Scope, SharedCode
@@ -82,10 +84,14 @@ class IsolatedTest:
         self.open()
         name = _fixture_name(fixturedef)
         fixturedef.addfinalizer(lambda: self._hand_to(TEST))  # finalizers run last first
+        test = self._scope.registrant
+        registrant = dataclasses.replace(test, name=name, kind=_FUNCTION_FIXTURE, test=test)
         try:
+            registrations.begin(registrant)
             with self._turn_of(Actor(SET_UP, name)):
                 yield
         finally:
+            registrations.end(registrant)
             fixturedef.addfinalizer(lambda: self._hand_to(Actor(TEARDOWN, name)))
 
     def isolate_subtests_of(self, subtests: Any) -> None:

@@ -18,7 +18,8 @@ from .._patching import RECORDINGS
 
 _PATH = r"L\['(?P<name>\w+)'\](?P<modules>(?:\._modules\['[^']+'\])*)"
 _TYPE = re.compile(rf"___check_type_id\({_PATH}, (?P<id>\d+)\)")
-_IDENTITY = re.compile(r"___check_obj_id\(L\['(?P<name>\w+)'\](?P<code>\.__code__)?, (?P<id>\d+)\)")
+_STEP = r"\.(?:__code__|__func__|__self__|__wrapped__|func|cell_contents)\b|\.__closure__\[\d+\]"
+_IDENTITY = re.compile(rf"___check_obj_id\(L\['(?P<name>\w+)'\](?P<steps>(?:{_STEP})*), (?P<id>\d+)\)")
 _CHILD = re.compile(rf"{_PATH}\._(?:modules|parameters)\['(?P<key>[^']+)'\]")
 _COUNT = re.compile(rf"len\({_PATH}\._modules\) == (?P<count>\d+)")
 _WEIGHT = re.compile(rf"check_tensor\({_PATH}\._parameters\['(?P<key>[^']+)'\], .*? size=\[(?P<size>[\d, ]*)\]")
@@ -63,14 +64,25 @@ def _module_at(match: re.Match[str], owners: Mapping[str, Any]) -> Any:
     return found
 
 
+def _follow(found: Any, steps: str) -> Any:
+    """The way from a wrapper, such as a decorator's or a partial, to the function in it."""
+    try:
+        for step in re.findall(_STEP, steps):
+            found = found.__closure__[int(re.sub(r"\D", "", step))] if step.endswith("]") else getattr(found, step[1:])
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None
+    return found
+
+
 def _is_other_callable(guards: str, owners: Mapping[str, Any]) -> bool:
     for match in _TYPE.finditer(guards):
         if match["name"] in owners and not match["modules"] and id(type(owners[match["name"]])) != int(match["id"]):
             return True
     for match in _IDENTITY.finditer(guards):
-        owner = owners.get(match["name"])
-        if inspect.isroutine(owner) and int(match["id"]) not in (id(owner), id(getattr(owner, "__code__", None))):
-            return True
+        if match["name"] in owners:
+            found = _follow(owners[match["name"]], match["steps"])
+            if (found is None or inspect.isroutine(found) or inspect.iscode(found)) and id(found) != int(match["id"]):
+                return True
     return False
 
 

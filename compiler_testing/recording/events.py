@@ -83,6 +83,8 @@ class CompileRecord:
     _break_places: set[Hashable] = dataclasses.field(default_factory=set, repr=False)
     # Where a cache had the result, a function that traces the graphs again.
     _aot_graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    # Those of ``graphs`` that AOTAutograd went on with.
+    _lowered: list[Any] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def aot_graphs(self) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ _ATEN_NAMES |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"
 _ATEN_NAMES |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
 
 
+_FUNCTIONAL = {"cross_entropy": "cross_entropy_loss", "unfold": "im2col", "fold": "col2im"}
+
+
 class Operator(NamedTuple):
     #: Such as ``aten::add``, or None for a function that is no operator.
     name: str | None
@@ -22,6 +26,15 @@ class Operator(NamedTuple):
     overload: str | None
     #: None for an overload or a packet.
     function: Any
+
+    @property
+    def plain_name(self) -> str | None:
+        """The name less the prefix of a kernel, as ``_softmax`` and ``native_layer_norm`` have."""
+        return self.name and re.sub("^aten::(?:_|native_)", "aten::", self.name)
+
+    @property
+    def is_torchs(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("torch")
 
     def __str__(self) -> str:
         if self.function is not None:
@@ -51,6 +64,8 @@ def identify(target: Any) -> Operator | None:
     home = getattr(target, "__objclass__", target).__module__ or ""
     if home.partition(".")[0] != "torch":
         return Operator(None, None, target)
+    if home == "torch.nn.functional":
+        name = _FUNCTIONAL.get(name, name)
     is_higher_order = hasattr(torch.ops.higher_order, name)  # torch.cond and its kin
     return Operator(f"higher_order::{name}" if is_higher_order else _aten_name(name), None, target)
 

@@ -65,6 +65,7 @@ class Sink:
     def aot_graph(self, module: Any) -> None:
         for record in self._records():
             record._aot_graphs.append(module)
+            record._lowered += record.graphs[-1:]
 
     def cached_aot_graphs(self, trace_into: Callable[[Sink], None]) -> None:
         def trace() -> list[Any]:
@@ -73,8 +74,7 @@ class Sink:
                 trace_into(Sink([holder]))
             return holder.record._aot_graphs
 
-        for record in self._records():
-            record._aot_graphs.append(trace)
+        self.aot_graph(trace)
 
     def generated_code(self, source: str) -> None:
         for record in self._records():

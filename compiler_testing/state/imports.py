@@ -18,6 +18,7 @@ from typing import Any, Protocol
 from .._compat import unseen_by_dynamo
 from .._patching import Patch
 from .model import Change
+from .probes.modules import is_second_import
 from .table import Snapshot, Table
 
 _SETTLING_ROUNDS, _SETTLING_SECONDS = 20, 0.002
@@ -35,9 +36,13 @@ class Import:
         """torch does not survive a second run of its modules, so their work stays whatever becomes of them."""
         return self.name.partition(".")[0] in ("", "torch")
 
+    @property
+    def stays(self) -> bool:
+        return self.is_torchs or (self.module is not None and sys.modules.get(self.name) is self.module)
+
     def is_lasting(self, change: Change) -> bool:
-        if self.is_torchs or (self.module is not None and sys.modules.get(self.name) is self.module):
-            return True
+        if self.stays:
+            return not is_second_import(change.row, change.key)
         # Dropped from sys.modules, it may still hang on its package, and "from package import name" finds it there.
         package, _, name = self.name.rpartition(".")
         is_reachable = (
@@ -136,17 +141,23 @@ def run_once_only(set_up: Callable[[], None], listeners: Sequence[Listener]) -> 
         _end(stretch)
 
 
-def patches(listeners: Sequence[Listener]) -> Iterator[Patch]:
-    yield importlib._bootstrap, "_load_unlocked", functools.partial(_watching_loads, listeners)
+def running() -> Import | None:
+    """The import that this thread is in, if it began under a watch."""
+    return _running.stretches[-1].cause if _running.stretches else None
 
 
-def _watching_loads(listeners: Sequence[Listener], load: Any) -> Any:
+def patches(listeners: Sequence[Listener], loaded: Callable[[], None]) -> Iterator[Patch]:
+    yield importlib._bootstrap, "_load_unlocked", functools.partial(_watching_loads, listeners, loaded)
+
+
+def _watching_loads(listeners: Sequence[Listener], loaded: Callable[[], None], load: Any) -> Any:
     def load_unlocked(spec: Any) -> Any:
         stretch = _begin(spec.name, listeners)
         try:
             return load(spec)
         finally:
             _end(stretch)
+            loaded()
 
     load_unlocked.__code__ = _as_importlibs(load_unlocked.__code__)
     return load_unlocked

@@ -113,6 +113,10 @@ class Row:
             return [] if same(old, new) else [Leak(self.name, old, new)]
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
 
+    def entry_names_of(self, key: Any) -> list[str]:
+        """Names by which ``keep_state`` can choose an entry, even one that no report would show."""
+        return []
+
 
 class Change(NamedTuple):
     """One difference in a row, or in one entry of a keyed row, where a missing entry is ``UNSET``."""
@@ -149,7 +153,7 @@ def failure(name: str, step: str, error: Exception) -> RuntimeError:
 
 
 def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
-    return [key for key in a | b if not same(a.get(key, UNSET), b.get(key, UNSET))]
+    return [] if a is b else [key for key in a | b if not same(a.get(key, UNSET), b.get(key, UNSET))]
 
 
 def always(before: Any, after: Any) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from .._compat import load_dynamo
 from . import probes
 from .model import Restored, Row
-from .probes import config
+from .probes import config, monkeypatches
 from .table import Snapshot, Table
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
@@ -66,12 +66,14 @@ def check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
     """Refuse a name that can match nothing."""
     load_dynamo()
     known = [*extra_names, *probes.all_names(), *config.key_names()]
-    if any(_can_both_match(pattern, name) for name in known) or config.may_be_imported_later(pattern):
+    if any(_can_both_match(pattern, name) for name in known):
+        return
+    if config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern):
         return
     (closest,) = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
     raise ValueError(
         f"{option} names {pattern!r}, which matches no watched state. Did you mean {closest!r}? "
-        "Use a name as reports give it, with * for any text. Your own state has to be in extra_state."
+        "Use a name as reports give it, with * for any text. Your own state has to be in extra_state or watch_packages."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from .._compat import exists, patch_or_warn, resolve
 from .._patching import Patch
 from .inductor.folder import reclaim_variables
-from .probes import compiled, torchscript
+from .probes import compiled, inductor, torchscript
 from .watch import once_only
 
 
@@ -45,6 +45,7 @@ def _find_patches() -> Iterator[Patch]:
         yield from patch_or_warn(path, _crediting_lazy_registrations, loss)
     loss = "a function wrapped in one test is compiled with distribution validation on in the next"
     yield from patch_or_warn("torch._dynamo.convert_frame.increment_frame", _preparing_each_frame, loss)
+    yield from inductor.patches()
     for module in ("torch._jit_internal", "torch.jit._script", "torch.jit.annotations"):
         if exists(f"{module}._qualified_name"):
             yield resolve(module), "_qualified_name", torchscript.with_distinct_class_names

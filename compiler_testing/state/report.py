@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import logging
 import sys
@@ -58,20 +59,27 @@ def _tell(level: int, message: str, *values: object) -> None:
         print(message % values, file=sys.__stderr__)
 
 
-def announce(findings: Sequence[Finding], on_leak: str) -> AssertionError | None:
-    """Log the findings and pass them to the audience. Return the failure to raise, if any."""
+def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -> AssertionError | None:
+    """Log the findings and pass them to the audience. Return the failure to raise, if any.
+
+    Findings that are late are about a test that has ended, and have the runner's name for it.
+    """
     if not findings or on_leak == "ignore":
         return None
     for found in findings:
         _tell(logging.WARNING, "Running %s changed %s: %s (%s)", found.kind, found.state, found.owner, found.change)
-    audience().hear_leaks(findings)
+    renamed = [dataclasses.replace(found, owner=audience().name_of(found.owner, found.kind)) for found in findings]
+    audience().hear_leaks(findings if is_late else renamed)
     if on_leak != "fail":
         return None
     lines = []
     for owner in dict.fromkeys(found.owner for found in findings):
         lines.append(f"{owner} leaked state:")
         lines += [f"  {found.state}: {found.change}" for found in findings if found.owner == owner]
-    lines.append("Undo each change, with a context manager or a cleanup, or name the state in allowed_leaks.")
+    lines.append(
+        "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "
+        "restored in silence, or in keep_state, if it is set up once and has to stay."
+    )
     leaked = AssertionError("\n".join(lines))
     leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
     return leaked

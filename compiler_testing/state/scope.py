@@ -12,13 +12,15 @@ from .._decorating import F, decorate
 from .._interrupts import to_the_end, uninterrupted
 from .._options import Options
 from .._patching import OpenBlocks
-from . import patches
+from . import patches, registrations
 from .inductor.folder import Folder, FolderInUse, folder_patches
 from .model import Cache, Leak, Restored, Setting, failure
 from .names import Names, named, spare
+from .packages import settings_with
 from .probes import catalogue, compiled, kept_code
 from .probes.caches import FOLDER_NAME
 from .probes.generators import Generator, SavedGenerators
+from .probes.inductor import KERNEL_TABLE
 from .report import report
 from .table import Snapshot, Table
 from .watch import Watch
@@ -54,6 +56,7 @@ def prepare() -> None:
     """Do the imports that the first scope would, which take seconds."""
     catalogue()
     patches.scope_patches()
+    registrations.patches()
     folder_patches()
 
 
@@ -99,15 +102,19 @@ class Scope:
         self.allowed = named(options.allowed_leaks)
         self._keep_state = options.keep_state
         self.kept = named((*options.keep_state, *not_ours, *([compiled.CODE_NAME] if shared else ())))
+        if shared or compiled.CODE_NAME in named(options.keep_state):
+            self.kept += [KERNEL_TABLE.name]
         self._shared, self._rewind, self._cold = shared, rewind, cold
         self._pid = getpid()
         self._own_caches = [row for row in options.extra_state if isinstance(row, Cache)]
-        self.watch = Watch(uninterrupted(catalogue).settings)
+        self.watch = Watch(uninterrupted(lambda: settings_with(options.watch_packages)))
         self.extra = Table([row._row() for row in options.extra_state if isinstance(row, Setting)])
         self.extra_entry: Snapshot = []
         self._generators = SavedGenerators(())
         self._folder: FolderInUse | None = None
         self._is_ready = False
+        name = "" if kind in _WIDER_THAN_A_TEST else owner
+        self.registrant = registrations.Owner(name, kind, self.on_leak, self.kept, self.allowed, self.leaks)
 
     def _clear(self) -> Restored:
         return clear(_torchs_rows(self.kept)[0] + [row for row in self._own_caches if row.name not in self.kept])
@@ -136,6 +143,7 @@ class Scope:
             self._folder = FolderInUse(self._shared.folder if self._shared else None)
             self._folder.enter()
         self.watch.start()
+        registrations.begin(self.registrant)
         self._is_ready = True
         if self._shared:
             compiled.resume_shared_code()
@@ -167,6 +175,7 @@ class Scope:
         restored = self.restore()
         self._is_ready = False
         self.watch.stop()
+        registrations.end(self.registrant)
         if self._folder:
             self._folder.leave()
         _open.leave(self)
@@ -188,8 +197,8 @@ class isolated:
 
     ``on_leak`` is "warn", "fail" or "ignore"; None takes it from ``$COMPILER_TESTING_ON_LEAK``.
     ``extra_state`` lists further ``Setting`` and ``Cache`` objects. State named in ``keep_state`` is left
-    alone, and state named in ``allowed_leaks`` is restored without a report. The block gets a scope whose
-    ``leaks`` lists what was left changed.
+    alone, and state named in ``allowed_leaks`` is restored without a report. ``watch_packages`` names packages
+    whose own state is watched. The block gets a scope whose ``leaks`` lists what was left changed.
     """
 
     def __init__(
@@ -199,11 +208,16 @@ class isolated:
         *,
         keep_state: str | Sequence[str] = (),
         allowed_leaks: str | Sequence[str] = (),
+        watch_packages: str | Sequence[str] = (),
     ) -> None:
         if callable(on_leak):
             raise TypeError("Write @isolated(), with the parentheses, to decorate a function.")
         self._options = Options().overridden(
-            on_leak=on_leak, extra_state=extra_state, keep_state=keep_state, allowed_leaks=allowed_leaks
+            on_leak=on_leak,
+            extra_state=extra_state,
+            keep_state=keep_state,
+            allowed_leaks=allowed_leaks,
+            watch_packages=watch_packages,
         )
         self._options.check_names()
         caller = sys._getframe(1)

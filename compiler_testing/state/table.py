@@ -52,7 +52,7 @@ class Table:
             return []
         changes = []
         for row, old, new in zip(self.rows, before, after, strict=True):
-            if same(old, new) or not _readable(old, new):
+            if old is new or surely_equal(old, new) or same(old, new) or not _readable(old, new):
                 continue
             if row.keyed:
                 changes += [Change(row, key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
@@ -87,7 +87,8 @@ class Table:
     def names(self, snapshot: Snapshot, change: Change) -> list[str]:
         """What a report would call a change to a snapshot."""
         index = self._index[change.row]
-        return [leak.name for leak in change.row.leaks(snapshot[index], self.apply(snapshot, [change])[index])]
+        leaks = change.row.leaks(snapshot[index], self.apply(snapshot, [change])[index])
+        return [*(leak.name for leak in leaks), *change.row.entry_names_of(change.key)]
 
     def leaks(self, before: Snapshot, after: Snapshot) -> list[tuple[Row, Leak]]:
         if surely_equal(before, after):
@@ -95,7 +96,7 @@ class Table:
         return [
             (row, leak)
             for row, old, new in zip(self.rows, before, after, strict=True)
-            if _readable(old, new)
+            if old is not new and not surely_equal(old, new) and _readable(old, new)
             for leak in row.leaks(old, new)
         ]
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import inference_mode
 
+from .._compat import unseen_by_dynamo
 from .._patching import OpenBlocks, Patch
 from .._values import surely_equal
-from . import imports
+from . import imports, registrations
 from .model import Change, Leak, Restored
 from .names import NOTHING, Names, spare
-from .probes import config
+from .probes import config, modules, npu
 from .table import Snapshot, Table
 
 _watches: OpenBlocks[Watch] = OpenBlocks()
@@ -24,7 +26,13 @@ _pinned: list[Any] = []
 
 
 def _patches() -> list[Patch]:
-    return [*imports.patches(_watches), *config.patches()]
+    return [*imports.patches(_watches, _patch_late_modules), *config.patches()]
+
+
+@unseen_by_dynamo
+def _patch_late_modules() -> None:
+    if npu.LOADER in sys.modules:
+        _watches.add(npu.loader_patches(once_only))
 
 
 class Reading(NamedTuple):
@@ -44,8 +52,11 @@ class Watch:
         self._allowed: list[tuple[Sequence[Change], imports.Import]] = []
 
     def start(self, entry: Snapshot | None = None) -> Watch:
+        if not _watches:
+            modules.settle()
         _watches.enter(self, _patches)
         try:
+            _patch_late_modules()
             self.entry = entry or self.table.read(strict=True)
         except BaseException:
             self.stop()
@@ -120,8 +131,11 @@ class Aside:
         self._around = list(_watches)
         self._watch = Watch(table).start()
         self.read = self._watch.read
+        self._owner = registrations.Owner()
+        registrations.begin(self._owner)
 
     def finish(self) -> Reading:
+        registrations.end(self._owner)
         reading = self._watch.finish()
         changes = self._watch.table.diff(*reading)
         for watch in self._around:

@@ -63,6 +63,24 @@ def test_operator_that_was_decomposed_is_gone():
     assert_ops(recorded(nn.Linear(2, 2), "aot_eager"), has=[nn.functional.linear, aten.addmm], lacks=[aten.linear])
 
 
+def test_each_graph_of_a_record_is_read_in_its_own_terms():
+    with ct.record_compiles() as record:
+        torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
+        torch.compile(lambda x: x.cos(), backend="aot_eager")(torch.ones(2))
+    assert_ops(record, has=[aten.sin, aten.cos])
+
+
+def test_functions_whose_operator_has_another_name():
+    class Loss(nn.Module):
+        def forward(self, x):
+            return nn.functional.cross_entropy(x, x), x.softmax(0)
+
+    assert_ops(exported(Loss()), has=[nn.functional.cross_entropy])
+    assert_ops(exported(Loss()).run_decompositions(), has=[torch.softmax])
+    with pytest.warns(ct.InconclusiveWarning, match="interpolate is no operator"):
+        assert_ops(exported(Loss()), lacks=[nn.functional.interpolate])
+
+
 def test_arithmetic_on_sizes_is_no_operator():
     with ct.record_compiles() as record:
         torch.compile(lambda x: x.new_ones(x.size(0) * 2), backend="eager", dynamic=True)(torch.ones(3))

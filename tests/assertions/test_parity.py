@@ -295,6 +295,8 @@ def test_what_is_compiled_already_keeps_its_backend_unless_given_another(make):
 
 def test_given_options_are_added_to_a_callables_own():
     with pytest.raises(AssertionError, match="values differ"):
+        assert_matches_eager(compiled_region(adds_one), (data(),), dynamic=True)
+    with pytest.raises(AssertionError, match="values differ"):
         assert_matches_eager(compiled_whole(adds_one), (data(),), dynamic=True)
     with pytest.raises(AssertionError, match="compiled raised Unsupported"):
         matches(torch.compile(lambda x: (print(end=""), x + 1), fullgraph=True), (data(),))

@@ -191,3 +191,37 @@ def test_state_out_of_reach_does_not_pass_for_rounding():
     draw = torch.compiler.disable(lambda: next(numbers))
     with pytest.raises(AssertionError, match="eager itself differs from run to run"):
         matches(lambda x: x + draw(), (torch.full((2,), 100.5),))
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.gain, self.hidden = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3)), torch.zeros(3)
+
+    def forward(self, x):
+        self.hidden = torch.tanh(x + self.hidden * self.weight)
+        self.penalty = (self.gain * x).sum()
+        return self.hidden
+
+
+def test_gradients_through_carried_and_stored_tensors():
+    call = functools.partial(assert_matches_eager, Cell(), (torch.randn(3),), also=[(torch.randn(3),)])
+    call(backend="aot_eager")
+    with pytest.raises(AssertionError, match=r"(?s)gradient of model\.gain.*also\[0\]: gradient of model\.weight"):
+        call(backend=scaling_gradients(2))
+
+
+def test_callers_graphs_stay_usable():
+    weight, norm = torch.randn(3, requires_grad=True), nn.BatchNorm1d(3)
+    hidden = weight.exp()
+    pending = norm(torch.randn(4, 3)).sum() + hidden.sum()
+    matches(lambda x: norm(x) * hidden * weight, (torch.randn(4, 3),))
+    pending.backward()
+    assert torch.equal(weight.grad, hidden)
+
+
+def test_output_buffer_that_the_next_call_overwrites():
+    buffer = torch.zeros(3)
+    with pytest.raises(AssertionError, match="shares memory with what an earlier call returned"):
+        reusing = rewriting(lambda out, args: buffer.copy_(out))
+        assert_matches_eager(torch.sin, (torch.ones(3),), also=[(torch.zeros(3),)], backend=reusing)

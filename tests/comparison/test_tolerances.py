@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from compiler_testing import assert_matches_eager
-from tests.comparison.backends import rewriting, scaling_gradients
+from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
 
 
 def off_by(share):
@@ -110,3 +110,25 @@ def test_zeroed_query_gradient_of_bert():
     assert_matches_eager(model, (ids,), backend="aot_eager_decomp_partition")
     with pytest.raises(AssertionError, match=r"2 place\(s\):\n1\. gradient of .*query\.weight"):
         assert_matches_eager(model, (ids,), backend=zeroes_query)
+
+
+def test_16_bit_tensor_elsewhere_loosens_nothing():
+    with pytest.raises(AssertionError, match=r"1\. output\[0\] values differ"):
+        args = torch.randn(8), torch.randn(8).bfloat16()
+        assert_matches_eager(lambda x, y: (x.sin(), y.sin()), args, backend=off_by(1e-3))
+
+
+def test_cancellation_of_the_inputs_is_no_rounding():
+    x = torch.randn(64).bfloat16()
+    with pytest.raises(AssertionError, match="output values differ"):
+        assert_matches_eager(lambda a, b: a - b, (x, x + 0.01 * torch.randn(64).bfloat16()), backend=off_by(0.2))
+
+
+@pytest.mark.parametrize("value, step", [(torch.tensor(500_000.0), 1), (torch.full((9,), 1.3).half(), 1e-3)])
+def test_small_write_has_to_happen(value, step):
+    def update(value):
+        value.add_(step)
+
+    assert_matches_eager(update, (value,), backend="aot_eager")
+    with pytest.raises(AssertionError, match="eager has written to it"):
+        assert_matches_eager(update, (value,), backend=drops_writes)

@@ -167,3 +167,8 @@ def test_compile_options_and_tolerances():
     assert [audit_guard_filter(scale, nearly, drop("k"), rtol=rtol).safe for rtol in (None, 0.01)] == [False, True]
     with pytest.raises(ValueError, match="Pass it as filter_fn"):
         audit_guard_filter(scale, sizes, drop(), "inductor", options={"guard_filter_fn": drop()})
+
+
+def test_call_that_returns_nothing_is_judged_by_what_the_function_gave_it():
+    calls = [lambda f, k=k: f(x, k) is None or None for k in (2, 3)]
+    assert [found.index for found in audit_guard_filter(scale, calls, drop("k")).mismatches] == [1]

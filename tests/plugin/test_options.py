@@ -4,6 +4,48 @@ from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
 
+def test_watch_packages_and_registrations_name_tests_and_fixtures(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\ncompiler_isolate = true\ncompiler_watch_packages = mylib\n")
+    source = """
+        import pytest, torch, mylib
+        from compiler_testing import CompilerTestCase
+
+        @pytest.fixture(scope="module")
+        def wide():
+            mylib.TABLE["wide"] = 1
+            torch.library.define("wide::op", "() -> ()")
+            yield
+            del mylib.TABLE["wide"]
+
+        @pytest.fixture
+        def untidy():
+            mylib.TABLE["fixture"] = 1
+            torch.library.define("fixture::op", "() -> ()")
+
+        class T(CompilerTestCase):
+            def test_first(self):
+                torch.library.define("own::op", "() -> ()")
+
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n, untidy, request, monkeypatch):
+            request.getfixturevalue("wide")
+            monkeypatch.setitem(mylib.TABLE, "tidy", 1)
+            assert sorted(mylib.TABLE) == ["fixture", "tidy", "wide"]
+            if n == 1:
+                mylib.TABLE["test"] = 1
+                torch.library.define("own::op", "() -> ()")
+            with pytest.raises(RuntimeError):
+                torch.library.define("wide::op", "() -> ()")
+    """
+    write(tmp_path, mylib="TABLE = {}", test_it=source)
+    assert [line.split(": ")[0].strip() for line in summary(run(tmp_path))] == [
+        *("mylib.TABLE['fixture']", "test_it.py::untidy (function fixture)"),
+        *("registered operator fixture::op", "test_it.py::untidy (function fixture)"),
+        *("registered operator own::op", "test_it.py::T::test_first"),
+        *("mylib.TABLE['test']", "test_it.py::test_it[1]"),
+    ]
+
+
 def test_names_from_the_ini_file_the_class_and_markers_add_up(tmp_path):
     (tmp_path / "pytest.ini").write_text(
         "[pytest]\ncompiler_isolate = true\ncompiler_allowed_leaks =\n    warn always\n    torch.backends.*\n"

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import logging
 import re
@@ -214,6 +215,13 @@ def test_first_compiles_of_different_models_are_no_recompiles():
         assert (len(record.compiles), record.recompiles) == (4, [])
         models[0](torch.ones(2, 3))
     assert len(record.recompiles) == 1
+
+
+def test_first_compiles_of_different_functions_behind_one_wrapper_are_no_recompiles():
+    with record_compiles() as record:
+        for wrap in (torch.no_grad(), functools.partial):
+            static(wrap(lambda x: x + 1))(x), static(wrap(lambda x: x + 2))(x)
+    assert (len(record.compiles), record.recompiles) == (4, [])
 
 
 def test_code_that_a_policy_discards_after_each_call_is_recompiled():

@@ -12,11 +12,14 @@ import torch._inductor.hooks
 from torch import _C, backends, nn
 from torch._dynamo import compiled_autograd, convert_frame, trace_rules
 from torch._functorch.vmap import vmap_increment_nesting
+from torch._inductor.choices import InductorChoices
+from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _python_dispatch
 
 from compiler_testing import NpuGuardPolicy, get_installed_guard_filter, record_compiles
@@ -53,6 +56,14 @@ def replaced(x):
 class Passing(_python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
+
+
+class Choices(InductorChoices):
+    pass
+
+
+def start_fake_group(size=2):
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
 
 
 def other(value):
@@ -293,6 +304,15 @@ CASES = [
     Case("config modules", lambda: torch._dynamo.config.reorderable_logging_functions.add(print),
          lambda: print in torch._dynamo.config.reorderable_logging_functions,
          reported="torch._dynamo.config.reorderable_logging_functions"),
+    Case("os.environ", lambda: os.environ.update(MYLIB_MODE="fast"), lambda: os.environ.get("MYLIB_MODE"),
+         reported="os.environ['MYLIB_MODE']"),
+    Case("working directory", lambda: os.chdir(os.path.dirname(__file__)), os.getcwd),
+    Case("sys.modules", lambda: sys.modules.update(not_installed=None), lambda: "not_installed" in sys.modules,
+         reported="sys.modules['not_installed']"),
+    Case("monkeypatches of torch", lambda: setattr(nn.functional, "mish", helper), lambda: nn.functional.mish,
+         reported="torch.nn.functional.mish"),
+    Case("Inductor's choices handler", lambda: V.set_choices_handler(Choices()), lambda: type(V.choices)),
+    Case("default process group", start_fake_group, torch.distributed.is_initialized),
     pair("graph executor optimize", "_get_graph_executor_optimize", "_set_graph_executor_optimize"),
     Case("JIT enabled", torch.jit._state.disable, lambda: bool(torch.jit._state._enabled)),
     jit("fusion on CPU", "can_fuse_on_cpu", "override_can_fuse_on_cpu"),
@@ -321,6 +341,7 @@ if sys.platform == "linux":
     sharing = "torch.multiprocessing.get_sharing_strategy", "torch.multiprocessing.set_sharing_strategy"
     CASES.append(pair("tensor sharing strategy", *sharing, lambda _: "file_system"))
 if backends.cuda.is_built():
+    CASES.append(pair("CUDA sync debug mode", "_cuda_get_sync_debug_mode", "_cuda_set_sync_debug_mode"))
     for library, choice in (("linalg", "cusolver"), ("blas", "cublaslt")):
         name = f"torch.backends.cuda.preferred_{library}_library"
         CASES.append(pair(name, name, name, lambda _, choice=choice: choice))

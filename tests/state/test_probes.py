@@ -29,6 +29,10 @@ ELSEWHERE = {
     "torch.backends.cuda.preferred_linalg_library",
     "torch.backends.cuda.preferred_rocm_fa_library",
     "tensor sharing strategy",
+    "Triton's knobs",
+    "NPU options",
+    "NPU deterministic level",
+    "NPU sync debug mode",
 }
 # These write other rows too.
 ALSO_REPORTED = {"compiled autograd": ["autograd multithreading"]}
@@ -98,7 +102,7 @@ def test_tidy_context_manager_is_no_leak(name):
 def test_saving_and_writing_back_is_no_leak():
     before = leaks.precision()
     with isolated() as scope:
-        precision, device = torch.get_float32_matmul_precision(), torch.get_default_device()
+        precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("high")
         torch.set_default_device("meta")
         torch.use_deterministic_algorithms(True)
@@ -107,7 +111,7 @@ def test_saving_and_writing_back_is_no_leak():
         torch.set_printoptions(precision=2)
         with mock.patch("torch._dynamo.config.recompile_limit", 3):
             torch.set_float32_matmul_precision(precision)
-        torch.set_default_device(device)
+        torch.set_default_device(None)
         torch.use_deterministic_algorithms(False)
         torch._logging.set_logs()
         torch._dynamo.allow_in_graph(torch.sub)

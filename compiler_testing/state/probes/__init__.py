@@ -23,11 +23,16 @@ from . import (
     caches,
     compiler,
     config,
+    distributed,
     eager,
     environment,
     generators,
     graph_rules,
+    inductor,
     modes,
+    modules,
+    monkeypatches,
+    npu,
     numerics,
     torchscript,
 )
@@ -36,19 +41,22 @@ from .shapes import table_of
 # In the order of restoring: modes intercept everything else, and raw dispatch keys mirror many rows.
 SETTINGS: dict[str, list[Row]] = {
     "Modes": modes.SETTINGS,
+    # Next, as other rows call what may have been replaced.
+    "Patches": [*modules.SETTINGS, *monkeypatches.SETTINGS],
     "Autograd and autocast": autograd.SETTINGS,
     "Defaults and numerics": numerics.SETTINGS,
     "Backends": backends.SETTINGS,
     # Before the logs, whose set-up reads it.
-    "The environment": environment.SETTINGS,
+    "The process": [*environment.SETTINGS, *distributed.SETTINGS],
     "Hooks and other eager state": eager.SETTINGS,
-    "The compiler": [*compiler.SETTINGS, *graph_rules.SETTINGS, config.CONFIG],
+    "The compiler": [*compiler.SETTINGS, *graph_rules.SETTINGS, *inductor.SETTINGS, config.CONFIG],
     "TorchScript": torchscript.SETTINGS,
-    "Accelerators": accelerators.SETTINGS,
+    "Accelerators": [*accelerators.SETTINGS, *npu.SETTINGS],
     "The dispatcher": [modes.DISPATCH_KEYS],
 }
 GENERATORS = generators.GENERATORS
 CACHES = caches.CACHES
+REGISTRATIONS = ("registered operator *", "registered pytree node *", "registered opaque type *")
 
 _KEYS = modes.DISPATCH_KEYS.name
 _GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]
@@ -60,6 +68,7 @@ MIRRORS = {
     "inference mode": [*_GRAD_MODES, _KEYS],
     "autocast (*)": ["autocast dtype (*)", "autocast nesting", "autocast caching", _KEYS],
     "deterministic algorithms": ["torch._inductor.config.deterministic"],
+    "torch.utils.deterministic.fill_uninitialized_memory": ["NPU filling of uninitialized memory"],
     "compiled autograd": ["autograd multithreading"],
     "module * hooks": ["module forward hooks *", "kind of module backward hook"],
 }
@@ -81,7 +90,7 @@ def all_settings() -> list[Row]:
 def all_names() -> list[str]:
     """Every name but the config keys, whichever torch is installed. A ``*`` stands for the part that varies."""
     names = [row.name for rows in (all_settings(), GENERATORS, CACHES) for row in rows]
-    return [*names, caches.FOLDER_NAME, *(row.entry_names for row in all_settings() if row.entry_names)]
+    return [*names, caches.FOLDER_NAME, *REGISTRATIONS, *(row.entry_names for row in all_settings() if row.entry_names)]
 
 
 @functools.cache

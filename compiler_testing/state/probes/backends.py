@@ -97,8 +97,11 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
 
 
 def _is_torchs_own_order() -> bool:
-    """On some GPUs the first attention call moves cuDNN to the front, once, and that has to stay."""
-    return is_initialized() and int(_C._get_sdp_priority_order()[0]) == int(_C._SDPBackend.CUDNN_ATTENTION)
+    """On an XPU and on some GPUs, the first attention call puts another kernel first, once, and that has to stay."""
+    first = int(_C._get_sdp_priority_order()[0])
+    if first == int(_C._SDPBackend.OVERRIDEABLE):
+        return bool(torch.xpu.is_initialized())
+    return first == int(_C._SDPBackend.CUDNN_ATTENTION) and bool(is_initialized())
 
 
 def _set_flash_attention(name: str | None) -> None:

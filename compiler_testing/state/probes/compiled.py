@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
 from ..._compat import exists, load_dynamo, resolve
 from ..._patching import patched
+from ..objects import namespace
 from . import compiler, kept_code
+from .inductor import KERNEL_TABLE
 from .shapes import table_of
 
 CODE_NAME = "Dynamo's compiled code and automatic dynamic shapes"
@@ -25,9 +28,12 @@ _SIGNS_OF_USE = (
     "torch._dynamo.utils.graph_break_reasons",
     "torch._dynamo.code_context.code_context.code_context.values",
     "torch._dynamo.pgo._CODE_STATE",
-    "torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.id_to_kernel",
     f"torch._dynamo.callback_handler.{_PENDING}",
 )
+_GRAPH_TREES = {
+    "torch._inductor.cudagraph_trees": "reset_cudagraph_trees",
+    "torch_npu.npu._graph_tree": "reset_npugraph_trees",
+}
 
 
 class _Dynamo:
@@ -67,12 +73,21 @@ class _Dynamo:
 _dynamo = functools.cache(_Dynamo)
 
 
+def _reset_graph_trees() -> None:
+    """Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
+    for module, function in _GRAPH_TREES.items():
+        if module in sys.modules and function in namespace(sys.modules[module]):
+            getattr(sys.modules[module], function)()
+
+
 def reset_dynamo() -> None:
-    """Empty Dynamo's caches. Kept code stays, as do the callbacks and compiled autograd of the surroundings."""
+    """Empty Dynamo's caches. Kept code stays, as do the surroundings' callbacks and Triton kernels."""
     dynamo = _dynamo()
+    if not kept_code.KEPT:
+        _reset_graph_trees()
     if not kept_code.forget_other_resets() and dynamo.is_clean():
         return
-    table = table_of(compiler.LOST_IN_RESET)
+    table = table_of((*compiler.LOST_IN_RESET, KERNEL_TABLE))
     before = table.read()
     with dynamo.module.convert_frame.compile_lock:
         try:

@@ -6,8 +6,11 @@ slower, warns about deprecated ones and copies default containers.
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import gc
 import importlib.util
+import itertools
 import operator
 import sys
 from collections.abc import Iterator
@@ -52,27 +55,41 @@ class _Overrides:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Any, str, Any]] = {}  # the module, the key and torch's entry
-        self._found_at: int | None = None
+        self._found_at: tuple[int, int] | None = None
+        self._kinds: set[type] = set()
+        self._modules: dict[int, Any] = {}
+        self._tables: list[dict[str, Any]] = []
         self._torchs: list[Any] = []
         self._slots: list[Any] = []
         self._read: Any = None
         self._last = _Last(None, [], [], {})
 
+    def _find_modules(self, kinds: list[type]) -> None:
+        """One that has been dropped from ``sys.modules``, as for a second import, is still in use."""
+        new = [kind for kind in kinds if kind not in self._kinds]
+        self._kinds.update(new)
+        found = [module for module in list(sys.modules.values()) if type(module) in new]
+        if missing := [kind for kind in new if not kind.__subclasses__() and kind not in map(type, found)]:
+            found += [module for module in gc.get_referrers(*missing) if type(module) in missing]
+        self._modules |= {id(module): module for module in found}
+
     def _discover(self) -> None:
         base = _internals().ConfigModule
-        # Each config module gets a class of its own, so the classes tell when to look again.
-        mark = len(kinds := base.__subclasses__()) + sum(map(len, map(type.__subclasses__, kinds)))
-        if mark == self._found_at:
+        # Each config module gets a class of its own, so the classes tell when to look again. Keys are added late too.
+        kinds = base.__subclasses__()
+        kinds += itertools.chain(*map(type.__subclasses__, kinds))
+        if (len(kinds), sum(map(len, self._tables))) == self._found_at:
             return
-        self._found_at = mark
-        found = {
-            f"{module.__name__}.{key}": (module, key, entry)
-            for module in list(sys.modules.values())
-            if issubclass(type(module), base)
-            for key, entry in module._config.items()
-            if entry.alias is None
-        }
-        self._entries |= found
+        self._find_modules(kinds)
+        self._tables = [module._config for module in self._modules.values()]
+        self._found_at = len(kinds), sum(map(len, self._tables))
+        imports: collections.Counter[str] = collections.Counter()
+        for module in self._modules.values():
+            imports[module.__name__] += 1
+            suffix = f" ({imports[module.__name__]})" if imports[module.__name__] > 1 else ""
+            for key, entry in module._config.items():
+                if entry.alias is None:
+                    self._entries[f"{module.__name__}.{key}{suffix}"] = module, key, entry
         self._torchs = self._slots = [entry for _, _, entry in self._entries.values()]
         self._read = operator.attrgetter("user_override")
         if self._slots and isinstance(self._slots[0].user_override, contextvars.ContextVar):

@@ -1,51 +1,84 @@
-"""The environment variables that torch and its libraries read."""
+"""The environment variables and the working directory."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import re
 from typing import Any
 
 from ..inductor.folder import is_ours
 from ..model import Row, differing
-from .shapes import labelled, remembering
+from .shapes import labelled
 
 _PREFIXES = (
     *("TORCH", "PYTORCH", "INDUCTOR_", "AOTINDUCTOR_", "AOT_", "AOTI_", "DYNAMO_", "TRITON_", "ATEN_"),
-    *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ASCEND_", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
+    *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
+    *("ASCEND_", "ACL_", "HCCL_", "NPU_", "ANIR_", "CATLASS_", "INF_NAN_MODE_", "TASK_QUEUE_ENABLE", "COMBINED_ENABLE"),
 )
-# torch writes these itself, once, and does not expect them to go away.
-_OWNED = ("TORCH_WARM_POOL", "CUDA_MODULE_LOADING", "CUDA_HOME", "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
+_SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|API_?KEY|ACCESS_?KEY|_URL")
+# torch writes these itself, once, and does not expect them to go away. The last three are the runner's.
+_NOT_THE_TESTS = (
+    *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
+    *("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "KMP_DUPLICATE_LIB_OK", "FLYDSL_RUNTIME_CACHE_DIR"),
+    *("TEARDOWN_CUPTI", "DISABLE_CUPTI_LAZY_REINIT"),
+    *("PYTEST_CURRENT_TEST", "COV_CORE_CONTEXT", "COVERAGE_RUN"),
+)
+
+# Taken now, and wrapped, so that neither a mock nor a fake file system takes their place.
+_environ = os.environ
+_getcwd, _chdir = functools.partial(os.getcwd), functools.partial(os.chdir)
+_encoded: dict[Any, Any] = vars(_environ)["_data"]  # decoding it all would take most of an empty test's time
+_SKIPPED = [_environ.encodekey(name) for name in _NOT_THE_TESTS]
+
+
+class _Hidden(str):
+    """A value that may be a secret. It compares as itself, and does not show in a report."""
+
+    def __repr__(self) -> str:
+        return "<hidden>"
 
 
 def is_torch_variable(name: str) -> bool:
-    return name.startswith(_PREFIXES) and name not in _OWNED
+    return name.startswith(_PREFIXES) and not _SOUNDS_SECRET.search(name)
 
 
-def _encoded() -> Any:
-    """Decoding it all is slow, so the raw bytes tell whether anything has changed."""
-    return vars(os.environ)["_data"] if type(os.environ) is os._Environ else dict(os.environ)
+def _environment() -> dict[Any, Any]:
+    variables = _encoded.copy()
+    for name in _SKIPPED:
+        if name in variables:
+            del variables[name]
+    return variables
 
 
-@remembering(lambda: list(_encoded()))
-def _watched_names(_: Any) -> list[str]:
-    return list(filter(is_torch_variable, os.environ))
-
-
-@remembering(_encoded)
-def _environment(_: Any) -> dict[str, str]:
-    return {name: os.environ[name] for name in _watched_names()}
-
-
-def _set_environment(wanted: dict[str, str]) -> None:
+def _set_environment(wanted: dict[Any, Any]) -> None:
     for name in differing(_environment(), wanted):
         if name in wanted:
-            os.environ[name] = wanted[name]
+            _environ[_environ.decodekey(name)] = _environ.decodevalue(wanted[name])
         else:
-            del os.environ[name]
+            del _environ[_environ.decodekey(name)]
 
 
-def _view(variables: dict[str, str]) -> dict[str, Any]:
-    return labelled("os.environ")({name: value for name, value in variables.items() if not is_ours(name, value)})
+def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
+    variables = {_environ.decodekey(name): _environ.decodevalue(value) for name, value in encoded.items()}
+    shown = {name: value if is_torch_variable(name) else _Hidden(value) for name, value in variables.items()}
+    return labelled("os.environ")({name: value for name, value in shown.items() if not is_ours(name, value)})
 
 
-SETTINGS = [Row("os.environ", _environment, _set_environment, view=_view, keyed=True, entry_names="os.environ['*']")]
+def _directory() -> str:
+    try:
+        return _getcwd()
+    except FileNotFoundError:
+        return "<deleted>"
+
+
+def _set_directory(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # the report then says that it could not be restored
+        _chdir(path)
+
+
+SETTINGS = [
+    Row("os.environ", _environment, _set_environment, view=_view, keyed=True, entry_names="os.environ['*']"),
+    Row("working directory", _directory, _set_directory),
+]

@@ -19,7 +19,7 @@ from torch import default_generator
 from ... import _twister
 from ..._values import same
 from ..model import Restored, failure
-from . import accelerators
+from . import device_generators
 
 _MT19937_BYTES = 4 * (624 + 1)  # the key and the position
 _CHOSEN_BELOW = 2**40  # a seed from the system has 64 random bits, or in NumPy 128
@@ -75,13 +75,13 @@ def _copy(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _get_torch() -> _TorchState:
-    waiting = [(queue, _copy(vars(queue))) for queue in accelerators.seed_queues()]
+    waiting = [(queue, _copy(vars(queue))) for queue in device_generators.seed_trackers()]
     return _TorchState(default_generator.initial_seed(), default_generator.get_state(), waiting)
 
 
 def _set_torch(value: _TorchState) -> None:
     if default_generator.initial_seed() != value.seed:
-        accelerators.seed_unstarted_plugin(value.seed)
+        device_generators.seed_unstarted_plugin(value.seed)
     for queue, fields in value.waiting:
         if vars(queue) != fields:
             vars(queue).update(_copy(fields))
@@ -97,9 +97,9 @@ def _renew_torch(value: _TorchState) -> bool:
 
 
 def _renew_devices(saved: Any) -> bool:
-    accelerators.set_generators(saved)
+    device_generators.put(saved)
     if _get_torch().is_unseeded:
-        accelerators.renew_unseeded()
+        device_generators.renew_unseeded()
     return True
 
 
@@ -184,5 +184,5 @@ GENERATORS = [
     Generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch),
     Generator("Python's random module", getstate, setstate, _renew_python),
     Generator("NumPy's global generator", _if_numpy(_NumPy.get), _if_numpy(_NumPy.set), _if_numpy(_NumPy.renew)),
-    Generator("each accelerator's generators", accelerators.generators, accelerators.set_generators, _renew_devices),
+    Generator("each accelerator's generators", device_generators.get, device_generators.put, _renew_devices),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.utils._device
 import torch.utils._python_dispatch
 
 from ..._values import refill
-from ..model import Row, always
+from ..model import Leak, Row, always
 from .shapes import attribute, force, native
 
 _C: Any = torch._C
@@ -108,6 +109,16 @@ def _set_default_device(value: tuple[Modes, Any, Any]) -> None:
     _rebuild_function_modes([*contexts, *_own_function_modes()])
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DefaultDevice(Row):
+    def leaks(self, before: Any, after: Any) -> list[Leak]:
+        """``set_default_device("cpu")`` leaves a mode, which changes the graphs that are captured."""
+        found = super().leaks(before, after)
+        if found or before[0] or not after[0]:
+            return found
+        return [Leak(self.name, self.view(before), "cpu, but by a mode; set_default_device(None) removes it")]
+
+
 def _dispatch_flags() -> dict[str, bool]:
     return {name: value for name in _DISPATCH_FLAGS if (value := vars(_dispatch).get(name)) is not None}
 
@@ -124,7 +135,7 @@ def _dispatch_keys() -> tuple[Any, Any]:
 
 SETTINGS = [
     native("torch function state", "_get_torch_function_state", "_set_torch_function_state"),
-    Row(
+    _DefaultDevice(
         "default device",
         _default_device,
         _set_default_device,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..model import Row
-from .shapes import native, native_if_present
+from .shapes import native_if_present
 
 _C: Any = torch._C
 _MIXED = "<conflicts with fp32_precision>"
@@ -96,10 +96,11 @@ SETTINGS = [
         lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         view=lambda value: value[0] and (not value[1] or "warn only"),
     ),
-    native(
+    Row(
         "torch.utils.deterministic.fill_uninitialized_memory",
-        "_get_deterministic_fill_uninitialized_memory",
-        "_set_deterministic_fill_uninitialized_memory",
+        "torch._C._get_deterministic_fill_uninitialized_memory",
+        # The public setter, which torch_npu extends.
+        lambda value: setattr(torch.utils.deterministic, "fill_uninitialized_memory", value),
     ),
     Row(
         "float32 precision",

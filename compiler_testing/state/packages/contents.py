@@ -1,0 +1,159 @@
+"""Finding the places in a package: its modules, and the classes, containers and objects that those hold."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import itertools
+import logging
+import sys
+import threading
+import types
+import unittest
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .. import objects
+from ..objects import is_a, namespace
+from ..places import Attributes, Items, Place, Slots
+from ..probes.shapes import lazy_object
+from ..survey import Survey
+from .kinds import Globals, Gradient, Results
+
+_MAX_DEPTH = 8
+_MAX_ITEMS = 2000  # a larger container is watched, but not the things in it
+_SEQUENCES = (list, set, collections.deque)
+# The objects of these packages belong to the process, except for those kinds that only hold data.
+_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
+_HOLDERS = (
+    *(types.SimpleNamespace, argparse.Namespace, threading.local, torch.nn.Module),
+    *(collections.UserDict, collections.UserList, collections.ChainMap),
+)
+_LEAVES = frozenset({str, int, float, bool, bytes, type(None), types.FunctionType, types.ModuleType, property})
+
+_config_module = lazy_object("torch.utils._config_module.ConfigModule")
+
+Found = Iterable[tuple[str, Any]]
+
+
+def _is_foreign(module: object) -> bool:
+    return str(module).partition(".")[0] in _FOREIGN
+
+
+def _is_test_class(cls: type) -> bool:
+    """Runners write to these, and their attributes are fixtures."""
+    has_tests = cls.__name__.startswith("Test") and any(name.startswith("test") for name in namespace(cls))
+    return has_tests or issubclass(cls, unittest.TestCase)
+
+
+def _contents(place: Place, entries: dict[Any, Any]) -> Found:
+    if isinstance(place, Items):
+        items = entries.get(None, ())
+        return ((f"{place.label}[{n}]", item) for n, item in enumerate(items) if len(items) <= _MAX_ITEMS)
+    if isinstance(place, Gradient) or (type(place) is Place and len(entries) > _MAX_ITEMS):
+        return ()
+    is_namespace = isinstance(place, Attributes)
+    wanted = ((key, value) for key, value in entries.items() if type(value) not in _LEAVES)
+    return ((place.name(key), value) for key, value in wanted if not (is_namespace and str(key).startswith("__")))
+
+
+class Package(Survey):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name, self._modules_version = name, -1
+        self._modules: dict[int, Any] = {}  # all that have been looked at, of any package
+        self._borrowed: set[int] = set()  # containers that are torch's or Python's, and imported by name
+        #: The names of the loggers that the package holds.
+        self.loggers: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        # What was found in an entry that has changed. It is dropped when that changes again.
+        self._grafts: dict[Place, dict[Any, tuple[Any, list[Place], list[int]]]] = {}
+
+    def _is_ours(self, module: object) -> bool:
+        return f"{module}.".startswith(f"{self._name}.")
+
+    def discover(self) -> None:
+        version = objects.dict_version(sys.modules)
+        if version == self._modules_version:
+            return
+        self._modules_version = version
+        modules = sys.modules.copy()
+        is_new = [key not in self._modules for key in map(id, modules.values())]
+        found: list[Place] = []
+        for name, module in sorted(itertools.compress(modules.items(), is_new)):
+            if not is_a(module, types.ModuleType) or objects.is_being_imported(module) or id(module) in self._modules:
+                continue
+            self._modules[id(module)] = module
+            if self._is_ours(name) and self._is_ours(namespace(module).get("__name__")):
+                found += [] if is_a(module, _config_module()) else [Globals(name, module)]  # that has its own row
+            elif _is_foreign(name):
+                self._borrowed.update(
+                    id(value) for value in list(namespace(module).values()) if type(value) not in _LEAVES
+                )
+        for place in found:
+            self.add(place)
+        self._explore(itertools.chain.from_iterable(_contents(place, place.first) for place in found))
+
+    def _places_in(self, label: str, value: Any) -> Iterator[Place]:
+        kind = type(value)
+        if is_a(value, type):
+            if self._is_ours(namespace(value).get("__module__")) and not _is_test_class(value):
+                yield Attributes(f"{value.__module__}.{value.__qualname__}", value)
+        elif is_a(value, torch.Tensor):
+            yield Gradient(label, value)
+        elif (results := objects.results_of(value)) is not None:
+            if self._is_ours(namespace(value).get("__module__")):
+                yield Results(label, value, results)
+        elif is_a(value, logging.Logger):
+            self.loggers.update([] if value is logging.root or _is_foreign(value.name) else [value.name])
+        elif kind in _SEQUENCES:
+            yield Items(label, value)
+        elif not is_a(value, types.ModuleType):
+            if is_a(value, dict):
+                yield Place(label, value)
+            if is_a(value, _HOLDERS) or not _is_foreign(kind.__module__):
+                if objects.has_namespace(value):
+                    yield Attributes(label, value)
+                if objects.slots(kind):
+                    yield Slots(label, value)
+
+    def _explore(self, roots: Found) -> tuple[list[Place], list[int]]:
+        """Add the places that are new, nearest first. Returns them, and the ids of the objects that were."""
+        places, ids = [], []
+        queue = collections.deque((label, value, 0) for label, value in roots)
+        while queue:
+            label, value, depth = queue.popleft()
+            if type(value) in (staticmethod, classmethod):
+                value = value.__func__
+            if type(value) in _LEAVES or id(value) in self._seen or id(value) in self._borrowed or depth > _MAX_DEPTH:
+                continue
+            self._seen[id(value)] = value
+            ids.append(id(value))
+            if type(value) is tuple and len(value) <= _MAX_ITEMS:
+                queue.extend((f"{label}[{n}]", item, depth + 1) for n, item in enumerate(value))
+            for place in self._places_in(label, value):
+                self.add(place)
+                places.append(place)
+                queue.extend((*found, depth + 1) for found in _contents(place, place.first))
+        return places, ids
+
+    def _prune(self, grafts: Iterable[tuple[Any, list[Place], list[int]]]) -> None:
+        for _, places, ids in grafts:
+            for key in ids:
+                del self._seen[key]
+            for place in places:
+                self._prune(self._grafts.pop(place, {}).values())
+            if places:
+                self.remove(places)
+
+    def follow(self, place: Place) -> None:
+        """What a fixture or an import has put in a place is watched too, for as long as it is there."""
+        grafts = self._grafts.pop(place, {})
+        self._prune([grafts.pop(key) for key in list(grafts) if grafts[key][0] != place.changes.get(key)])
+        for key, ref in place.changes.items():
+            if key not in grafts:
+                grafts[key] = (ref, *self._explore(_contents(place, {key: ref.value})))
+        if grafts:
+            self._grafts[place] = grafts

@@ -1,0 +1,197 @@
+"""Places that hold entries, such as a namespace or a list, and how each differs from when it was first seen."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import operator
+import pathlib
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from .._values import refill, same
+from . import objects
+from .model import UNSET, Leak
+from .objects import bare, is_a
+
+_PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, pathlib.PurePath, types.MethodType)
+_CONTAINERS = (list, set, dict, collections.deque)
+# Python, Dynamo, TorchScript and pytest leave these on whatever they have worked with.
+_MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py")
+_LAZY = ("__warningregistry__", "__slotnames__", "__annotations__", "__annotations_cache__", "__abstractmethods__")
+
+
+def is_same_value(a: Any, b: Any) -> bool:
+    """Runs no ``==`` of the user's, except inside a tuple."""
+    return a is b or (type(a) is type(b) and (same(a, b) if is_a(a, _PLAIN) else bare(a) is bare(b)))
+
+
+class Ref:
+    """What an entry holds now, which is ``UNSET`` if it is gone."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and is_same_value(self.value, other.value)
+
+
+class Place:
+    """A dict. ``changes`` has the entries that are not what they first were, as of the last ``look``."""
+
+    #: Whether the survey can tell a change by the version of ``entries``. If not, it asks ``has_changed``.
+    has_version = True
+
+    def __init__(self, label: str, entries: Any) -> None:
+        self.label, self.entries = label, entries
+        self.first = self.read()
+        self.changes: dict[Any, Ref] = {}
+
+    def read(self) -> dict[Any, Any]:
+        return objects.plain_copy(self.entries)
+
+    def write(self, key: Any, value: Any) -> None:
+        kind: Any = collections.OrderedDict if is_a(self.entries, collections.OrderedDict) else dict
+        if value is not UNSET:
+            kind.__setitem__(self.entries, key, value)
+        elif kind.__contains__(self.entries, key):
+            kind.__delitem__(self.entries, key)
+
+    def name(self, key: Any) -> str:
+        return f"{self.label}[{key!r}]"
+
+    def has_changed(self) -> bool:
+        return True
+
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        """Whether a change is to be taken for what was always there."""
+        return is_same_value(old, new)
+
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        """Whether a change is undone without a report, as when a saved copy has been put in a container's place."""
+        if old is UNSET and is_a(self.entries, collections.defaultdict):  # reading it adds entries
+            return type(new) in (*_CONTAINERS, int) and not new
+        return type(old) is type(new) and is_a(old, _CONTAINERS) and same(old, new)
+
+    def look(self) -> None:
+        now, first = self.read(), self.first
+        is_changed = map(operator.is_not, now.values(), map(first.get, now, [UNSET] * len(now)))
+        keys = [key for key, differs in zip(now, is_changed, strict=True) if differs] + list(first.keys() - now.keys())
+        self.changes = {}
+        for key in keys:
+            new = now.get(key, UNSET)
+            if not self.stays(key, first.get(key, UNSET), new):
+                self.changes[key] = Ref(new)
+            elif new is UNSET:
+                del first[key]
+            else:
+                first[key] = new
+
+    def value(self, key: Any, change: Any) -> Any:
+        return change.value if isinstance(change, Ref) else self.first.get(key, UNSET)
+
+    def put(self, wanted: dict[Any, Any]) -> None:
+        """Write some entries, each given as a ``Ref``, or as ``UNSET`` for what it first was."""
+        for key, change in wanted.items():
+            self.write(key, self.value(key, change))
+
+    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
+        old, new = self.value(key, before), self.value(key, after)
+        return () if self.is_quiet(key, old, new) else [Leak(self.name(key), old, new)]
+
+
+class Attributes(Place):
+    """The namespace of a module, a class or an instance."""
+
+    def __init__(self, label: str, owner: Any) -> None:
+        self.owner, self.is_class = owner, is_a(owner, type)
+        super().__init__(label, objects.namespace(owner))
+
+    def name(self, key: Any) -> str:
+        return f"{self.label}.{key}"
+
+    def write(self, key: Any, value: Any) -> None:
+        if not self.is_class:
+            super().write(key, value)
+        elif value is not UNSET:  # through the type, which caches its attributes
+            objects.native_method(type(self.owner), "__setattr__")(self.owner, key, value)
+        elif key in self.entries:
+            objects.native_method(type(self.owner), "__delattr__")(self.owner, key)
+
+    def or_inherited(self, key: Any, value: Any) -> Any:
+        if value is not UNSET:
+            return value
+        return objects.from_class(self.owner if self.is_class else type(self.owner), key, UNSET, skip=self.is_class)
+
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        if not isinstance(key, str) or key.startswith(_MARKS) or key in _LAZY:
+            return True
+        if old is UNSET and key.startswith("__") and not key.endswith("__"):  # Dynamo's globals and flags
+            return True
+        if old is UNSET and objects.is_made_by_torch(new):
+            inherited = self.or_inherited(key, old)
+            return inherited is UNSET or is_same_value(inherited, new)
+        if is_a(new, types.ModuleType) and (old is UNSET or is_a(old, types.ModuleType)):
+            return bool(objects.namespace(new).get("__name__") == self.name(key))  # a submodule has been imported
+        return is_same_value(old, new)
+
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        old, new = self.or_inherited(key, old), self.or_inherited(key, new)
+        if type(new) is types.MethodType and new.__self__ is self.owner:  # saved from the instance, and put back
+            new = new.__func__
+        is_computed = is_a(self.or_inherited(key, UNSET), functools.cached_property)
+        return is_computed or bare(old) is bare(new) or is_same_value(old, new) or super().is_quiet(key, old, new)
+
+
+class Slots(Attributes):
+    has_version = False
+
+    def __init__(self, label: str, owner: Any) -> None:
+        self._slots = objects.slots(type(owner))
+        super().__init__(label, owner)
+        self._seen = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        found = {}
+        for name, slot in self._slots.items():
+            with contextlib.suppress(AttributeError):  # not assigned
+                found[name] = slot.__get__(self.owner)
+        return found
+
+    def write(self, key: Any, value: Any) -> None:
+        if value is UNSET:
+            self._slots[key].__delete__(self.owner)
+        else:
+            self._slots[key].__set__(self.owner, value)
+
+    def has_changed(self) -> bool:
+        seen, self._seen = self._seen, self.read()
+        return seen.keys() != self._seen.keys() or any(map(operator.is_not, seen.values(), self._seen.values()))
+
+
+class Items(Place):
+    """A list, a set or a deque, as one entry that holds a tuple or a frozenset."""
+
+    has_version = False
+
+    def read(self) -> dict[Any, Any]:
+        self.seen = self.entries.copy()
+        return {None: frozenset(self.seen) if type(self.seen) is set else tuple(self.seen)}
+
+    def write(self, key: Any, value: Any) -> None:
+        refill(self.entries, value)
+
+    def name(self, key: Any) -> str:
+        return self.label
+
+    def has_changed(self) -> bool:
+        return not same(self.entries, self.seen)
+
+    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
+        kind = set if type(self.entries) is set else list
+        return [Leak(self.label, kind(self.value(key, before)), kind(self.value(key, after)))]

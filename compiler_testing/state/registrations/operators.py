@@ -1,0 +1,129 @@
+"""Dropping an earlier test's ``torch.library.Library`` when torch refuses a new registration because of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..._compat import passing_through, patch_or_warn, resolve
+from ..._patching import Patch, once
+from .owners import Claim, claim
+
+_LIBRARY = "torch.library.Library"
+
+
+@dataclasses.dataclass(eq=False)
+class _Made:
+    claim: Claim
+    #: The namespace, if nobody else may define operators in it.
+    reserves: str | None
+    library: Callable[[], Any] = lambda: None
+    defines: set[str] = dataclasses.field(default_factory=set)
+    serves: set[str] = dataclasses.field(default_factory=set)
+
+
+# By the library's handle in C++, so that one that is collected is forgotten.
+_made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
+
+
+def _destroy(handle: Any) -> None:
+    made = _made.pop(handle)
+    library = made.library()
+    if library is None:
+        handle.reset()
+        return
+    library._destroy()
+    library._op_defs.clear()  # or its finalizer would later take the new operator out of torch's tables
+    library._op_impls.clear()
+    signatures = resolve("torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE")
+    for name in made.defines:
+        signatures.pop(name.partition(".")[::2], None)
+
+
+def _drop(name: str, is_in_the_way: Callable[[_Made], bool]) -> bool:
+    label = f"registered operator {name}"
+    lapsed = {handle: made for handle, made in _made.items() if made.claim.has_lapsed(label)}
+    culprits = {handle: made for handle, made in lapsed.items() if is_in_the_way(made)}
+    defined = set().union(*(made.defines for made in culprits.values()))
+    for handle, made in lapsed.items():  # kernels outlive their operator, and would serve the new one
+        if handle in culprits or (made.serves & defined and not made.defines):
+            _destroy(handle)
+    for found in {made.claim.owner: made.claim for made in culprits.values()}.values():
+        found.blame(label)
+    return bool(culprits)
+
+
+def _making_room(register: Callable[[], Any], name: str, is_in_the_way: Callable[[_Made], bool]) -> Any:
+    try:
+        return register()
+    except RuntimeError as error:
+        is_collision = any(text in str(error) for text in ("already", "multiple times", "Only a single"))
+        if not (is_collision and _drop(name, is_in_the_way)):
+            raise
+    return register()
+
+
+def _note(library: Any) -> _Made | None:
+    made = _made.get(library.m)
+    if made:
+        made.library = weakref.ref(library)
+    return made
+
+
+def _qualified(library: Any, operator: Any) -> str:
+    name = operator if isinstance(operator, str) else operator.name()
+    return f"{library.ns}::{name.partition('(')[0].rpartition('::')[2].strip()}"
+
+
+def _open(original: Any, kind: str, namespace: str, *args: Any) -> Any:
+    handle = _making_room(
+        lambda: original(kind, namespace, *args), f"{namespace}::*", lambda m: m.reserves == namespace
+    )
+    if found := claim():
+        _made[handle] = _Made(found, namespace if kind == "DEF" else None)
+    return handle
+
+
+def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(schema, str):
+        return original(library, schema, *args, **kwargs)
+    name = _qualified(library, schema)
+    result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda made: name in made.defines)
+    if made := _note(library):
+        made.defines.add(name)
+    return result
+
+
+def _serves_only(name: str) -> Callable[[_Made], bool]:
+    """A library that defines the operator is not dropped for a kernel, which needs it."""
+    return lambda made: name in made.serves and not made.defines
+
+
+def _implement(original: Any, library: Any, op_name: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(op_name, str) and not hasattr(op_name, "_schema"):
+        return original(library, op_name, *args, **kwargs)
+    name = _qualified(library, op_name)
+    result = _making_room(lambda: original(library, op_name, *args, **kwargs), name, _serves_only(name))
+    if made := _note(library):
+        made.serves.add(name)
+    return result
+
+
+def _register_fake(original: Any, holder: Any, *args: Any, **kwargs: Any) -> Any:
+    return _making_room(lambda: original(holder, *args, **kwargs), holder.qualname, _serves_only(holder.qualname))
+
+
+def patches() -> Iterator[Patch]:
+    observers: dict[str, Any] = {
+        "torch._C._dispatch_library": _open,
+        f"{_LIBRARY}.define": _define,
+        f"{_LIBRARY}.impl": _implement,
+        f"{_LIBRARY}._register_torch_dispatch_rule": _implement,
+        "torch._library.fake_impl.FakeImplHolder.register": _register_fake,
+    }
+    for path, observer in observers.items():
+        yield from patch_or_warn(
+            path, once(passing_through(observer)), "two tests that register one operator may collide"
+        )

@@ -1,0 +1,87 @@
+"""Dropping the pytree node or the opaque type that an earlier test made of a class."""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils import _pytree
+
+from ..._compat import exists, passing_through, resolve, unseen_by_dynamo
+from ..._patching import Patch, once
+from ..probes.shapes import describe
+from .owners import Claim, claim
+
+_WITH_OPTREE = "torch.utils._cxx_pytree"
+
+# With each claim the node that it is on, as the class may have been registered again by others.
+_nodes: weakref.WeakKeyDictionary[type, tuple[Claim, int]] = weakref.WeakKeyDictionary()
+_opaque: dict[str, Claim] = {}
+
+
+def _deregister(cls: type) -> None:
+    """torch's own function forgets optree, and fails for the second class that has no serialized name."""
+    _pytree.SUPPORTED_NODES.pop(cls)
+    _pytree.CONSTANT_NODES.discard(cls)
+    name = _pytree.SUPPORTED_SERIALIZED_TYPES.pop(cls).serialized_type_name
+    if _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name) is cls:
+        del _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
+    pending = _pytree._cxx_pytree_pending_imports
+    pending[:] = [call for call in pending if call[0][0] is not cls]
+    optree = getattr(sys.modules.get(_WITH_OPTREE), "optree", None)
+    if optree and optree.register_pytree_node.get(cls, namespace="torch") is not None:
+        optree.unregister_pytree_node(cls, namespace="torch")
+
+
+@unseen_by_dynamo
+def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(cls, type):
+        return original(cls, *args, **kwargs)
+    earlier, node = _nodes.get(cls, (None, 0))
+    label = f"registered pytree node {describe(cls)}"
+    if earlier and node == id(_pytree.SUPPORTED_NODES.get(cls)) and earlier.has_lapsed(label):
+        _deregister(cls)
+        earlier.blame(label)
+    result = original(cls, *args, **kwargs)
+    _nodes.pop(cls, None)
+    if found := claim():
+        _nodes[cls] = found, id(_pytree.SUPPORTED_NODES.get(cls))
+    return result
+
+
+def _register_opaque(original: Any, name: str) -> None:
+    """C++ knows only the name, so the later class just takes it over."""
+    label = f"registered opaque type {name}"
+    try:
+        original(name)
+    except RuntimeError:
+        if name not in _opaque or not _opaque[name].has_lapsed(label):
+            raise
+        _opaque[name].blame(label)
+    _opaque.pop(name, None)
+    if found := claim():
+        _opaque[name] = found
+
+
+def _trampoline(*args: Any, _observe: Any, **kwargs: Any) -> Any:
+    return _observe(*args, **kwargs)
+
+
+def _in_place(function: types.FunctionType, observer: Callable[..., Any]) -> Iterator[Patch]:
+    """Patch the function itself, as test modules have imported it by name."""
+    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    defaults = {"_observe": passing_through(observer)(original)}
+    yield function, "__kwdefaults__", lambda own: (own or {}) | defaults
+    yield function, "__code__", lambda _: _trampoline.__code__
+
+
+def patches() -> Iterator[Patch]:
+    for module in filter(None, [_pytree, sys.modules.get(_WITH_OPTREE)]):
+        yield from _in_place(module.register_pytree_node, _register_node)
+    yield from _in_place(_pytree._private_register_pytree_node, _register_node)  # type: ignore[arg-type]
+    if exists("torch._C._register_opaque_type"):
+        yield resolve("torch._C"), "_register_opaque_type", once(passing_through(_register_opaque))
