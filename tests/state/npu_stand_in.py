@@ -28,7 +28,7 @@ class Npu(types.ModuleType):
 
     def manual_seed_all(self, seed):
         def call():
-            self.states = dict.fromkeys(self.states, seed)
+            self.states = dict.fromkeys(self.states, seed % 2**32)
 
         call() if self.started else self._queued_calls.append((call, "a traceback"))
 

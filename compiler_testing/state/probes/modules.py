@@ -47,6 +47,9 @@ class _Modules(Place):
             members[name] = value
         super().write(key, value)
 
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        return type(new).__module__.startswith("pyfakefs.")  # it forgets one of its own, which nobody imports
+
     def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
         is_dropped = after is UNSET and key not in self.entries
         return () if is_dropped else super().leaks(key, before, after)
