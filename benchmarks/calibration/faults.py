@@ -118,7 +118,9 @@ FAULTS = {
     "one gradient zeroed": gradient(torch.zeros_like),
     "one gradient 10% too large": gradient(lambda grad: grad * 1.1),
     "one gradient 1% too large": gradient(lambda grad: grad * 1.01),
-    "one row of a gradient zeroed": gradient(lambda grad: grad.index_fill(0, grad.new_full([1], len(grad) // 2).long(), 0)),
+    "one row of a gradient zeroed": gradient(
+        lambda grad: grad.index_fill(0, grad.new_full([1], len(grad) // 2).long(), 0)
+    ),
     "a write dropped": dropped_write,
     "epsilon of 1e-4": edited(wrong_epsilon),
     "tanh GELU for the exact one": edited(tanh_gelu),

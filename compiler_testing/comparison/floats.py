@@ -20,6 +20,7 @@ Key = tuple[int, str]  # the call, and the path in its outcome
 _USUAL_RUNS, _RARE_RUNS = 3, 9
 # Eager's error as a share of the scale, beyond which the float64 run has probably computed something else.
 _TRUSTED_ERROR = {False: 1e-4, True: 0.25}
+_BACKWARD_ROUNDINGS = 16
 _LARGEST_DENSE = 2**24
 
 
@@ -178,7 +179,11 @@ class FloatJudge:
         if not check(basis.eagers_error, []) or self._is_better_than_eager(key, got, eager):
             return None
         usual = basis.eagers_error + self._usual.get(key, [])
-        found = check(usual, []) and check(usual, self._rare.get(key, []))
+        unseen = []
+        if not basis.eagers_error and key[1].startswith("gradient"):  # only a reference shows a backward's rounding
+            size = _BACKWARD_ROUNDINGS * unit_roundoff(dtype) * basis.yardstick.scale
+            unseen = [Error(size, 3 * size)]
+        found = check(usual, unseen) and check(usual, unseen + self._rare.get(key, []))
         return found and f"{found}. Judged against {basis.description}"
 
     def has_missed_write(self, key: Key, unchanged: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -66,6 +67,7 @@ class Widened(Variation, TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.coarsest = torch.float64
+        self._usual = torch.float64
 
     def _note(self, dtype: torch.dtype) -> None:
         self.coarsest = max(self.coarsest, dtype.to_real(), key=lambda dtype: torch.finfo(dtype).eps)
@@ -80,7 +82,9 @@ class Widened(Variation, TorchFunctionMode):
         return value.to(_WIDER[dtype]) if isinstance(value, torch.Tensor) else _WIDER[dtype]
 
     def applied(self, roots: Any) -> Manager:
-        _replace_values(tensors_in(roots), self._widen)
+        tensors = tensors_in(roots)
+        self._usual = statistics.mode([t.dtype for t in tensors if t.is_floating_point()] or [torch.float64])
+        _replace_values(tensors, self._widen)
         return self
 
     def _note_shortcuts(self, name: str, device: str) -> None:
@@ -94,7 +98,10 @@ class Widened(Variation, TorchFunctionMode):
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         if name in ("__get__", "__set__", "backward", "grad") or "out" in kwargs:
             return func(*args, **kwargs)
-        if not inputs and not (args and isinstance(args[0], list | tuple) and tensors_in({"": args[0]})):
+        draws_like = name in ("rand_like", "randn_like")
+        if name.startswith("rand") and kwargs.get("dtype", inputs[0].dtype if draws_like else None) == torch.float64:
+            kwargs = kwargs | {"dtype": self._usual}  # taken from a tensor that has been widened
+        if draws_like or not (inputs or (args and isinstance(args[0], list | tuple) and tensors_in({"": args[0]}))):
             made = func(*args, **kwargs)  # in its own precision, or it would draw other random numbers
             if isinstance(made, torch.Tensor) and made.dtype in _WIDER:
                 return self._widen(made.detach()).requires_grad_(made.requires_grad)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -27,6 +27,18 @@ _RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_run
 def _has_conftest_hooks(item: pytest.Item) -> bool:
     hooks = [hook for name in _RUNTEST_HOOKS for hook in getattr(item.ihook, name).get_hookimpls()]
     return any(hook.plugin_name.endswith("conftest.py") for hook in hooks)
+
+
+def _undo_since(patches: Any) -> Callable[[], None]:
+    earlier = dict(vars(patches))
+    vars(patches).update(vars(pytest.MonkeyPatch()))
+
+    @functools.cache
+    def undo() -> None:
+        patches.undo()
+        vars(patches).update(earlier)
+
+    return undo
 
 
 class Isolation:
@@ -94,6 +106,15 @@ class Isolation:
             raise invalid
         if self._test:
             self._test.open()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: Any) -> None:
+        """A test of ours ends before its fixtures do, so what it patches through one has to be undone sooner."""
+        patches = getattr(item, "funcargs", {}).get("monkeypatch")
+        if is_subclass_of_ours(item, "Bracketed") and isinstance(patches, pytest.MonkeyPatch):
+            undo = _undo_since(patches)
+            item.instance.addCleanup(undo)
+            item.addfinalizer(undo)  # a test that is skipped runs no cleanup
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:

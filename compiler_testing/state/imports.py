@@ -96,7 +96,7 @@ class _Stretch:
             if listener.thread in self.positions and self.positions[listener.thread] != _position(listener.thread):
                 own = [change for change in own if change.row.declaration]
             if own:
-                listener.allow(own, self.cause)
+                listener.allow([kept for one in own for kept in one.row.with_prerequisites(one)], self.cause)
         return now
 
 

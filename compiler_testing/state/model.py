@@ -113,6 +113,10 @@ class Row:
             return [] if same(old, new) else [Leak(self.name, old, new)]
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
 
+    def with_prerequisites(self, change: Change) -> list[Change]:
+        """A change that has to stay, and those that it would be lost without."""
+        return [change]
+
     def entry_names_of(self, key: Any) -> list[str]:
         """Names by which ``keep_state`` can choose an entry, even one that no report would show."""
         return []

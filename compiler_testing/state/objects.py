@@ -72,6 +72,15 @@ def results_of(cached: Any) -> dict[Any, Any] | None:
     return [found for found in gc.get_referents(cached) if type(found) is dict and found is not vars(cached)][-1]
 
 
+def cached_values(cached: Any) -> list[Any]:
+    """What a ``functools`` cache holds, its keys among it."""
+    results = results_of(cached)
+    if results is None:
+        return []
+    held = [*gc.get_referents(cached), *results.values()]
+    return [value for value in held if value is not results and value is not vars(cached)]
+
+
 def was_imported(module: Any) -> bool:
     """Whether an import made this module, and has finished."""
     return namespace(namespace(module).get("__spec__")).get("_initializing") is False
@@ -87,6 +96,8 @@ def is_made_by_torch(value: Any) -> bool:
     if type(function) is not types.FunctionType:
         return False
     code = function.__code__
+    if code.co_name == "_fn" and vars(function).get("_torchdynamo_disable_msg", "") is None:
+        return False  # torch gives a reason whenever it disables Dynamo for a function of its own
     return bool(code.co_flags & _NESTED) and is_library_file(code.co_filename) and code.co_name not in _DECORATORS
 
 

@@ -9,18 +9,19 @@ import functools
 import operator
 import pathlib
 import types
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-from .._values import refill, same
+from .._values import same
 from . import objects
-from .model import UNSET, Leak
+from .model import UNSET, Leak, differing
 from .objects import bare, is_a
+from .secrets import hidden_if_suspect
 
 _PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, pathlib.PurePath, types.MethodType)
 _CONTAINERS = (list, set, dict, collections.deque)
 # Python, Dynamo, TorchScript and pytest leave these on whatever they have worked with.
-_MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py")
+_MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile")
 _LAZY = ("__warningregistry__", "__slotnames__", "__annotations__", "__annotations_cache__", "__abstractmethods__")
 
 
@@ -46,6 +47,8 @@ class Place:
 
     #: Whether the survey can tell a change by the version of ``entries``. If not, it asks ``has_changed``.
     has_version = True
+    #: The changed entry of another place through which this one was found, if it was.
+    origin: tuple[Place, Any] | None = None
 
     def __init__(self, label: str, entries: Any) -> None:
         self.label, self.entries = label, entries
@@ -97,12 +100,25 @@ class Place:
 
     def put(self, wanted: dict[Any, Any]) -> None:
         """Write some entries, each given as a ``Ref``, or as ``UNSET`` for what it first was."""
+        has_lost_order = type(self) is Place and not self.first.keys() <= self.read().keys()
         for key, change in wanted.items():
             self.write(key, self.value(key, change))
+        if has_lost_order:
+            self._restore_order()
 
-    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
-        old, new = self.value(key, before), self.value(key, after)
-        return () if self.is_quiet(key, old, new) else [Leak(self.name(key), old, new)]
+    def _restore_order(self) -> None:
+        """An entry that comes back is added last, and a registry may go by order."""
+        now = self.read()
+        for key in [key for key in self.first if key in now] + [key for key in now if key not in self.first]:
+            self.write(key, UNSET)
+            self.write(key, now[key])
+
+    def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
+        """Each argument has the place's changes at one moment."""
+        for key in differing(before, after):
+            old, new = self.value(key, before.get(key)), self.value(key, after.get(key))
+            if not self.is_quiet(key, old, new):
+                yield Leak(self.name(key), hidden_if_suspect(str(key), old), hidden_if_suspect(str(key), new))
 
 
 class Attributes(Place):
@@ -137,7 +153,8 @@ class Attributes(Place):
             inherited = self.or_inherited(key, old)
             return inherited is UNSET or is_same_value(inherited, new)
         if is_a(new, types.ModuleType) and (old is UNSET or is_a(old, types.ModuleType)):
-            return bool(objects.namespace(new).get("__name__") == self.name(key))  # a submodule has been imported
+            is_real = objects.was_imported(new) or objects.is_being_imported(new) or type(new) is not types.ModuleType
+            return is_real and objects.namespace(new).get("__name__") == self.name(key)  # a submodule
         return is_same_value(old, new)
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
@@ -145,7 +162,13 @@ class Attributes(Place):
         if type(new) is types.MethodType and new.__self__ is self.owner:  # saved from the instance, and put back
             new = new.__func__
         is_computed = is_a(self.or_inherited(key, UNSET), functools.cached_property)
-        return is_computed or bare(old) is bare(new) or is_same_value(old, new) or super().is_quiet(key, old, new)
+        return (
+            is_computed
+            or key == "_is_full_backward_hook"
+            or bare(old) is bare(new)
+            or is_same_value(old, new)
+            or super().is_quiet(key, old, new)
+        )
 
 
 class Slots(Attributes):
@@ -175,16 +198,42 @@ class Slots(Attributes):
 
 
 class Items(Place):
-    """A list, a set or a deque, as one entry that holds a tuple or a frozenset."""
+    """A list, a set or a deque. Each new item is an entry, so that an import is credited with its own alone.
+
+    The entry None has the items that were there at first and still are.
+    """
 
     has_version = False
 
-    def read(self) -> dict[Any, Any]:
-        self.seen = self.entries.copy()
-        return {None: frozenset(self.seen) if type(self.seen) is set else tuple(self.seen)}
+    def __init__(self, label: str, entries: Any) -> None:
+        self.kind: Any = next(kind for kind in _CONTAINERS if is_a(entries, kind))
+        self._at_first = collections.Counter(map(id, self.kind.__iter__(entries)))
+        super().__init__(label, entries)
 
-    def write(self, key: Any, value: Any) -> None:
-        refill(self.entries, value)
+    def _keyed(self) -> Iterator[tuple[Any, Any]]:
+        counts: collections.Counter[int] = collections.Counter()
+        for item in list(self.kind.__iter__(self.entries)):
+            counts[id(item)] += 1
+            yield None if counts[id(item)] <= self._at_first[id(item)] else (id(item), counts[id(item)]), item
+
+    def read(self) -> dict[Any, Any]:
+        self.seen = self.kind(self.kind.__iter__(self.entries))
+        keyed = list(self._keyed())
+        earlier = [item for key, item in keyed if key is None]
+        return dict(keyed) | {None: frozenset(earlier) if self.kind is set else tuple(earlier)}
+
+    def _items(self, changes: dict[Any, Any]) -> list[Any]:
+        added = [change.value for key, change in changes.items() if key is not None and change is not UNSET]
+        return [*self.value(None, changes.get(None)), *added]
+
+    def put(self, wanted: dict[Any, Any]) -> None:
+        if None in wanted:
+            items = self._items(self.changes | wanted)
+        else:  # what stays keeps its place
+            items = [item for key, item in self._keyed() if key not in wanted]
+            items += [change.value for change in wanted.values() if change is not UNSET]
+        self.kind.clear(self.entries)
+        (set.update if self.kind is set else self.kind.extend)(self.entries, items)
 
     def name(self, key: Any) -> str:
         return self.label
@@ -192,6 +241,7 @@ class Items(Place):
     def has_changed(self) -> bool:
         return not same(self.entries, self.seen)
 
-    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
-        kind = set if type(self.entries) is set else list
-        return [Leak(self.label, kind(self.value(key, before)), kind(self.value(key, after)))]
+    def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
+        old, new = (set(items) if self.kind is set else items for items in map(self._items, (before, after)))
+        if not same(old, new):
+            yield Leak(self.label, old, new)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._values import surely_equal
-from .model import UNSET, Leak, Row, differing
+from .model import UNSET, Change, Leak, Row, differing
 from .objects import dict_version
 from .places import Items, Place, Ref
 
@@ -22,13 +22,21 @@ Changes = dict[tuple[Place, Any], Ref]
 _contents = operator.attrgetter("seen")
 
 
+def _of(place: Place, changes: Changes) -> dict[Any, Ref]:
+    return {key: ref for (owner, key), ref in changes.items() if owner is place}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _SurveyRow(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        if before is after:
-            return []
-        changes = [(*spot, before.get(spot, UNSET), after.get(spot, UNSET)) for spot in differing(before, after)]
-        return [leak for place, *change in changes for leak in place.leaks(*change)]
+        places = dict.fromkeys(place for place, _ in differing(before, after))
+        return [leak for place in places for leak in place.leaks(_of(place, before), _of(place, after))]
+
+    def with_prerequisites(self, change: Change) -> list[Change]:
+        found = [change]
+        while origin := found[-1].key[0].origin:
+            found.append(Change(self, origin, UNSET, origin[0].changes.get(origin[1], UNSET)))
+        return found
 
     def entry_names_of(self, key: Any) -> list[str]:
         return [key[0].name(key[1])]

@@ -118,6 +118,12 @@ def test_16_bit_tensor_elsewhere_loosens_nothing():
         assert_matches_eager(lambda x, y: (x.sin(), y.sin()), args, backend=off_by(1e-3))
 
 
+def test_float64_run_draws_the_same_random_numbers():
+    with pytest.raises(AssertionError, match="Judged against a float64 run"):
+        noisy = lambda x: x + torch.randn_like(x) + torch.rand(9, dtype=x.dtype)  # noqa: E731
+        assert_matches_eager(noisy, (torch.randn(9),), backend=off_by(1e-3))
+
+
 def test_cancellation_of_the_inputs_is_no_rounding():
     x = torch.randn(64).bfloat16()
     with pytest.raises(AssertionError, match="output values differ"):

@@ -23,7 +23,15 @@ def test_watch_packages_and_registrations_name_tests_and_fixtures(tmp_path):
             torch.library.define("fixture::op", "() -> ()")
 
         class T(CompilerTestCase):
+            on_leak = "fail"
+
+            @pytest.fixture(autouse=True)
+            def patches(self, monkeypatch):
+                self.monkeypatch = monkeypatch
+                monkeypatch.setitem(mylib.TABLE, "fixture's", 1)
+
             def test_first(self):
+                self.monkeypatch.setenv("TIDY", "1")
                 torch.library.define("own::op", "() -> ()")
 
         @pytest.mark.parametrize("n", range(3))

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import sys
 import types
 from unittest import mock
@@ -9,6 +10,8 @@ from torch import nn
 
 from compiler_testing import isolated
 from tests.helpers import script
+
+WITH_SPEC = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("stub", None, is_package=True))
 
 
 def names(scope):
@@ -49,6 +52,19 @@ def test_deleted_swapped_and_decorated():
         nn.Linear.forward = torch.no_grad()(forward)
     assert sorted(names(scope)) == ["torch.nn.Linear.forward", "torch.nn.functional.gelu", "torch.nn.functional.selu"]
     assert (nn.functional.gelu, nn.Linear.forward, hasattr(nn.functional, "selu")) == (gelu, forward, True)
+
+
+def test_disabling_dynamo_for_a_function_is_a_patch():
+    with isolated(on_leak="ignore") as scope:
+        nn.functional.silu = torch.compiler.disable(nn.functional.silu)
+    assert names(scope) == ["torch.nn.functional.silu"]
+
+
+def test_function_that_an_installed_package_adds_stays():
+    with isolated() as scope:
+        nn.Module.approx = pytest.approx
+    assert (scope.leaks, nn.Module.approx) == ([], pytest.approx)
+    del nn.Module.approx
 
 
 def test_saving_and_putting_back_is_no_leak():
@@ -123,7 +139,9 @@ def test_library_that_patches_once_on_first_use():
 
 
 @pytest.mark.parametrize("name", ["json", "json.decoder", "not_installed"])
-@pytest.mark.parametrize("stub", [mock.MagicMock(), None, types.ModuleType("stub"), types.SimpleNamespace(), functools])
+@pytest.mark.parametrize(
+    "stub", [mock.MagicMock(), None, types.ModuleType("stub"), types.SimpleNamespace(), functools, WITH_SPEC]
+)
 def test_stub_in_sys_modules(name, stub):
     before = sys.modules.get(name, "absent")
     with isolated(on_leak="ignore") as scope:

@@ -18,7 +18,7 @@ MODE, READERS, ORDER, SEEN = "plain", {"csv": {"sep": ","}}, [1], set()
 COUNTS, local = collections.defaultdict(list), threading.local()
 SAMPLE, MODEL = torch.ones(2, requires_grad=True), torch.nn.Linear(2, 2)
 log, other_log = logging.getLogger(__name__ + ".io"), logging.getLogger("named_" + __name__)
-loads = []
+loads, LAZY = [], None
 
 class Dispatch:
     active, table = "plain", {}
@@ -74,7 +74,10 @@ def start():
         READERS["json"] = {}
 """
 LATE = """
-from . import READERS
+from . import LAZY, ORDER, READERS
+ORDER.append("late")
+if LAZY is not None:
+    LAZY["late"] = 1
 READERS["late"] = {}
 TABLE = {}
 class Late: pass
@@ -118,6 +121,7 @@ def names(scope, name):
         ("lib.READERS['csv']['sep'] = ';'", "lib.READERS['csv']['sep']", "lib.READERS['csv']['sep']"),
         ("lib.READERS.clear()", "list(lib.READERS)", "lib.READERS['csv']"),
         ("lib.ORDER.append(torch.ones(2))", "len(lib.ORDER)", "lib.ORDER"),
+        ("lib.bounded(0).append(1)", "len(lib.bounded(0))", "lib.bounded()"),
         ("lib.SEEN.add(1)", "len(lib.SEEN)", "lib.SEEN"),
         ("lib.local.flag = 1", "hasattr(lib.local, 'flag')", "lib.local.flag"),
         ("lib.MODEL.eval()", "lib.MODEL.training", "lib.MODEL.training"),
@@ -191,12 +195,30 @@ def test_imports_nothing_and_covers_what_is_imported_later(name):
     assert (lib.READERS["late"], lib.late.TABLE, "Late" in vars(lib)) == ({}, {}, True)
 
 
+def test_import_is_credited_with_its_own_items_and_with_the_table_that_it_needed(lib, name):
+    with watching(name) as scope:
+        lib.ORDER.append("mine")
+        lib.LAZY = {}
+        assert lib.Late
+        lib.ORDER.remove("mine")
+    assert (scope.leaks, lib.ORDER, lib.LAZY) == ([], [1, "late"], {"late": 1})
+
+
+def test_order_and_secrets(lib, name):
+    lib.READERS["json"] = {}
+    with watching(name) as scope:
+        del lib.READERS["csv"]
+        lib.DISPATCH.api_key = "secret"
+    assert list(lib.READERS) == ["csv", "json"] and "secret" not in repr(scope.leaks)
+
+
 def test_healthy_use_is_silent(lib, name):
     with watching(name) as scope:
         assert lib.COUNTS["new"] == [] and lib.DISPATCH.slow == 1
         saved, lib.READERS = dict(lib.READERS), {}
         lib.READERS = saved
         lib.DISPATCH.run = lib.DISPATCH.run
+        torch.compile(lib.MODEL, backend="eager")(torch.ones(2))
         logging.getLogger(f"{name}.new")
         torch.utils._pytree.register_pytree_node(lib.Settings, lambda _: ([], None), lambda *_: lib.Settings())
         exec("def fn(x):\n    print(end='')\n    return MODEL(x) * SETTINGS.level", vars(lib))

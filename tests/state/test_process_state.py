@@ -20,6 +20,7 @@ def test_values_of_other_variables_never_show(caplog, monkeypatch):
     monkeypatch.setenv("SERVICE_LOGIN", "old-secret")
     with pytest.raises(AssertionError, match=r"(?s)allowed_leaks.*keep_state") as caught, isolated("fail") as scope:
         os.environ.update(SERVICE_LOGIN="new-secret", TORCH_HUB_TOKEN="new-secret", TORCH_HOME="/shown")
+        os.environ.update(TRITON_PROXY="http://me:secret@host", TORCH_DB_PWD="secret", TORCHX_LOGIN="secret")
     for text in (str(caught.value), "\n".join(messages(caplog)), repr(scope.leaks)):
         assert "secret" not in text and "<hidden>" in text and "/shown" in text
     assert os.environ["SERVICE_LOGIN"] == "old-secret"
@@ -67,7 +68,7 @@ def test_real_group_is_destroyed_only_if_it_has_one_rank(tmp_path):
             print(scope.leaks[0].after, scope.leaks[0].restored, other.wait())
     """
     output = script(tmp_path, source, GLOO_SOCKET_IFNAME="lo")
-    assert "True False\n" in output and "a gloo group of 2 rank(s) False 0\n" in output
+    assert "True False\n" in output and "rank 0 of 2 on gloo False 0\n" in output
 
 
 def test_choices_handler_made_from_a_tidy_config_patch_goes_in_silence():

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -118,6 +119,47 @@ def test_later_test_passes_even_in_fail_mode(base, failures, space, caplog):
     assert [f"operator {space}::scale" in line and "test_a" in line for line in messages(caplog)] == [True] * (
         1 - failures
     )
+
+
+def test_code_that_catches_the_collision_keeps_the_earlier_operator(space):
+    def with_suppress():
+        with contextlib.suppress(RuntimeError):
+            by_functions(space, 2)
+
+    def with_try():
+        try:
+            by_functions(space, 2)
+        except RuntimeError:
+            return
+
+    handle, scopes = functools.cache(lambda: getattr(torch.ops, space).scale.default), []
+    for ensure in (with_suppress, with_try, with_suppress):
+        with isolated() as scope:
+            ensure()
+            assert handle()(torch.ones(1)) == 2
+        scopes.append(scope)
+    assert [scope.leaks for scope in scopes] == [[]] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*Warning only once")
+def test_operator_in_a_library_that_stays_is_taken_over(space):
+    class Surroundings(CompilerTestCase):
+        @classmethod
+        def setUpClass(cls):
+            kept_alive.append(torch.library.Library(space, "FRAGMENT"))
+
+        def test(self):
+            pass
+
+    run_classes(Surroundings)
+    library, scopes = kept_alive[-1], []
+    for factor in (2, 3):
+        with isolated() as scope:
+            library.define("scale(Tensor x) -> Tensor")
+            library.impl("scale", lambda x, factor=factor: x * factor, "CPU")
+            assert getattr(torch.ops, space).scale(torch.ones(1)) == factor
+        scopes.append(scope)
+    assert [len(scope.leaks) for scope in scopes] == [1, 0]
 
 
 def test_allowed_and_kept(space):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import enum
 import itertools
 import logging
 import sys
@@ -50,7 +51,7 @@ def _is_test_class(cls: type) -> bool:
 
 def _contents(place: Place, entries: dict[Any, Any]) -> Found:
     if isinstance(place, Items):
-        items = entries.get(None, ())
+        items = entries[None] if None in entries else entries.values()
         return ((f"{place.label}[{n}]", item) for n, item in enumerate(items) if len(items) <= _MAX_ITEMS)
     if isinstance(place, Gradient) or (type(place) is Place and len(entries) > _MAX_ITEMS):
         return ()
@@ -99,7 +100,9 @@ class Package(Survey):
     def _places_in(self, label: str, value: Any) -> Iterator[Place]:
         kind = type(value)
         if is_a(value, type):
-            if self._is_ours(namespace(value).get("__module__")) and not _is_test_class(value):
+            if self._is_ours(namespace(value).get("__module__")) and not (
+                _is_test_class(value) or issubclass(value, enum.Enum)
+            ):
                 yield Attributes(f"{value.__module__}.{value.__qualname__}", value)
         elif is_a(value, torch.Tensor):
             yield Gradient(label, value)
@@ -108,7 +111,7 @@ class Package(Survey):
                 yield Results(label, value, results)
         elif is_a(value, logging.Logger):
             self.loggers.update([] if value is logging.root or _is_foreign(value.name) else [value.name])
-        elif kind in _SEQUENCES:
+        elif is_a(value, _SEQUENCES):
             yield Items(label, value)
         elif not is_a(value, types.ModuleType):
             if is_a(value, dict):
@@ -131,8 +134,9 @@ class Package(Survey):
                 continue
             self._seen[id(value)] = value
             ids.append(id(value))
-            if type(value) is tuple and len(value) <= _MAX_ITEMS:
-                queue.extend((f"{label}[{n}]", item, depth + 1) for n, item in enumerate(value))
+            if is_a(value, tuple) and tuple.__len__(value) <= _MAX_ITEMS:
+                queue.extend((f"{label}[{n}]", item, depth + 1) for n, item in enumerate(tuple.__iter__(value)))
+            queue.extend((f"{label}()", result, depth + 1) for result in objects.cached_values(value))
             for place in self._places_in(label, value):
                 self.add(place)
                 places.append(place)
@@ -155,5 +159,7 @@ class Package(Survey):
         for key, ref in place.changes.items():
             if key not in grafts:
                 grafts[key] = (ref, *self._explore(_contents(place, {key: ref.value})))
+                for found in grafts[key][1]:
+                    found.origin = place, key
         if grafts:
             self._grafts[place] = grafts

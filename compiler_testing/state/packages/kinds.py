@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -54,8 +54,8 @@ class Results(Place):
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         return new is UNSET  # what has gone cannot be put back
 
-    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
-        return ()
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        return True
 
 
 class _Saved:
@@ -105,6 +105,6 @@ class Gradient(Place):
     def name(self, key: Any) -> str:
         return f"{self.label}.grad"
 
-    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
-        old, new = self.value(key, before), self.value(key, after)
-        return [Leak(self.name(key), old and old.values, new and new.values)]
+    def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
+        old, new = self.value("grad", before.get("grad")), self.value("grad", after.get("grad"))
+        yield Leak(self.name("grad"), old and old.values, new and new.values)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 from typing import Any
 
 from ..inductor.folder import is_ours
 from ..model import Row, differing
+from ..secrets import Hidden, hidden_if_suspect
 from .shapes import labelled
 
 _PREFIXES = (
-    *("TORCH", "PYTORCH", "INDUCTOR_", "AOTINDUCTOR_", "AOT_", "AOTI_", "DYNAMO_", "TRITON_", "ATEN_"),
+    *("TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH"),
+    *("INDUCTOR_", "AOTINDUCTOR_", "AOT_", "AOTI_", "DYNAMO_", "TRITON_", "ATEN_"),
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
     *("ASCEND_", "ACL_", "HCCL_", "NPU_", "ANIR_", "CATLASS_", "INF_NAN_MODE_", "TASK_QUEUE_ENABLE", "COMBINED_ENABLE"),
 )
-_SOUNDS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|API_?KEY|ACCESS_?KEY|_URL")
 # torch writes these itself, once, and does not expect them to go away. The last three are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
@@ -33,15 +33,8 @@ _encoded: dict[Any, Any] = vars(_environ)["_data"]  # decoding it all would take
 _SKIPPED = [_environ.encodekey(name) for name in _NOT_THE_TESTS]
 
 
-class _Hidden(str):
-    """A value that may be a secret. It compares as itself, and does not show in a report."""
-
-    def __repr__(self) -> str:
-        return "<hidden>"
-
-
 def is_torch_variable(name: str) -> bool:
-    return name.startswith(_PREFIXES) and not _SOUNDS_SECRET.search(name)
+    return name.startswith(_PREFIXES)
 
 
 def _environment() -> dict[Any, Any]:
@@ -62,7 +55,10 @@ def _set_environment(wanted: dict[Any, Any]) -> None:
 
 def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
     variables = {_environ.decodekey(name): _environ.decodevalue(value) for name, value in encoded.items()}
-    shown = {name: value if is_torch_variable(name) else _Hidden(value) for name, value in variables.items()}
+    shown = {
+        name: hidden_if_suspect(name, value) if is_torch_variable(name) else Hidden(value)
+        for name, value in variables.items()
+    }
     return labelled("os.environ")({name: value for name, value in shown.items() if not is_ours(name, value)})
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 from torch._C import _get_privateuse1_backend_name as _plugin_name
 
-from ..model import UNSET, Leak
-from ..objects import dict_version, is_a, namespace, was_imported
+from ..model import UNSET
+from ..objects import dict_version, is_a, is_being_imported, namespace, was_imported
 from ..places import Place
 from ..survey import Survey
 
@@ -19,9 +19,10 @@ def _is_stub(name: str, module: Any) -> bool:
     if not is_a(module, types.ModuleType):
         return True
     own = namespace(module)
-    has_source = own.get("__file__") or namespace(own.get("__spec__")).get("loader")
+    has_source = was_imported(module) or "__builtins__" in own or os.path.isfile(str(own.get("__file__")))
     is_alias = was_imported(module) and namespace(own["__spec__"]).get("name") != name
-    return (is_alias or not has_source) and name != f"torch.{_plugin_name()}"  # a device registers only once
+    is_torchs = name.startswith("torch._C.") or name == f"torch.{_plugin_name()}"  # a device registers only once
+    return (is_alias or not (has_source or is_being_imported(module))) and not is_torchs
 
 
 class _Modules(Place):
@@ -48,11 +49,8 @@ class _Modules(Place):
         super().write(key, value)
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
-        return type(new).__module__.startswith("pyfakefs.")  # it forgets one of its own, which nobody imports
-
-    def leaks(self, key: Any, before: Any, after: Any) -> Iterable[Leak]:
-        is_dropped = after is UNSET and key not in self.entries
-        return () if is_dropped else super().leaks(key, before, after)
+        is_pyfakefs = type(new).__module__.startswith("pyfakefs.")  # it forgets one of its own, which nobody imports
+        return is_pyfakefs or key not in self.entries
 
 
 class _Survey(Survey):

@@ -7,6 +7,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from torch._C import _get_privateuse1_backend_name as _plugin_name
+
+from ..._compat import is_library_file
 from ..model import UNSET
 from ..objects import from_class, is_a, namespace
 from ..places import Attributes
@@ -18,6 +21,7 @@ _ALONE = (
     *("torch.nn.functional", "torch.nn.init", "torch.nn.utils", "torch.nn.parallel", "torch.nn.attention"),
     *("torch.linalg", "torch.fft", "torch.special", "torch.func", "torch.random", "torch.serialization", "torch.hub"),
     *("torch.cuda", "torch.accelerator", "torch.version", "torch.distributed", "torch.utils.checkpoint"),
+    *("torch.mps", "torch.backends.mps", "torch.backends.cuda"),
     *("torch.utils.data", "torch.compiler", "torch.jit", "torch._dynamo", "torch._inductor"),
 )
 _CLASSES = (
@@ -45,9 +49,15 @@ class _Namespace(Attributes):
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         if super().stays(key, old, new) or (old is not UNSET and _is_variable(key, old, new)):
             return True
-        if old is not UNSET or self.is_class:
+        if self.or_inherited(key, old) is not UNSET:
             return False
-        is_device_module = is_a(new, types.ModuleType) and sys.modules.get(self.name(key)) is new
+        if (
+            type(new) is types.FunctionType
+            and "-packages" in new.__code__.co_filename
+            and not is_library_file(new.__code__.co_filename)
+        ):
+            return True  # an installed library has added a function, which is in nobody's way
+        is_device_module = is_a(new, types.ModuleType) and self.name(key) == f"torch.{_plugin_name()}"
         is_loaded_lazily = "__getattr__" in self.entries and is_a(new, type | types.FunctionType)
         return is_device_module or (
             is_loaded_lazily and str(new.__module__).startswith("torch.") and new.__name__ == key

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._compat import passing_through, patch_or_warn, resolve
 from ..._patching import Patch, once
+from .callers import expects_a_collision
 from .owners import Claim, claim
 
 _LIBRARY = "torch.library.Library"
@@ -24,8 +25,21 @@ class _Made:
     serves: set[str] = dataclasses.field(default_factory=set)
 
 
+class _Lodger(NamedTuple):
+    """A test's operator in a library that has to stay. It cannot be dropped, but the same one can take it over."""
+
+    claim: Claim
+    schema: str
+    is_taken_over: bool
+
+
+_lodgers: weakref.WeakKeyDictionary[Any, dict[str, _Lodger]] = weakref.WeakKeyDictionary()
 # By the library's handle in C++, so that one that is collected is forgotten.
 _made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
+
+
+def _label(name: str) -> str:
+    return f"registered operator {name}"
 
 
 def _destroy(handle: Any) -> None:
@@ -43,7 +57,7 @@ def _destroy(handle: Any) -> None:
 
 
 def _drop(name: str, is_in_the_way: Callable[[_Made], bool]) -> bool:
-    label = f"registered operator {name}"
+    label = _label(name)
     lapsed = {handle: made for handle, made in _made.items() if made.claim.has_lapsed(label)}
     culprits = {handle: made for handle, made in lapsed.items() if is_in_the_way(made)}
     defined = set().union(*(made.defines for made in culprits.values()))
@@ -60,7 +74,7 @@ def _making_room(register: Callable[[], Any], name: str, is_in_the_way: Callable
         return register()
     except RuntimeError as error:
         is_collision = any(text in str(error) for text in ("already", "multiple times", "Only a single"))
-        if not (is_collision and _drop(name, is_in_the_way)):
+        if not is_collision or expects_a_collision() or not _drop(name, is_in_the_way):
             raise
     return register()
 
@@ -89,11 +103,23 @@ def _open(original: Any, kind: str, namespace: str, *args: Any) -> Any:
 def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(schema, str):
         return original(library, schema, *args, **kwargs)
-    name = _qualified(library, schema)
-    result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda made: name in made.defines)
+    name, found = _qualified(library, schema), claim()
+    lodger = _lodgers.get(library, {}).get(name)
+    if lodger and lodger.schema == schema and lodger.claim.has_lapsed(_label(name)) and not expects_a_collision():
+        lodger.claim.blame(_label(name))
+        result = name.partition("::")[2].partition(".")[0]
+    else:
+        lodger = None
+        result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda m: name in m.defines)
     if made := _note(library):
         made.defines.add(name)
+    elif found:
+        _lodgers.setdefault(library, {})[name] = _Lodger(found, schema, is_taken_over=lodger is not None)
     return result
+
+
+def _is_taken_over(name: str) -> bool:
+    return any(name in lodgers and lodgers[name].is_taken_over for lodgers in _lodgers.values())
 
 
 def _serves_only(name: str) -> Callable[[_Made], bool]:
@@ -105,6 +131,8 @@ def _implement(original: Any, library: Any, op_name: Any, *args: Any, **kwargs: 
     if not isinstance(op_name, str) and not hasattr(op_name, "_schema"):
         return original(library, op_name, *args, **kwargs)
     name = _qualified(library, op_name)
+    if original.__name__ == "impl" and _is_taken_over(name):
+        kwargs["allow_override"] = True
     result = _making_room(lambda: original(library, op_name, *args, **kwargs), name, _serves_only(name))
     if made := _note(library):
         made.serves.add(name)
@@ -112,6 +140,8 @@ def _implement(original: Any, library: Any, op_name: Any, *args: Any, **kwargs: 
 
 
 def _register_fake(original: Any, holder: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_taken_over(holder.qualname):
+        kwargs["allow_override"] = True
     return _making_room(lambda: original(holder, *args, **kwargs), holder.qualname, _serves_only(holder.qualname))
 
 

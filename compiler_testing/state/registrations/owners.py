@@ -34,7 +34,7 @@ OWNERS: OpenBlocks[Owner] = OpenBlocks()
 
 class _Registered:
     def __repr__(self) -> str:
-        return "registered, and dropped when it was registered again"
+        return "left registered, in the way of a later test"
 
 
 class Claim(NamedTuple):

@@ -13,6 +13,7 @@ from torch.utils import _pytree
 from ..._compat import exists, passing_through, resolve, unseen_by_dynamo
 from ..._patching import Patch, once
 from ..probes.shapes import describe
+from .callers import expects_a_collision
 from .owners import Claim, claim
 
 _WITH_OPTREE = "torch.utils._cxx_pytree"
@@ -42,7 +43,12 @@ def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         return original(cls, *args, **kwargs)
     earlier, node = _nodes.get(cls, (None, 0))
     label = f"registered pytree node {describe(cls)}"
-    if earlier and node == id(_pytree.SUPPORTED_NODES.get(cls)) and earlier.has_lapsed(label):
+    if (
+        earlier
+        and node == id(_pytree.SUPPORTED_NODES.get(cls))
+        and earlier.has_lapsed(label)
+        and not expects_a_collision()
+    ):
         _deregister(cls)
         earlier.blame(label)
     result = original(cls, *args, **kwargs)
@@ -58,7 +64,7 @@ def _register_opaque(original: Any, name: str) -> None:
     try:
         original(name)
     except RuntimeError:
-        if name not in _opaque or not _opaque[name].has_lapsed(label):
+        if name not in _opaque or not _opaque[name].has_lapsed(label) or expects_a_collision():
             raise
         _opaque[name].blame(label)
     _opaque.pop(name, None)
