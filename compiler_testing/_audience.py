@@ -34,6 +34,10 @@ class Audience:
     def options_for_class(self, cls: type) -> Options:
         return Options().overridden(**attributes_of(cls))
 
+    def forks_for(self, test: Any) -> bool:
+        """Whether the runner sees to this test's ``own_process`` itself."""
+        return False
+
     def name_of(self, owner: str, kind: str) -> str:
         """What the runner calls the owner of a scope that is open."""
         return owner

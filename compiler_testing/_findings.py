@@ -4,6 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+ADVICE = 'To find the line that does it, run "python -m compiler_testing leaks" on the test.'
+
+
+class Line(NamedTuple):
+    """The line of the user's code that made a change."""
+
+    file: str
+    line: int
+    code: str
+    #: The function of a library that made it, if one did.
+    call: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.code}" + (f"  (in {self.call})" if self.call else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +32,14 @@ class Finding:
     before: str
     after: str
     restored: bool
+    where: Line | None = None
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"where": self.where and self.where._asdict()}
+
+    @classmethod
+    def from_plain(cls, fields: dict[str, Any]) -> Finding:
+        return dataclasses.replace(cls(**fields), where=Line(**fields["where"]) if fields["where"] else None)
 
     @property
     def change(self) -> str:
@@ -37,7 +61,10 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def list_by_owner(findings: Iterable[Finding]) -> Iterator[str]:
-    return _grouped((found.label, f"{found.state}: {found.change}") for found in findings)
+    def text(found: Finding) -> str:
+        return f"{found.state}: {found.change}" + (f"\n        at {found.where}" if found.where else "")
+
+    return _grouped((found.label, text(found)) for found in findings)
 
 
 def list_by_state(findings: Iterable[Finding]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from .state.model import Cache, Setting
 
 ON_LEAK_CHOICES = ("warn", "fail", "ignore")
+OWN_PROCESS_VARIABLE = "COMPILER_TESTING_OWN_PROCESS"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Options:
     reuse_compiled: bool = False
     isolate_subtests: bool = False
     watch_packages: tuple[str, ...] = ()
+    own_process: bool = False
 
     def overridden(self, **given: Any) -> Options:
         """These options with more specific ones, which are checked. Lists add up, and None changes nothing."""
@@ -32,6 +35,11 @@ class Options:
                 checked = _CHECKS[name](name, value)
                 changes[name] = getattr(self, name) + checked if isinstance(checked, tuple) else checked
         return dataclasses.replace(self, **changes) if changes else self
+
+    @property
+    def forks(self) -> bool:
+        """``own_process``, unless that has been turned off, as for a debugger."""
+        return self.own_process and os.environ.get(OWN_PROCESS_VARIABLE) not in ("off", "0")
 
     def check_names(self) -> Options:
         """A step of its own, as a name may be that of state which later options add."""
@@ -89,6 +97,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "reuse_compiled": _check_flag,
     "isolate_subtests": _check_flag,
     "watch_packages": _check_names,
+    "own_process": _check_flag,
 }
 OPTION_NAMES = tuple(_CHECKS)
 
@@ -98,7 +107,7 @@ def _split_bases(order: tuple[type, ...]) -> tuple[list[Any], list[str]]:
     """The namespaces of the user's classes, and the options that ours have."""
     ours = [vars(base) for base in order if base.__module__.startswith("compiler_testing.")]
     users = [vars(base) for base in order if not base.__module__.startswith(("compiler_testing.", "unittest."))]
-    needs_its_mixin = ("extra_state", "isolate_subtests", "watch_packages")
+    needs_its_mixin = ("extra_state", "isolate_subtests", "watch_packages", "own_process")
     return users, [name for name in _CHECKS if name not in needs_its_mixin or any(name in own for own in ours)]
 
 

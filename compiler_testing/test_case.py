@@ -17,6 +17,7 @@ from ._audience import audience
 from ._compat import load_dynamo, patch_config, resolve
 from ._disabled import DisabledTestsMixin, load_disabled_tests
 from ._lifecycle import Bracketed
+from ._options import Options
 from ._test_scopes import share_code, stop_sharing_code
 from .assertions.methods import CompileAssertions
 from .mixins import (
@@ -27,6 +28,8 @@ from .mixins import (
     GuardPolicyMixin,
     TorchStateMixin,
 )
+from .own_process.child import prepare as prepare_to_fork
+from .own_process.with_unittest import run_in_own_process
 from .state.probes.generators import seed_all
 from .state.scope import Scope
 
@@ -67,6 +70,8 @@ class CompilerTestCase(
     allowed_leaks: str | Sequence[str] = ()
     #: Whether the tests of the class share compiled code.
     reuse_compiled: bool = False
+    #: Whether each test runs in a process of its own.
+    own_process: bool = False
 
     _exit_stack: contextlib.ExitStack
 
@@ -76,6 +81,8 @@ class CompilerTestCase(
             raise TypeError(f"{cls.__name__}.seed is {cls.seed!r}; set it to an int, or to None.")
         options = audience().options_for_class(cls)
         load_dynamo()
+        if options.forks:
+            prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
         stack.callback(stop_sharing_code, cls)
         name, is_seeded = f"{cls.__module__}.{cls.__qualname__}", cls.seed is not None
@@ -88,6 +95,11 @@ class CompilerTestCase(
         stack.callback(lambda: getattr(cls._exit_stack, "close", tuple)())  # torch's class puts its own in its place
         if cls.seed is not None:
             seed_all(cls.seed)
+
+    def run(self, result: Any = None) -> Any:
+        if self.own_process is True and Options(own_process=True).forks and not audience().forks_for(self):
+            return run_in_own_process(self, result, super().run)
+        return super().run(result)
 
 
 class InductorTestCase(CompilerTestCase):

@@ -1,53 +1,97 @@
-"""The ``leaks`` command: what each test, class and module leaves behind."""
+"""The ``leaks`` command: what each test, class and module leaves behind, and the line that does it."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from .._findings import Finding, list_by_owner
-from .pool import Trial
-from .suite import Suite
+from .._findings import Finding, Line, list_by_owner
+from ..processes.protocol import FAILED, Leaked, Mode
+from ..processes.trial import Trial
+from .suite import Result, Suite, result_of
+
+
+def _key(finding: Finding) -> tuple[str, str, str]:
+    return finding.owner, finding.kind, finding.state
 
 
 class LeakSearch:
     def __init__(self, suite: Suite) -> None:
         self.suite = suite
         self._trials: list[Trial] = []
+        self._lines: dict[tuple[str, str, str], Line] = {}
+        self._without_isolation: dict[str, Result] = {}
 
     def _follow(self, trial: Trial) -> None:
-        if not self._trials or self._trials[-1] is not trial:
+        if trial not in self._trials:
             self._trials.append(trial)
 
+    def _results(self) -> dict[str, Result]:
+        return {test: found for trial in self._trials for test in trial.results if (found := result_of(trial, test))}
+
+    def _leaks(self) -> list[Leaked]:
+        return list({leak.finding: leak for trial in self._trials for leak in trial.leaks}.values())
+
     def run(self) -> None:
-        remaining: list[str] | None = None
-        while remaining != []:
-            trial = self.suite.run_whole(self.suite.job(remaining, "leaks"), self._follow)
-            # A crash or a hang ends one process; the next takes over after that test.
-            remaining = [t for t in trial.suite["tests"] if t not in trial.outcomes] if trial.casualty else []
+        list(self.suite.run_through(self.suite.job(None, Mode.LEAKS), self._follow))
+        self._locate()
+        self._run_without_isolation()
+
+    def _locate(self) -> None:
+        leaks = [leak for leak in self._leaks() if not leak.finding.where]
+        first_of_module = {test.module: test.label for test in reversed(self.suite.tests.values())}
+        wanted = {leak.test or first_of_module.get(leak.finding.owner) for leak in leaks}
+        fatal = {trial.casualty for trial in self._trials}
+        if tests := [test for test in self.suite.tests if test in wanted - fatal]:
+            names = tuple(dict.fromkeys(leak.finding.state for leak in leaks))
+            for trial in self.suite.run_through(self.suite.job(tests, Mode.LOCATE, names=names)):
+                self._lines |= {_key(leak.finding): leak.finding.where for leak in trial.leaks if leak.finding.where}
+
+    def _run_without_isolation(self) -> None:
+        """The same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
+        results = self._results()
+        failed = [test for test, result in results.items() if result.outcome == FAILED]
+        if failed:
+            tests = [test for test, result in results.items() if result.outcome in (FAILED, result.verdict)]
+            for trial in self.suite.run_through(self.suite.job(tests, until=failed[-1], imports_all=True)):
+                self._without_isolation |= {test: found for test in trial.results if (found := result_of(trial, test))}
+
+    def _findings(self) -> list[Finding]:
+        found = [leak.finding for leak in self._leaks()]
+        return [dataclasses.replace(leak, where=leak.where or self._lines.get(_key(leak))) for leak in found]
+
+    def _not_passed(self) -> Iterator[tuple[str, Result, bool | None]]:
+        """With each, whether isolation is what breaks it, if that is known."""
+        for test, result in self._results().items():
+            if result.verdict == FAILED:
+                other = self._without_isolation.get(test)
+                yield test, result, other and other.verdict != FAILED
+
+    def not_run(self) -> list[str]:
+        results = self._results()
+        return [test for test in self.suite.tests if test not in results]
+
+    def has_findings(self) -> bool:
+        # What a test that crashed or hung leaves behind is unknown, so the suite cannot be called clean.
+        return bool(self._leaks()) or any(
+            broken or result.outcome != FAILED for _, result, broken in self._not_passed()
+        )
 
     def report(self) -> dict[str, Any]:
-        leaks = {tuple(leak.items()): leak for trial in self._trials for leak in trial.leaks}
-        outcomes = [(test, outcome, trial) for trial in self._trials for test, outcome in trial.outcomes.items()]
         return {
-            "tests": len(outcomes),
-            "leaks": list(leaks.values()),
+            "tests": len(self._results()),
+            "leaks": [finding.plain() for finding in self._findings()],
             "not_passed": [
-                {"test": test, "outcome": outcome, "message": trial.messages[test]}
-                for test, outcome, trial in outcomes
-                if outcome not in ("passed", "skipped")
+                {"test": test, "outcome": result.outcome, "message": result.message, "broken_by_isolation": broken}
+                for test, result, broken in self._not_passed()
             ],
         }
 
-    @staticmethod
-    def has_findings(report: dict[str, Any]) -> bool:
-        # What a test that crashed or hung leaves behind is unknown, so the suite cannot be called clean.
-        return bool(report["leaks"]) or any(entry["outcome"] != "failed" for entry in report["not_passed"])
-
-    @staticmethod
-    def lines(report: dict[str, Any]) -> Iterator[str]:
-        yield from list_by_owner(Finding(**leak) for leak in report["leaks"])
-        for entry in report["not_passed"]:
-            yield f"{entry['test']} {entry['outcome']} under isolation: {entry['message']}"
-        count = len(report["leaks"])
-        yield f"{count or 'No'} leak{'' if count == 1 else 's'} in {report['tests']} test(s)."
+    def lines(self) -> Iterator[str]:
+        yield from list_by_owner(self._findings())
+        for test, result, broken in self._not_passed():
+            how = {True: "failed under isolation, and passes without it", False: "fails with and without isolation"}
+            yield f"{test} {result.outcome if broken is None else how[broken]}: {result.message}"
+        count = len(self._leaks())
+        yield f"{count or 'No'} leak{'' if count == 1 else 's'} in {len(self._results())} test(s)."

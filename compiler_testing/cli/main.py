@@ -3,78 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
 import os
+import secrets
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from ..processes.pool import Pool
+from ..processes.protocol import Invocation
 from . import progress
+from .arguments import parse
+from .files import Files
 from .leaks import LeakSearch
 from .order import OrderSearch
-from .pool import Pool, UsageError
-from .suite import Suite
+from .suite import Suite, UsageError
 
 REPORT_VERSION = 1
-CLEAN, FINDINGS, USAGE, INTERRUPTED = 0, 1, 2, 130
+CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # What a trial would otherwise import for itself, every time.
-_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.cli.observer"]
-
-
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not (value := kind(text)) > 0:
-            raise argparse.ArgumentTypeError(f"must be greater than 0, got {text}")
-        return value
-
-    return number
-
-
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser(prog="python -m compiler_testing")
-    commands = parser.add_subparsers(dest="command", required=True)
-    helps = {
-        "leaks": "list the state that each test, class or module leaves behind",
-        "order": "find tests whose result depends on other tests, and the tests responsible",
-    }
-    for name, text in helps.items():
-        command = commands.add_parser(name, help=text, description=text.capitalize() + ".")
-        add = command.add_argument
-        add("targets", nargs="*", help="modules, ids, files or folders; pytest's own options go after --")
-        add("--pytest", action="store_true", help="collect and run with pytest, not unittest")
-        add("--json", metavar="FILE", type=Path, help="also write the report to FILE")
-        add(
-            "--timeout",
-            metavar="S",
-            type=_positive(float),
-            default=300,
-            help="seconds for one test (default: 300)",
-        )
-        if name == "order":
-            add("--test", metavar="ID", help="look only at this test")
-            add(
-                "--jobs",
-                metavar="N",
-                type=_positive(int),
-                help="trials at a time (default: one a core, up to 8)",
-            )
-            add("--no-fork", action="store_true", help="start a new interpreter for every trial")
-    return parser, commands.choices
-
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    split = argv.index("--") if "--" in argv else len(argv)
-    parser, commands = _parser()
-    if not argv or argv[0] not in commands:
-        parser.parse_args(argv[:1])  # prints the help or the error, and exits
-    options = commands[argv[0]].parse_intermixed_args(argv[1:split], argparse.Namespace(command=argv[0]))
-    options.targets += argv[split + 1 :]
-    return options
+_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.processes.child.inspector"]
+_MAX_LISTED = 10
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -94,47 +47,72 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _make_search(options: argparse.Namespace, runner: str) -> LeakSearch | OrderSearch:
+    invocation = Invocation(runner, tuple(options.targets), tuple(options.watch_packages))
+    if options.command == "leaks":
+        return LeakSearch(Suite(Pool(1, options.timeout, fork=True), invocation))
+    pool = Pool(options.jobs or min(_cores(), 8), options.timeout, fork=not options.no_fork)
+    seed = secrets.randbelow(10**6) if options.seed is None else options.seed
+    return OrderSearch(Suite(pool, invocation), options.test, options.shuffle, seed)
+
+
+def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
+    if items:
+        yield title
+        yield from (f"    {item}" for item in items[:_MAX_LISTED])
+        yield from [f"    and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
+
+
+def _print(lines: list[str]) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        progress.show("")
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def _search(options: argparse.Namespace) -> int:
-    runner, is_order = "pytest" if options.pytest else "unittest", options.command == "order"
-    jobs = (options.jobs or min(_cores(), 8)) if is_order else 1
-    pool = Pool(jobs, options.timeout, fork=is_order and not options.no_fork)
-    suite = Suite(pool, runner, options.targets)
-    search = OrderSearch(suite, options.test) if is_order else LeakSearch(suite)
-    complete = False
+    runner, files = "pytest" if options.pytest else "unittest", Files()
+    search, is_interrupted = _make_search(options, runner), False
+    pool = search.suite.pool
     try:
         progress.show("Importing torch")
-        pool.preload([*_PRELOADED, f"compiler_testing.cli.run_{runner}"], _pytest_plugins() if options.pytest else ())
+        plugins = _pytest_plugins() if options.pytest else ()
+        pool.preload([*_PRELOADED, f"compiler_testing.processes.child.run_{runner}"], plugins)
         search.run()
-        complete = True
     except KeyboardInterrupt:
-        pass
+        is_interrupted = True
     finally:
-        pool.close()
-        progress.show("")
+        with contextlib.suppress(KeyboardInterrupt):
+            pool.close()
 
-    report: dict[str, Any] = search.report()
-    if not complete:
-        print("Interrupted. This is what is known so far:\n")
-    print("\n".join(search.lines(report)))
+    not_run, written = search.not_run(), files.written()
     if options.json:
-        header = {
-            "version": REPORT_VERSION,
-            "command": options.command,
-            "runner": runner,
-            "complete": complete,
-        }
-        options.json.write_text(json.dumps(header | report, indent=2) + "\n")
-    return INTERRUPTED if not complete else FINDINGS if search.has_findings(report) else CLEAN
+        header = {"version": REPORT_VERSION, "command": options.command, "runner": runner}
+        extent = {"complete": not (is_interrupted or not_run), "not_run": not_run, "files": written}
+        options.json.write_text(json.dumps(header | extent | search.report(), indent=2) + "\n")
+    lines = ["Interrupted. This is what is known so far:\n"] if is_interrupted else []
+    lines += _listed("The tests wrote these files, which later runs may have seen. They are still there:", written)
+    lines += search.lines()
+    lines += _listed(f"Incomplete: {len(not_run)} test(s) never ran.", [] if is_interrupted else not_run)
+    _print(lines)
+    if is_interrupted or not_run:
+        return INTERRUPTED if is_interrupted else INCOMPLETE
+    return FINDINGS if search.has_findings() else CLEAN
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(sys.argv[1:] if argv is None else argv)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI's way to say Ctrl-C
+    options = parse(sys.argv[1:] if argv is None else argv)
+    # CI's way to say Ctrl-C, and a terminal's that is closed. Under nohup that one is ignored, and stays so.
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         _check(options)
         return _search(options)
     except UsageError as error:
+        progress.show("")
         print(f"python -m compiler_testing {options.command}: {error}", file=sys.stderr)
         return USAGE
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

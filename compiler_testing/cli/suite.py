@@ -2,64 +2,127 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from ..processes.pool import Pool
+from ..processes.protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test
+from ..processes.trial import Trial
 from . import progress
-from .pool import Job, Pool, Trial, UsageError
 
-FAILURES = ("failed", "crashed", "timed out")
+
+class UsageError(Exception):
+    """The command cannot run as asked. The message names the cause."""
+
+
+class Result(NamedTuple):
+    outcome: str
+    message: str
+
+    @property
+    def verdict(self) -> str:
+        """A crash or a timeout is a failure."""
+        return self.outcome if self.outcome in (PASSED, SKIPPED) else FAILED
+
+    def __str__(self) -> str:
+        return self.message if self.outcome == FAILED else f"{self.outcome}: {self.message}"
+
+
+def result_of(trial: Trial, test: str, with_teardown: bool = True) -> Result | None:
+    """None if the test did not run. It fails if its module cannot be imported, or the teardown after it fails."""
+    ended = trial.results.get(test)
+    if ended is None and trial.error:
+        ended = Ended(test, FAILED, trial.error.strip().rpartition("\n")[2])
+    if ended and with_teardown and test in trial.teardown_errors and ended.outcome in (PASSED, SKIPPED):
+        return Result(FAILED, trial.teardown_errors[test])
+    return Result(ended.outcome, ended.message) if ended else None
 
 
 class Suite:
-    def __init__(self, pool: Pool, runner: str, targets: list[str]) -> None:
-        self.pool, self.runner, self.targets = pool, runner, targets
-        self.tests: list[str] = []
-        self._details: dict[str, Any] = {}
-        self._torch_last = False
+    def __init__(self, pool: Pool, invocation: Invocation) -> None:
+        self.pool, self.invocation = pool, invocation
+        #: By label, in the suite's own order. Known after the first run.
+        self.tests: dict[str, Test] = {}
+        self.compiles = True
 
-    def job(self, tests: list[str] | None, mode: str = "run", **options: Any) -> Job:
-        job = {"runner": self.runner, "targets": self.targets, "mode": mode, **options}
-        return job if tests is None else job | {"tests": tests, "suite": self._details}
+    def job(self, tests: Sequence[str] | None, mode: Mode = Mode.RUN, **options: Any) -> Job:
+        chosen = None if tests is None else tuple(self.tests[label] for label in tests)
+        return Job(self.invocation, mode, chosen, compiles=self.compiles, **options)
+
+    def _learn(self, trial: Trial) -> None:
+        if trial.loaded and trial.job.tests is None and not self.tests:
+            self.invocation = trial.loaded.invocation
+            self.tests = {test.label: test for test in trial.loaded.tests}
 
     def run_whole(self, job: Job, on_progress: Callable[[Trial], None] = lambda _: None) -> Trial:
         """Run a job with a progress line. The first one also learns which tests there are."""
 
         def show(trial: Trial) -> None:
+            self._learn(trial)
             on_progress(trial)
-            total = len(trial.suite.get("tests", ()))
-            progress.show(f"Running the suite: {len(trial.outcomes)} of {total}" if total else "Loading the tests")
+            total = len(trial.loaded.tests) if trial.loaded else 0
+            progress.show(f"Running the suite: {len(trial.results)} of {total}" if total else "Loading the tests")
 
-        (trial,) = self.pool.run([job | {"torch_last": self._torch_last}], show)
-        if trial.suite.get("torch_last"):  # the suite has to be imported before torch is
-            self._torch_last, self.pool.fork = True, False
-            imports, trial = trial.leaks, self.run_whole(job, on_progress)
+        (trial,) = self.pool.run([job], show)
+        if self.invocation.torch_last and not job.invocation.torch_last:
+            self.pool.fork = False
+            imports, trial = (
+                trial.leaks,
+                self.run_whole(dataclasses.replace(job, invocation=self.invocation), on_progress),
+            )
             trial.leaks[:0] = imports
-        if trial.error:
+        if trial.error and job.tests is None:
             raise UsageError(f"cannot load the tests: {trial.error.strip()}")
         if not self.tests:
-            self._details = dict(trial.suite)
-            self.tests = self._details.pop("tests")
-            if not self.tests:
-                hint = "" if self.runner == "pytest" else " For pytest functions, add --pytest."
-                raise UsageError(f"no tests were found in {' '.join(self.targets) or 'this folder'}.{hint}")
+            hint = "" if self.invocation.runner == "pytest" else " For pytest functions, add --pytest."
+            raise UsageError(f"no tests were found in {' '.join(self.invocation.targets) or 'this folder'}.{hint}")
         return trial
 
+    def run_through(self, job: Job, on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
+        """A crash, a hang or an early exit ends one process. The next takes over after that test."""
+        while True:
+            trial = self.run_whole(job, on_progress)
+            yield trial
+            if not (trial.casualty and trial.waiting()):
+                return
+            job = dataclasses.replace(job, invocation=self.invocation, tests=self.job(trial.waiting()).tests)
+
     def run_each(self, jobs: Iterable[Job]) -> Iterator[Trial]:
-        """Run jobs that each ask about their ``until`` test. Another test that crashes is left out."""
-        for trial in self.pool.run(jobs):
-            while trial.casualty not in (None, trial.job["until"]):
-                rest = [test for test in trial.job["tests"] if test != trial.casualty]
-                (trial,) = self.pool.run([trial.job | {"tests": rest}])
+        """Run jobs that each ask about their ``until`` test, one at a time. Another test that crashes is left out."""
+        for job in jobs:
+            (trial,) = self.pool.run([job])
+            while trial.casualty not in (None, job.until):
+                rest = tuple(test for test in trial.job.tests or () if test.label != trial.casualty)
+                (trial,) = self.pool.run([dataclasses.replace(job, tests=rest)])
             yield trial
 
-    def command(self, tests: list[str]) -> str:
+    def run_alone(self, tests: Sequence[str], on_progress: Callable[[Trial], None]) -> Iterator[tuple[str, Trial]]:
+        """Each module is loaded once, and forked for each of its tests. Where that is not safe, once for each test."""
+        waiting = list(tests)
+        while waiting and self.pool.fork:
+            modules: dict[str, list[str]] = {}
+            for test in waiting:
+                modules.setdefault(self.tests[test].module, []).append(test)
+            done = set()
+            for trial in self.pool.run((self.job(group, Mode.EACH_ALONE) for group in modules.values()), on_progress):
+                for test in [chosen.label for chosen in trial.job.tests or ()]:
+                    if result_of(trial, test):
+                        done.add(test)
+                        yield test, trial
+            waiting = [test for test in waiting if test not in done]
+            if not done:
+                break
+        yield from zip(waiting, self.pool.run((self.job([t], until=t) for t in waiting), on_progress), strict=True)
+
+    def command(self, tests: Sequence[str]) -> str:
         """A shell command that runs these tests, in this order."""
-        words = ["python", "-m", self.runner, *self._details.get("options", ()), *tests]
-        paths = os.pathsep.join(self._details.get("paths", ()))
+        names = dict.fromkeys(self.tests[test].name for test in tests)
+        words = ["python", "-m", self.invocation.runner, *self.invocation.options, *names]
+        paths = os.pathsep.join(self.invocation.paths)
         if os.name == "nt":
             return (f'set "PYTHONPATH={paths};%PYTHONPATH%" && ' if paths else "") + subprocess.list2cmdline(words)
         inherited = ':"$PYTHONPATH"' if os.environ.get("PYTHONPATH") else ""

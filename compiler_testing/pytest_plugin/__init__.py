@@ -1,6 +1,6 @@
 """The pytest plugin. pytest loads this in every run, so it imports no torch until a test needs isolating.
 
-Only ``_isolation`` crosses that boundary.
+Only ``_load_what_is_needed`` crosses that boundary.
 
 PYTEST_DONT_REWRITE: this spares a warning where the package is imported before pytest starts.
 """
@@ -10,19 +10,19 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._options import ON_LEAK_CHOICES
 from .audience import PytestAudience
-from .options import FLAGS, MARKER, NAME_LISTS, is_isolated, is_subclass_of_ours
+from .options import FLAGS, MARKER, NAME_LISTS, has_own_process, is_isolated, is_subclass_of_ours
 from .summary import Summary
 
 if TYPE_CHECKING:
     from ..state.model import Cache, Setting
 
-_AUDIENCE, _ISOLATION = "compiler-audience", "compiler-isolation"
+_AUDIENCE, _ISOLATION, _OWN_PROCESS = "compiler-audience", "compiler-isolation", "compiler-own-process"
 
 # pytester forgets what a run within a run has imported, and torch's compiler cannot be imported twice.
 _imported_by_us: dict[str, ModuleType] = {}
@@ -42,6 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("compiler_testing", "isolation of torch's state")
     help_text = "run every test with empty compile caches, and restore torch's state after it"
     group.addoption("--compiler-isolate", action="store_true", help=help_text)
+    group.addoption("--compiler-own-process", action="store_true", help=FLAGS["own_process"])
     group.addoption(
         "--compiler-on-leak",
         choices=ON_LEAK_CHOICES,
@@ -58,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "
-        "reuse_compiled=False, isolate_subtests=False, watch_packages=()): "
+        "reuse_compiled=False, isolate_subtests=False, watch_packages=(), own_process=False): "
         "isolate torch's state, or opt out with False",
     )
     _import_again()
@@ -70,28 +71,38 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if not session.config.option.collectonly:
-        _isolation(session.config, session.items)  # here, importing Dynamo is on no test's clock
+        _load_what_is_needed(session.config, session.items)  # here, importing Dynamo is on no test's clock
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     _import_again()
-    _isolation(item.config, [item])  # for a marker that was added late
+    if item.get_closest_marker(MARKER) or not item.config.pluginmanager.has_plugin(_ISOLATION):  # it may be new
+        _load_what_is_needed(item.config, [item])
     return (yield)
 
 
-def _isolation(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
-    plugins = config.pluginmanager
-    if plugins.has_plugin(_ISOLATION):
-        return
-    if any(is_isolated(item) or is_subclass_of_ours(item, "Bracketed") for item in items):
+def _load_what_is_needed(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
+    plugins, known = config.pluginmanager, None
+    audience: Any = plugins.get_plugin(_AUDIENCE)
+    items = [item for item in items if is_isolated(item) or is_subclass_of_ours(item, "Bracketed")]
+    if items and not plugins.has_plugin(_ISOLATION):
         known = set(sys.modules)
         from .isolation import Isolation
 
-        isolation = Isolation(plugins.get_plugin(_AUDIENCE), any(map(is_isolated, items)))  # type: ignore[arg-type]
+        _register(config, Isolation(audience, any(map(is_isolated, items))), _ISOLATION)
+    if not plugins.has_plugin(_OWN_PROCESS) and any(map(has_own_process, items)):
+        known = known or set(sys.modules)
+        from .own_process import OwnProcess
+
+        _register(config, OwnProcess(config, audience), _OWN_PROCESS)
+    if known:
         _imported_by_us.update({name: module for name, module in list(sys.modules.items()) if name not in known})
-        config.add_cleanup(isolation.close)
-        plugins.register(isolation, _ISOLATION)
+
+
+def _register(config: pytest.Config, plugin: Any, name: str) -> None:
+    config.add_cleanup(plugin.close)
+    config.pluginmanager.register(plugin, name)
 
 
 def _import_again() -> None:

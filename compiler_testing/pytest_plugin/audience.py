@@ -71,6 +71,13 @@ class PytestAudience(Audience):
     def hear_leaks(self, findings: Sequence[Finding]) -> None:
         self._findings += findings
 
+    def forget_findings(self) -> None:
+        """In a fork, as its parent reports them."""
+        self._findings, self._costs = [], []
+
+    def forks_for(self, test: Any) -> bool:
+        return self.item is not None and type(test) is getattr(self.item, "cls", None)
+
     def hear_compiles(self, costs: Sequence[CompileCost]) -> None:
         if not self.is_sharing:  # or there is nothing left to advise
             self._costs += costs
@@ -92,7 +99,7 @@ class PytestAudience(Audience):
             del report.wasxfail
         if call.when == "teardown":
             if self._findings:
-                report.compiler_leaks = list(map(dataclasses.asdict, self._findings))
+                report.compiler_leaks = [found.plain() for found in self._findings]
             if self._costs:
                 report.compiler_costs, self._costs = list(map(list, self._costs)), []
         return report

@@ -11,6 +11,7 @@ import pytest
 from .._options import OPTION_NAMES, Options, attributes_of
 
 MARKER = "compiler_isolate"
+_SWITCHES = (MARKER, "compiler_own_process")
 NAME_LISTS = {
     "keep_state": "state that is not restored, cleared or reported",
     "allowed_leaks": "state that is restored without a report",
@@ -19,6 +20,7 @@ NAME_LISTS = {
 FLAGS = {
     "reuse_compiled": "let the tests of a module share compiled code",
     "isolate_subtests": "isolate each subtest too",
+    "own_process": "run every test isolated, and in a process of its own",
 }
 
 
@@ -35,7 +37,7 @@ def _enables(marker: pytest.Mark) -> Any:
 def is_isolated(item: pytest.Item) -> bool:
     marker = item.get_closest_marker(MARKER)
     if marker is None:
-        return bool(item.config.option.compiler_isolate or item.config.getini(MARKER))
+        return any(getattr(item.config.option, name) or item.config.getini(name) for name in _SWITCHES)
     return _enables(marker) is not False
 
 
@@ -58,11 +60,32 @@ def options_at(node: pytest.Item | pytest.Collector, test_or_class: Any = None) 
     options = Options().overridden(
         **{name: node.config.getini(f"compiler_{name}") or None for name in NAME_LISTS | FLAGS}
     )
+    if node.config.option.compiler_own_process:
+        options = options.overridden(own_process=True)
     if test_or_class is not None:
         options = options.overridden(**attributes_of(test_or_class))
     for _, marker in _markers(node):
         options = _with_marker(options, marker)
     return options
+
+
+def options_of_class_or_function(item: pytest.Item) -> Options:
+    """For a look ahead. Options that are wrong are reported when the test is set up."""
+    try:
+        return options_at(item, item.cls if is_subclass_of_ours(item, "Mixin") else None)  # type: ignore[attr-defined]
+    except (TypeError, ValueError):
+        return Options()
+
+
+def packages_of(item: pytest.Item) -> tuple[str, ...]:
+    has_plugin = hasattr(item.config.option, MARKER)
+    return options_of_class_or_function(item).watch_packages if has_plugin else ()
+
+
+def has_own_process(item: pytest.Item) -> bool:
+    is_opted_out = item.get_closest_marker(MARKER) is not None and not is_isolated(item)
+    is_debugged = any(item.config.getoption(name, False) for name in ("usepdb", "trace", "setuponly"))
+    return not (is_opted_out or is_debugged) and options_of_class_or_function(item).forks
 
 
 def sharing_node(item: pytest.Item) -> Any:

@@ -40,13 +40,17 @@ class _ModuleTimes:
 class Summary:
     def __init__(self) -> None:
         self._findings: list[Finding] = []
+        self._notice: str | None = None
         self._modules: dict[str, _ModuleTimes] = collections.defaultdict(_ModuleTimes)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._findings += [Finding(**fields) for fields in getattr(report, "compiler_leaks", ())]
+        self._findings += [Finding.from_plain(fields) for fields in getattr(report, "compiler_leaks", ())]
+        self._notice = self._notice or getattr(report, "compiler_notice", None)
         self._modules[report.nodeid.partition("::")[0]].add(report)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._notice:
+            terminalreporter.line(self._notice, yellow=True)
         whole_run = sum(times.seconds for times in self._modules.values())
         slow = {module: times for module, times in self._modules.items() if times.would_gain(whole_run)}
         if slow:
@@ -63,3 +67,4 @@ class Summary:
             terminalreporter.section("compiler state leaks", yellow=True)
             for line in list_by_state(self._findings):
                 terminalreporter.line(line)
+            terminalreporter.section('"python -m compiler_testing leaks --pytest" finds the lines', yellow=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._audience import audience
-from .._findings import Finding
+from .._findings import ADVICE, Finding
 from .model import Leak, Restored, differing
 
 _MAX_VALUE_WIDTH = 200
@@ -53,10 +53,12 @@ def _log_is_lost(level: int) -> bool:
     return True
 
 
-def _tell(level: int, message: str, *values: object) -> None:
-    log.log(level, message, *values)
+def tell(level: int, message: str, *values: object, advice: str | None = None) -> None:
+    """The ``advice`` goes where a stack would: handlers print it, but it is no part of the message."""
+    if log.isEnabledFor(level):
+        log.handle(log.makeRecord(log.name, level, __file__, 0, message, values, None, sinfo=advice))
     if not audience().shows_leaks and _log_is_lost(level):
-        print(message % values, file=sys.__stderr__)
+        print(message % values, *filter(None, [advice]), sep="\n", file=sys.__stderr__)
 
 
 def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -> AssertionError | None:
@@ -67,7 +69,9 @@ def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -
     if not findings or on_leak == "ignore":
         return None
     for found in findings:
-        _tell(logging.WARNING, "Running %s changed %s: %s (%s)", found.kind, found.state, found.owner, found.change)
+        values = found.kind, found.state, found.owner, found.change
+        advice = f"  {ADVICE}" if found is findings[-1] and not found.where else None
+        tell(logging.WARNING, "Running %s changed %s: %s (%s)", *values, advice=advice)
     renamed = [dataclasses.replace(found, owner=audience().name_of(found.owner, found.kind)) for found in findings]
     audience().hear_leaks(findings if is_late else renamed)
     if on_leak != "fail":
@@ -80,7 +84,7 @@ def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -
         "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "
         "restored in silence, or in keep_state, if it is set up once and has to stay."
     )
-    leaked = AssertionError("\n".join(lines))
+    leaked = AssertionError("\n".join([*lines, ADVICE]))
     leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
     return leaked
 
@@ -90,7 +94,7 @@ def conclude(owner: str, errors: Sequence[Exception], leaked: BaseException | No
     raised = None if failing else next(iter(errors), leaked)
     for error in errors:
         if error is not raised:
-            _tell(logging.ERROR, "%s: %s", owner, error)
+            tell(logging.ERROR, "%s: %s", owner, error)
     if raised:
         raise raised
 

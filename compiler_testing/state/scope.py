@@ -48,8 +48,8 @@ def _torchs_rows(kept: Names) -> tuple[list[Cache], list[Generator]]:
     return [row for row in known.caches if row.name not in kept], [g for g in known.generators if g.name not in kept]
 
 
-def is_any_open() -> bool:
-    return bool(_open)
+def open_scopes() -> Sequence[Scope]:
+    return _open
 
 
 def prepare() -> None:
@@ -105,14 +105,13 @@ class Scope:
         if shared or compiled.CODE_NAME in named(options.keep_state):
             self.kept += [KERNEL_TABLE.name]
         self._shared, self._rewind, self._cold = shared, rewind, cold
-        self._pid = getpid()
         self._own_caches = [row for row in options.extra_state if isinstance(row, Cache)]
         self.watch = Watch(uninterrupted(lambda: settings_with(options.watch_packages)))
         self.extra = Table([row._row() for row in options.extra_state if isinstance(row, Setting)])
         self.extra_entry: Snapshot = []
         self._generators = SavedGenerators(())
         self._folder: FolderInUse | None = None
-        self._is_ready = False
+        self._is_ready, self._pid = False, getpid()
         name = "" if kind in _WIDER_THAN_A_TEST else owner
         self.registrant = registrations.Owner(name, kind, self.on_leak, self.kept, self.allowed, self.leaks)
 
@@ -128,6 +127,7 @@ class Scope:
             raise
 
     def _enter(self) -> None:
+        self._pid = getpid()
         for outer in reversed(_open):
             if outer.kind not in _WIDER_THAN_A_TEST or not self._keep_state:
                 break

@@ -8,7 +8,7 @@ from .model import Restored, Row
 from .names import named
 from .probes.caches import TorchCache
 from .probes.shapes import table_of
-from .scope import clear, is_any_open
+from .scope import clear, open_scopes
 from .watch import Watch, put_back
 
 
@@ -33,7 +33,7 @@ class RowScope:
         if any(cause.row.name in self._kept for cause in causes):
             return Restored()
         restored = put_back(table, table.apply(tidy, causes), now, self._kept)
-        return Restored(errors=restored.errors) if causes and is_any_open() else self._allowed.without(restored)
+        return Restored(errors=restored.errors) if causes and open_scopes() else self._allowed.without(restored)
 
     def release(self) -> Restored:
         self._watch.stop()

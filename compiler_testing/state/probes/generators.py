@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from random import getstate, seed, setstate
 from typing import Any, NamedTuple
 
@@ -39,6 +39,15 @@ class SavedGenerators:
 
     def moved(self) -> list[Generator]:
         return [generator for generator, value in self._saved.items() if not same(value, generator.get())]
+
+    def renew(self, generators: Iterable[Generator]) -> None:
+        """Save these again, as they are now."""
+        self._saved |= {generator: generator.get() for generator in generators}
+
+    def only(self, names: Collection[str]) -> SavedGenerators:
+        chosen = SavedGenerators(())
+        chosen._saved = {generator: value for generator, value in self._saved.items() if generator.name in names}
+        return chosen
 
     def hand_over(self, generators: Iterable[Generator], heir: SavedGenerators) -> None:
         """Leave it to ``heir``, which was saved later and ends later, to restore these."""

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
+import sys
 from typing import NamedTuple
 
 from ..._audience import audience
+from ..._compat import user_frame
+from ..._findings import Line
 from ..._patching import OpenBlocks
 from .. import imports
 from ..model import UNSET, Leak
@@ -41,6 +45,8 @@ class Claim(NamedTuple):
     owner: Owner
     cause: imports.Import | None
     runners_name: str
+    file: str
+    line: int
 
     def has_lapsed(self, name: str) -> bool:
         has_ended = (self.owner.test or self.owner) not in OWNERS
@@ -54,7 +60,8 @@ class Claim(NamedTuple):
         owner.leaks.append(leak)
         if owner.test is None or (owner.name, name) not in _named:  # a fixture is named once
             _named.add((owner.name, name))
-            finding = as_finding(self.runners_name, owner.kind, leak)
+            where = Line(self.file, self.line, linecache.getline(self.file, self.line).strip())
+            finding = dataclasses.replace(as_finding(self.runners_name, owner.kind, leak), where=where)
             announce([finding], "ignore" if owner.on_leak == "ignore" else "warn", is_late=True)
 
 
@@ -63,4 +70,6 @@ def claim() -> Claim | None:
     owner = OWNERS[-1] if OWNERS else None
     if owner is None or not owner.name:
         return None
-    return Claim(owner, imports.running(), audience().name_of(owner.name, owner.kind))
+    frame = user_frame() or sys._getframe()
+    name = audience().name_of(owner.name, owner.kind)
+    return Claim(owner, imports.running(), name, frame.f_code.co_filename, frame.f_lineno)

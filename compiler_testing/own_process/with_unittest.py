@@ -1,0 +1,122 @@
+"""Running one ``TestCase`` in a child, for any runner that calls its ``run``."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import pickle
+import sys
+import unittest
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .._audience import audience
+from .._lifecycle import method_name
+from .._options import OWN_PROCESS_VARIABLE
+from ..state.report import tell
+from .child import Child
+from .errors import CarriedError
+from .results import ChildResult, Stopped, Told, streams_in_memory
+
+__unittest = True
+
+
+class ProcessError(Exception):
+    """A test's own process could not run it to its end."""
+
+
+def _run_inside(child: Child, run: Callable[[ChildResult], object], settings: tuple[Any, ...]) -> None:
+    try:
+        run(ChildResult(child.send, *settings))
+        child.send(Stopped())
+    except KeyboardInterrupt:
+        child.send(Stopped(is_interrupt=True))
+    except BaseException as error:
+        child.send(Told("addError", error=CarriedError.of(error)))
+        child.send(Stopped())
+    finally:
+        child.leave()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Anew:
+    """Loads a test in a new interpreter, and runs it with its fixtures."""
+
+    #: Gives the test once it is unpickled, which has to wait until ``main`` is there.
+    maker: bytes
+    main: tuple[str, str | None] | None
+    settings: tuple[Any, ...]
+
+    def _import_main(self, file: str, package: str | None) -> None:
+        spec: Any = importlib.util.spec_from_file_location("__mp_main__", file)  # as multiprocessing calls it
+        module = sys.modules["__main__"] = sys.modules["__mp_main__"] = importlib.util.module_from_spec(spec)
+        module.__package__ = package
+        spec.loader.exec_module(module)
+
+    def _run(self, result: ChildResult) -> None:
+        os.environ[OWN_PROCESS_VARIABLE] = "off"
+        if self.main:
+            self._import_main(*self.main)
+        test = pickle.loads(self.maker)()
+        if not sys.warnoptions:
+            warnings.simplefilter("default")  # as unittest's runner does
+        unittest.TestSuite([test]).run(result)
+
+    def __call__(self, child: Child) -> None:
+        _run_inside(child, self._run, self.settings)
+
+
+def _itself(test: Any) -> Any:
+    return test
+
+
+def _anew(test: Any, settings: tuple[Any, ...], obstacle: str | None) -> _Anew:
+    main = vars(sys.modules["__main__"])
+    is_in_main = type(test).__module__ == "__main__"
+    cls: Any = test.__class__
+    for maker in (functools.partial(_itself, test), functools.partial(cls, method_name(test))):
+        with contextlib.suppress(Exception):  # such as the context of an async test
+            return _Anew(pickle.dumps(maker), (main["__file__"], main["__package__"]) if is_in_main else None, settings)
+    raise ProcessError(
+        f"own_process needs a new interpreter, because {obstacle}, but that could not import {cls.__name__}. "
+        "Define the class at the top level of a module, or turn own_process off for it."
+    )
+
+
+def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
+    child = Child()
+    settings = getattr(result, "failfast", False), streams_in_memory(), audience().on_leak
+    try:
+        is_forked = child.fork(rewind=test.seed is not None)
+        if child.is_inside:
+            _run_inside(child, run_here, settings)
+        if not is_forked:
+            if notice := child.notice():
+                tell(logging.WARNING, "%s", notice)
+            child.spawn(_anew(test, settings, child.obstacle))
+    finally:
+        events = list(child.events())
+    for event in events:
+        if isinstance(event, Told):
+            event.tell(result, test)
+    if Stopped(is_interrupt=True) in events:
+        raise KeyboardInterrupt
+    if Stopped() not in events:
+        raise ProcessError(child.ending)
+
+
+def run_in_own_process(test: unittest.TestCase, result: Any, run_here: Callable[[Any], object]) -> Any:
+    result = test.defaultTestResult() if result is None else result
+    result.startTest(test)
+    try:
+        _run(test, result, run_here)
+    except Exception:
+        result.addError(test, sys.exc_info())
+    finally:
+        result.stopTest(test)
+    return result

@@ -1,0 +1,1 @@
+"""Child processes, for ``own_process`` and for the commands. Only ``child`` imports torch."""

@@ -1,0 +1,136 @@
+"""Finding the line of the user's code that changed some state, by reading it after each line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..._compat import is_library_file, unseen_by_dynamo
+from ..._findings import Finding, Line
+from ..._options import OWN_PROCESS_VARIABLE
+from ...state.model import Row
+from ...state.names import named
+from ...state.packages import settings_with
+from ...state.report import as_finding
+from ...state.scope import open_scopes
+from ...state.table import Table
+from ..protocol import Job
+from .observer import ImportObserver
+
+_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
+
+
+class _Write(NamedTuple):
+    change: Finding
+    line: Line
+
+
+def _can_show(row: Row, names: tuple[str, ...]) -> bool:
+    patterns = named((row.name, row.entry_names or ("*" if row.keyed else row.name)))
+    return any(name in patterns for name in names)
+
+
+def _name_of(frame: FrameType) -> str:
+    code = frame.f_code
+    name = getattr(code, "co_qualname", code.co_name).removesuffix(".__init__")
+    return f"{frame.f_globals.get('__name__')}.{name}"
+
+
+class Locator(ImportObserver):
+    def __init__(self, job: Job, send: Callable[[object], None]) -> None:
+        super().__init__(job, send)
+        os.environ[OWN_PROCESS_VARIABLE] = "off"  # what is seen in a child would be lost
+        self._directory = os.getcwd()
+        self._of_body = 0, 0
+        self._rows: dict[Row, Any] = {}
+        self._writes: list[_Write] = []
+        self._line: tuple[str, int] | None = None  # the user's line that is running
+        self._is_users = functools.cache(self._is_users_file)
+        self._add_rows(settings_with(job.invocation.watch_packages))
+        sys.settrace(self._on_call)
+
+    def _is_users_file(self, file: str) -> bool:
+        return not (is_library_file(file) or file.startswith("<") or any(part in file for part in _INSTALLED))
+
+    def _add_rows(self, table: Table) -> None:
+        for row in table.rows:
+            if row not in self._rows and _can_show(row, self.job.names):
+                self._rows[row] = row.get()
+
+    def _look(self, call: str | None = None) -> None:
+        for row, before in self._rows.items():
+            with contextlib.suppress(Exception):  # the scope reports a getter that fails
+                self._rows[row] = now = row.get()
+                for leak in row.leaks(before, now) if self._line and now is not before else ():
+                    if leak.name in self.job.names:
+                        self._note(as_finding("", "", leak), call)
+
+    def _note(self, change: Finding, call: str | None) -> None:
+        assert self._line is not None
+        file, number = self._line
+        shown = file.removeprefix(self._directory + os.sep)
+        line = Line(shown, number, linecache.getline(file, number).strip(), call)
+        earlier = [index for index, write in enumerate(self._writes) if write.change.state == change.state]
+        last = self._writes[earlier[-1]] if earlier else None
+        if last and last.line[:2] == line[:2] and last.change.before == change.after:  # a with statement has ended
+            del self._writes[earlier[-1]]
+        else:
+            self._writes.append(_Write(change, line))
+
+    def _callers_line(self, frame: FrameType) -> tuple[str, int] | None:
+        caller = frame.f_back
+        while caller and not self._is_users(caller.f_code.co_filename):
+            caller = caller.f_back
+        return (caller.f_code.co_filename, caller.f_lineno) if caller else None
+
+    @unseen_by_dynamo
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._is_users(frame.f_code.co_filename):
+            if self._line is None:
+                for scope in open_scopes():
+                    self._add_rows(scope.watch.table)
+                    self._add_rows(scope.extra)
+            self._look()
+            return self._on_line
+        if frame.f_back and self._is_users(frame.f_back.f_code.co_filename):
+            self._look()
+            frame.f_trace_lines = False
+            return self._on_return_from_library
+        return None
+
+    @unseen_by_dynamo
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        self._look()
+        self._line = self._callers_line(frame) if event == "return" else (frame.f_code.co_filename, frame.f_lineno)
+        return self._on_line
+
+    @unseen_by_dynamo
+    def _on_return_from_library(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "return":
+            self._look(_name_of(frame))
+        return self._on_return_from_library
+
+    @contextlib.contextmanager
+    def running_body(self) -> Iterator[None]:
+        """What a test wrote says nothing about the leaks of its class, once its own have been reported."""
+        start = len(self._writes)
+        try:
+            yield
+        finally:
+            self._of_body = start, len(self._writes)
+
+    def ended(self, test: str) -> None:
+        del self._writes[slice(*self._of_body)]
+        self._of_body = 0, 0
+
+    def located(self, finding: Finding) -> Finding:
+        writes = [write for write in self._writes if write.change.state == finding.state]
+        exact = [write for write in writes if write.change.after == finding.after]
+        return dataclasses.replace(finding, where=(exact or writes)[-1].line) if writes else finding

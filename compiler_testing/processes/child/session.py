@@ -1,0 +1,210 @@
+"""The child process of a trial: its job, the way back to the parent, and what the two runners share.
+
+torch is not imported before the tests are, unless the mode needs it and the suite allows it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import pickle
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ... import _twister
+from ..._findings import Finding
+from .. import protocol
+from ..channel import Channel
+from ..forking import why_fork_was_bad, why_no_fork
+from ..process import Process, describe, flush, leave
+from ..protocol import Mode, Test
+from .watcher import Watcher
+
+T = TypeVar("T")
+
+_WATCHERS = {
+    Mode.SURVEY: "observer.Observer",
+    Mode.INSPECT: "inspector.Inspector",
+    Mode.LEAKS: "observer.ImportObserver",
+    Mode.LOCATE: "locator.Locator",
+}
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_MAX_MESSAGE = 300
+_BAD_FORK = 97  # the exit status of a fork that cannot use an accelerator
+
+
+def labelled(found: Iterable[tuple[T, str, str, str]]) -> dict[Test, T]:
+    """Give each of a runner's tests, which come with an id, a module and a class, a label of its own."""
+    found = list(found)
+    totals = collections.Counter(name for _, name, _, _ in found)
+    names, stems = collections.Counter[str](), collections.Counter[str]()
+    tests = {}
+    for test, name, module, cls in found:
+        stem = name.partition("[")[0] if "::" in name else name
+        label = f"{name} #{names[name] + 1}" if names[name] else name
+        tests[Test(label, name, module, cls, (stem, stems[stem]), totals[name] > 1)] = test
+        names[name] += 1
+        stems[stem] += 1
+    return tests
+
+
+def chosen(found: dict[Test, T], wanted: Sequence[Test]) -> dict[Test, T]:
+    """The wanted tests in their order, less those that are not there."""
+    by_label = {test.label: item for test, item in found.items()}
+    by_place = {test.place: item for test, item in found.items()}
+    items = ((test, by_label.get(test.label, by_place.get(test.place))) for test in wanted)
+    return {test: item for test, item in items if item is not None}
+
+
+class Session:
+    def __init__(self, folder: str) -> None:
+        self.folder, self.directory = folder, os.getcwd()
+        self.job: protocol.Job = pickle.loads(Path(folder, protocol.JOB).read_bytes())
+        self.isolates = self.job.mode in (Mode.LEAKS, Mode.LOCATE)
+        self.channel = Channel(os.path.join(folder, protocol.EVENTS))
+        self.send = self.channel.send
+        self.watcher = Watcher(self.job, self.send)
+        self.last_test: str | None = None
+        self._shared_cache = os.environ.get(_CACHE_VARIABLE)
+        os.environ[_CACHE_VARIABLE] = os.path.join(folder, "inductor")  # no two trials share graph caches
+        self._environment = dict(os.environ)
+
+    def start_watching(self) -> None:
+        if self.job.mode in _WATCHERS and type(self.watcher) is Watcher:
+            module, _, name = _WATCHERS[self.job.mode].partition(".")
+            self.watcher = getattr(importlib.import_module(f".{module}", __package__), name)(self.job, self.send)
+
+    def output(self) -> str:
+        flush()
+        return Path(self.folder, protocol.OUTPUT).read_text(errors="replace")
+
+    def leaked(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.send(protocol.Leaked(self.watcher.located(finding), self.last_test))
+
+    @contextlib.contextmanager
+    def importing(self, module: str, owner: str) -> Iterator[None]:
+        with self.watcher.importing(module, owner) as findings:
+            yield
+        self.leaked(findings)
+
+    def _sets_torchs_variables(self) -> bool:
+        """torch reads them on import, and we have imported it before the suite could set them."""
+        if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
+            return False
+        from ...state.probes.environment import is_torch_variable
+
+        return any(is_torch_variable(name) for name, _ in os.environ.items() ^ self._environment.items())
+
+    def _use_own_graph_caches(self) -> None:
+        if "torch" in sys.modules and self.job.compiles:
+            from ...state.inductor.folder import FolderInUse, home_in
+
+            FolderInUse(store_home=home_in(self._shared_cache)).enter()  # for the kernels that trials do share
+
+    def loaded(self, tests: Iterable[Test], **details: Any) -> None:
+        invocation = dataclasses.replace(self.job.invocation, **details)
+        for package in invocation.watch_packages:
+            from ...state.packages import check_package
+
+            try:
+                check_package(package)
+            except ValueError as error:
+                self.send(protocol.CannotLoad(str(error)))
+                self.send(protocol.Finished())
+                leave()
+        if self._sets_torchs_variables():
+            self.send(protocol.Loaded((), dataclasses.replace(invocation, torch_last=True)))
+            self.send(protocol.Finished())
+            leave()
+        self.start_watching()
+        self._use_own_graph_caches()
+        self.watcher.loaded()
+        self.send(protocol.Loaded(tuple(tests), invocation))
+
+    def up_to_last(self, tests: dict[Test, T]) -> dict[Test, T]:
+        """The later ones are loaded only for what their modules do on import."""
+        labels = [test.label for test in tests]
+        count = labels.index(self.job.until) + 1 if self.job.until in labels else len(labels)
+        return dict(list(tests.items())[:count])
+
+    def started(self, test: str) -> None:
+        self.last_test = test
+        self.send(protocol.Started(test))
+
+    def ended(self, test: str, outcome: str, message: str) -> None:
+        self.watcher.ended(test)
+        self.send(protocol.Ended(test, outcome, first_line(message)))
+
+    def run_each_alone(self, tests: dict[Test, T], run: Callable[[Test, T], object]) -> None:
+        if reason := why_no_fork():
+            self.send(protocol.CannotFork(reason))
+            return
+        for test, item in tests.items():
+            self.send(protocol.Started(test.label))
+            process, state = Process(has_group=False), random.getstate()
+            if process.fork():
+                self._run_alone(functools.partial(run, test, item), state)
+            status = process.poll(wait=True)
+            if status == _BAD_FORK:
+                self.send(protocol.CannotFork("an accelerator has been probed"))
+                return
+            self.send(protocol.Ended(test.label, protocol.CRASHED, describe(status or 0)))  # unless it has a result
+
+    def _run_alone(self, run: Callable[[], object], random_state: Any) -> None:
+        try:
+            if why_fork_was_bad():
+                os._exit(_BAD_FORK)
+            self.channel.take_over()
+            random.setstate(random_state)
+            _renew_unseeded_generators()
+            os.environ[_CACHE_VARIABLE] = os.path.join(self.folder, f"inductor-{os.getpid()}")
+            self._use_own_graph_caches()
+            run()
+        finally:
+            leave()
+
+
+def first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:_MAX_MESSAGE]
+
+
+def _renew_unseeded_generators() -> None:
+    """A new interpreter has its own random seeds; a fork has its parent's."""
+    if "torch" in sys.modules:
+        from ...state.probes.generators import GENERATORS, SavedGenerators
+
+        SavedGenerators(GENERATORS).restore(rewind=False)
+    elif _twister.is_unseeded(random.getstate()[1]):
+        random.seed()
+
+
+def main(folder: str, is_fork: bool = False) -> None:
+    session = Session(folder)
+    if is_fork:
+        if reason := why_fork_was_bad():
+            session.send(protocol.CannotFork(reason))
+            return session.send(protocol.Finished())
+        _twister.note_unseeded(random.getstate()[1])  # the fork itself has reseeded this one
+        _renew_unseeded_generators()
+    sys.path[:] = [os.getcwd(), *(entry for entry in sys.path if entry not in ("", os.getcwd()))]
+    reason = ""
+    try:
+        if not session.job.invocation.torch_last:
+            session.start_watching()
+        reason = importlib.import_module(f"{__package__}.run_{session.job.invocation.runner}").run(session)
+    except Exception:
+        session.send(protocol.CannotLoad(traceback.format_exc()))
+    except BaseException as error:
+        if not session.last_test:
+            session.send(protocol.CannotLoad(traceback.format_exc()))
+        reason = repr(error)
+    return session.send(protocol.Finished(reason or ""))

@@ -1,0 +1,148 @@
+"""One child process, forked or new, which never outlives its parent. CPython's private API for exits is used here."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import subprocess
+import sys
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .forking import pause_openmp
+
+_SET_DEATH_SIGNAL = 1
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+_PACKAGES_FOLDER = str(Path(__file__).parents[2])
+
+
+def describe(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return f"killed by {signal.Signals(-status).name}"
+    return f"exit status {status}"
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):  # it may be closed, or None
+            stream.flush()  # type: ignore[union-attr]
+
+
+def end_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, _KILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def leave(status: int = 0) -> NoReturn:
+    """Run the exit handlers, but skip the second that shutting torch down takes."""
+    try:
+        atexit._run_exitfuncs()
+        flush()
+    finally:
+        os._exit(status)
+
+
+def _forget_exit_handlers() -> None:
+    """They are the parent's to run."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """So that Ctrl-C cannot fall between starting a child and noting it down."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM") if hasattr(signal, name)]
+    mask = getattr(signal, "pthread_sigmask", None)
+    before = mask(signal.SIG_BLOCK, numbers) if mask else ()
+    try:
+        yield
+    finally:
+        if mask:
+            mask(signal.SIG_SETMASK, before)
+
+
+class Process:
+    """With ``has_group``, whatever the child starts ends with it, but it cannot read from the terminal."""
+
+    def __init__(self, has_group: bool = True) -> None:
+        self.pid = 0
+        self.status: int | None = None
+        self._has_group = has_group and hasattr(os, "killpg")
+        self._popen: subprocess.Popen[bytes] | None = None
+
+    def fork(self) -> bool:
+        """Returns whether this is the child, which has to end with ``leave``."""
+        flush()
+        pause_openmp()
+        parent = os.getpid()
+        with signals_held(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which the caller has looked at
+            self.pid = os.fork()
+            if self._has_group:
+                with contextlib.suppress(OSError):
+                    os.setpgid(self.pid, 0)
+            if not self.pid:
+                end_with(parent)
+                _forget_exit_handlers()
+                gc.freeze()  # or the collector would copy every page
+        return not self.pid
+
+    def fork_for(self, work: Callable[[], object]) -> None:
+        if self.fork():
+            try:
+                work()
+            except BaseException:
+                traceback.print_exc()
+                leave(1)
+            leave()
+
+    def spawn(self, main: Callable[[str], object], argument: str, **options: Any) -> None:
+        """Call ``main(argument)`` in a new interpreter. ``options`` are those of ``Popen``."""
+        code = (
+            f"import sys; sys.path.append({_PACKAGES_FOLDER!r}); "  # in case the package is not installed
+            f"from {__name__} import end_with, leave; end_with({os.getpid()}); "
+            f"from {main.__module__} import {main.__name__} as main; main({argument!r}); leave()"
+        )
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flush()
+        self._popen = subprocess.Popen(
+            [sys.executable, *flags, "-c", code], start_new_session=self._has_group, **options
+        )
+        self.pid = self._popen.pid
+
+    def poll(self, wait: bool = False) -> int | None:
+        if self.status is None and self._popen:
+            self.status = self._popen.wait() if wait else self._popen.poll()
+        elif self.status is None and self.pid:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+            except ChildProcessError:  # the suite ignores SIGCHLD
+                pid, status = self.pid, 0
+            self.status = os.waitstatus_to_exitcode(status) if pid else None
+        return self.status
+
+    def end(self) -> None:
+        """End the child and whatever it has started."""
+        if not self.pid:
+            return
+        with signals_held():
+            with contextlib.suppress(OSError):
+                if self._has_group:
+                    os.killpg(self.pid, _KILL)
+            with contextlib.suppress(OSError):
+                if self.status is None:
+                    os.kill(self.pid, _KILL)
+            self.poll(wait=True)

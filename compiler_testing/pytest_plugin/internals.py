@@ -1,0 +1,86 @@
+"""pytest's private API for running a test, as ``own_process`` and the commands need it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import _pytest.runner
+import pytest
+
+from .._patching import Patch
+
+
+def around_each_phase(run_phase: Callable[..., pytest.TestReport]) -> list[Patch]:
+    """Every runner of a test goes through this, those of plugins that rerun tests too."""
+    return [(_pytest.runner, "call_and_report", lambda original: functools.partial(run_phase, original))]
+
+
+def run_once(item: pytest.Item) -> None:
+    _pytest.runner.runtestprotocol(item)
+
+
+def set_up_wider_fixtures(item: Any) -> None:
+    if factory := getattr(item.config, "_tmp_path_factory", None):
+        factory.getbasetemp()  # or each child would make its own, or empty the one that was given
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    for name in getattr(item, "fixturenames", ()):
+        if definitions.get(name) and definitions[name][-1].scope != "function":
+            item._request.getfixturevalue(name)
+
+
+def leave_wider_teardown_to_parent(item: Any) -> None:
+    stack = item.session._setupstate.stack
+    for node in stack:
+        if node is not item:
+            stack[node][0].clear()
+
+
+def tear_down_the_rest(item: Any) -> None:
+    item.session._setupstate.teardown_exact(None)
+
+
+def divert_reports(config: Any, take: Callable[[pytest.TestReport], None]) -> None:
+    """For good: no plugin in this process gets to log one."""
+    call_hook = config.pluginmanager._inner_hookexec
+
+    def diverting(name: str, methods: Any, kwargs: dict[str, Any], first_result: bool) -> Any:
+        if name != "pytest_runtest_logreport":
+            return call_hook(name, methods, kwargs, first_result)
+        take(kwargs["report"])
+        return []
+
+    config.pluginmanager._inner_hookexec = diverting
+
+
+def silence_terminal(config: Any) -> io.StringIO:
+    written = io.StringIO()
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        reporter._tw._file = written
+    return written
+
+
+@contextlib.contextmanager
+def noting_teardown_errors(item: Any) -> Iterator[list[Any]]:
+    """The list gets the item, or its class or module, for each of their finalizers that raises."""
+    failed: list[Any] = []
+
+    def noting(node: Any, finalizer: Callable[[], object]) -> None:
+        try:
+            finalizer()
+        except BaseException:
+            failed.append(node)
+            raise
+
+    stack = item.session._setupstate.stack
+    originals = {node: list(finalizers) for node, (finalizers, _) in stack.items()}
+    for node, (finalizers, _) in stack.items():
+        finalizers[:] = [functools.partial(noting, node, finalizer) for finalizer in finalizers]
+    try:
+        yield failed
+    finally:
+        for node in originals.keys() & stack.keys():
+            stack[node][0][: len(originals[node])] = originals[node]

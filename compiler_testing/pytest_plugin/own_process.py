@@ -1,0 +1,175 @@
+"""``own_process`` under pytest.
+
+The parent sets up the wider fixtures, and forks in the middle of the test's set-up. The child goes on as pytest would,
+and sends its reports instead of logging them. The parent gives those out as its own, and tears the wider fixtures down.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from .._options import OWN_PROCESS_VARIABLE
+from .._patching import OpenBlocks
+from ..own_process.child import Child, prepare
+from . import internals
+from .audience import PytestAudience
+from .options import has_own_process
+from .own_process_child import Anew, Marks, Reported, Stopped, divert, key_of
+
+Phase = Callable[..., pytest.TestReport]
+
+
+def _merged(own: Any, wider: Any) -> Any:
+    """The teardown of the test, and that of the fixtures that ended with it."""
+    if wider.failed and own.failed:
+        own.sections.append(("Error in the teardown of wider fixtures", wider.longreprtext))
+    elif wider.failed:
+        own.outcome, own.longrepr = wider.outcome, wider.longrepr
+    own.sections += [section for section in wider.sections if section[0].endswith("teardown")]
+    own.duration += wider.duration
+    own.compiler_leaks = [*getattr(own, "compiler_leaks", ()), *getattr(wider, "compiler_leaks", ())]
+    return own
+
+
+class _Run:
+    """One run of one test."""
+
+    def __init__(self, item: Any, audience: PytestAudience) -> None:
+        self.item, self._audience = item, audience
+        self.child: Child | None = None
+        self.reports: list[pytest.TestReport] = []
+        self.stop: Stopped | None = None
+        self.ending: str | None = None  # what to blame if a report is missing
+        self.marks: dict[str, Any] = {}
+        self.output: list[tuple[str, str]] = []
+
+    def split(self, set_up: Callable[[], None]) -> None:
+        """Takes the place of the item's own set-up."""
+        __tracebackhide__ = True
+        del self.item.setup
+        child = Child()
+        if not child.check():
+            internals.set_up_wider_fixtures(self.item)
+        self.child = child
+        try:
+            if not child.fork():
+                self._spawn(child)
+        except (Exception, pytest.fail.Exception) as error:  # such as a timeout
+            self.ending = f"{type(error).__name__}: {error}"
+        if child.is_inside:
+            self._audience.forget_findings()
+            internals.leave_wider_teardown_to_parent(self.item)
+            divert(self.item.config, child)
+            return set_up()
+        return self._take(child)
+
+    def _spawn(self, child: Child) -> None:
+        config = self.item.config
+        arguments = list(map(str, config.invocation_params.args))
+        if config.pluginmanager.has_plugin("_cov"):  # the child measures for the parent instead
+            arguments.append("--no-cov")
+        work = Anew(arguments, str(config.invocation_params.dir), str(self.item.path), key_of(self.item))
+        child.spawn(work, **{OWN_PROCESS_VARIABLE: "off"})
+
+    def _take(self, child: Child) -> None:
+        config = self.item.config
+        for event in child.events():
+            match event:
+                case Reported(data):
+                    self.reports.append(config.hook.pytest_report_from_serializable(config=config, data=data))
+                case Marks(marks):
+                    self.marks = marks
+                case Stopped():
+                    self.stop = event
+        self.ending = self.ending or (self.stop and self.stop.error) or child.ending
+
+    def report_of(self, when: str) -> pytest.TestReport | None:
+        """Those of subtests, which come first, are logged on the way."""
+        while self.reports:
+            report = self.reports.pop(0)
+            report.nodeid = self.item.nodeid
+            if type(report) is pytest.TestReport and report.when == when:
+                return report
+            self.item.ihook.pytest_runtest_logreport(report=report)
+        if self.stop and self.stop.exit:
+            pytest.exit(*self.stop.exit)
+        if self.stop and self.stop.is_interrupt:
+            raise KeyboardInterrupt
+        ending, self.ending = self.ending, None  # it fails only one phase
+        keywords = dict.fromkeys(self.item.keywords, 1)
+        place = self.item.nodeid, self.item.location, keywords
+        return pytest.TestReport(*place, "failed", ending, when, self.output) if ending else None  # type: ignore[arg-type]
+
+
+class OwnProcess:
+    def __init__(self, config: pytest.Config, audience: PytestAudience) -> None:
+        prepare()
+        self._config, self._audience = config, audience
+        self._run: _Run | None = None
+        self._patches: OpenBlocks[None] = OpenBlocks()
+        self._patches.enter(None, lambda: internals.around_each_phase(self._phase))
+
+    def close(self) -> None:
+        self._patches.leave(None)
+
+    def _child_inside(self) -> Child | None:
+        child = self._run and self._run.child
+        return child if child and child.is_inside else None
+
+    def _phase(self, original: Phase, item: Any, when: str, log: bool = True, **options: Any) -> pytest.TestReport:
+        __tracebackhide__ = True
+        if when == "setup" and item.config is self._config:
+            self._run = _Run(item, self._audience) if has_own_process(item) else None
+        run = self._run
+        if run is None or run.item is not item:
+            return original(item, when, log, **options)
+        own = None
+        if when == "setup":
+            item.setup = functools.partial(run.split, item.setup)
+        elif not self._child_inside():
+            vars(item).update(run.marks)
+        if when != "call" or self._child_inside():
+            own = original(item, when, False, **options)
+            vars(item).pop("setup", None)
+        if child := self._child_inside():
+            return self._in_child(child, item, own)
+        report: pytest.TestReport = self._in_parent(run, when, own)
+        if log:
+            item.ihook.pytest_runtest_logreport(report=report)
+        return report
+
+    def _in_child(self, child: Child, item: Any, report: Any) -> pytest.TestReport:
+        item.ihook.pytest_runtest_logreport(report=report)
+        if report.when == "teardown":
+            child.send(Marks.of(item))
+            internals.tear_down_the_rest(item)  # wider fixtures that the test has asked for by name
+            child.leave()
+        return report  # type: ignore[no-any-return]
+
+    def _in_parent(self, run: _Run, when: str, own: Any) -> Any:
+        if run.child is None:  # it was skipped, or a wider fixture has failed
+            return own
+        if when == "setup":
+            run.output = own.sections  # what a crash has left in the files that capture output
+        report = run.report_of(when)
+        if when == "teardown":
+            report = _merged(report, own) if report else own
+            report.compiler_notice = run.child.notice()
+        return report
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """A child that gets this far must not go on as a second pytest."""
+        try:
+            return (yield)
+        except BaseException as error:
+            if child := self._child_inside():
+                child.send(Stopped.by(error))
+            raise
+        finally:
+            if child := self._child_inside():
+                child.leave()
