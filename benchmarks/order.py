@@ -37,7 +37,18 @@ def find(count, kind, tool):
     return seconds
 
 
+def whole():
+    """Seconds for ``order`` on a healthy suite, and for a plain run of it."""
+    tests = "".join(f"def test_{index}(): assert torch.nn.Linear(4, 4)(torch.ones(4)).numel()\n" for index in range(50))
+    with tempfile.TemporaryDirectory() as folder:
+        for module in range(4):
+            Path(folder, f"test_{module}.py").write_text(f"import scipy.stats, torch\n{tests}")
+        plain = min(timed("-m", "pytest", "-q", "-pno:randomly", cwd=folder)[0] for _ in range(3))
+        return timed("-m", "compiler_testing", "order", "--pytest", cwd=folder)[0], plain
+
+
 def measure():
+    yield "order --pytest of 200 tests, against a plain run", *whole(), "s", 5
     peer = find(200, TORCHS, "peer")
     small = {kind: find(200, kind, "unittest") for kind in (TORCHS, OTHER)}
     yield "order --test, against detect-test-pollution", small[TORCHS], peer, "s", 0.25

@@ -61,11 +61,16 @@ class CarriedError:
         names = str(kind.__module__), kind.__qualname__, built_in.__name__
         return cls(*names, _text(error), notes, frames, cause, error.__cause__ is not None)
 
-    def exc_info(self, base: type[BaseException] | None = None) -> tuple[Any, BaseException, Any]:
-        base = base or getattr(builtins, self.built_in)
+    def _kind(self, base: Any) -> Any:
+        """The class itself if its text is just its argument, as unittest knows a failure by its exact class."""
+        if (base.__module__, base.__qualname__) == (self.module, self.name) and base.__str__ is BaseException.__str__:
+            return base
         base = Exception if issubclass(base, SyntaxError) else base  # which would be printed from its attributes
         members = {"__module__": self.module, "__qualname__": self.name, "__str__": lambda _: self.text}
-        kind: Any = type(self.name.rpartition(".")[2], (base,), members)
+        return type(self.name.rpartition(".")[2], (base,), members)
+
+    def exc_info(self, base: type[BaseException] | None = None) -> tuple[Any, BaseException, Any]:
+        kind = self._kind(base or getattr(builtins, self.built_in))
         error: BaseException = kind.__new__(kind, self.text)
         for frame in reversed(self.frames):
             error.__traceback__ = types.TracebackType(error.__traceback__, _real_frame(frame), -1, frame.line)

@@ -32,6 +32,11 @@ def set_up_wider_fixtures(item: Any) -> None:
             item._request.getfixturevalue(name)
 
 
+def skip_own_set_up(item: Any) -> None:
+    """The teardown of a unittest item reads what its set-up has written."""
+    item._explicit_tearDown = None
+
+
 def leave_wider_teardown_to_parent(item: Any) -> None:
     stack = item.session._setupstate.stack
     for node in stack:

@@ -65,6 +65,7 @@ class _Run:
             internals.leave_wider_teardown_to_parent(self.item)
             divert(self.item.config, child)
             return set_up()
+        internals.skip_own_set_up(self.item)
         return self._take(child)
 
     def _spawn(self, child: Child) -> None:

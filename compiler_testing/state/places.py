@@ -30,6 +30,16 @@ def is_same_value(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and (same(a, b) if is_a(a, _PLAIN) else bare(a) is bare(b)))
 
 
+def _shown(key: Any) -> str:
+    """Other keys, such as tensors, print at length, or differently in each run."""
+    if type(key) is tuple:
+        return f"({', '.join(map(_shown, key))})"
+    if is_a(key, type):
+        return str(key.__qualname__)
+    is_plain = key is None or is_a(key, (str, bytes, int, float, enum.Enum))
+    return repr(key) if is_plain else f"<{type(key).__name__}>"
+
+
 class Ref:
     """What an entry holds now, which is ``UNSET`` if it is gone."""
 
@@ -66,7 +76,7 @@ class Place:
             kind.__delitem__(self.entries, key)
 
     def name(self, key: Any) -> str:
-        return f"{self.label}[{key!r}]"
+        return f"{self.label}[{_shown(key)}]"
 
     def has_changed(self) -> bool:
         return True

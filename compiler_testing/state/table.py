@@ -129,5 +129,7 @@ class Table:
                     left = {leak.name for leak in row.leaks(wanted, row.get())}
                 except Exception as error:
                     restored.errors.append(failure(row.name, "setter", error))
-            restored.leaks += [LastingLeak(*found[name]) if name in left else found[name] for name in names]
+            restored.leaks += [
+                LastingLeak(*found[name]) if name in left else found[name] for name in dict.fromkeys(names)
+            ]
         return restored

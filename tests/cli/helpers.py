@@ -6,9 +6,10 @@ import sys
 from tests.helpers import environment, python
 
 
-def command(folder, *args, status=1):
+def command(folder, *args, status=1, **env):
     """Run a command, and return what it printed and its JSON report."""
-    output = python("-m", "compiler_testing", args[0], "--json", "report.json", *args[1:], cwd=folder, status=status)
+    words = args[0], "--json", "report.json", *args[1:]
+    output = python("-m", "compiler_testing", *words, cwd=folder, status=status, **env)
     report = folder / "report.json"
     return output, json.loads(report.read_text()) if report.exists() else None
 

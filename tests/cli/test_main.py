@@ -39,6 +39,8 @@ def test_clean_suite(tmp_path, args, text):
         (["leaks", "--pytest", "broken.py"], "No module named 'no_such_dependency'"),
         (["leaks", "--pytest", "--", "--no-such-option"], "unrecognized arguments: --no-such-option"),
         (["leaks", "empty"], "no tests were found in empty. For pytest functions, add --pytest."),
+        (["order", "--seed", "1"], "so it needs that too"),
+        (["leaks", "test_it", "--watch-packages", "no_such_package"], "cannot be imported"),
         (["order", "--test", "test_it.T.tets"], "Ids look like test_it.T.test"),
     ],
 )
@@ -102,3 +104,28 @@ def test_ctrl_c_prints_what_is_known_and_leaves_no_child(tmp_path, name, known):
     assert b"Running the suite: " in shown
     assert json.loads((tmp_path / "report.json").read_text())["complete"] is False
     wait_until(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+def test_trials_and_their_folder_go_when_the_parent_dies(tmp_path, number):
+    source = """
+        import os, pathlib, subprocess, time, unittest
+
+        class T(unittest.TestCase):
+            def test(self):
+                pathlib.Path("partial").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+                os.rename("partial", "pids")
+                time.sleep(600)
+    """
+    write(tmp_path, test_it=source)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "compiler_testing", "leaks"],
+        cwd=tmp_path,
+        env=environment(TMPDIR=tmp_path),
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    )
+    wait_until((tmp_path / "pids").exists)
+    process.send_signal(number)
+    assert process.wait() != 0
+    wait_until(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
+    wait_until(lambda: not list(tmp_path.glob("compiler_testing-*")))

@@ -122,6 +122,7 @@ def names(scope, name):
         ("lib.READERS.clear()", "list(lib.READERS)", "lib.READERS['csv']"),
         ("lib.ORDER.append(torch.ones(2))", "len(lib.ORDER)", "lib.ORDER"),
         ("lib.bounded(0).append(1)", "len(lib.bounded(0))", "lib.bounded()"),
+        ("lib.READERS.update({torch.ones(9): 1})", "len(lib.READERS)", "lib.READERS[<Tensor>]"),
         ("lib.SEEN.add(1)", "len(lib.SEEN)", "lib.SEEN"),
         ("lib.local.flag = 1", "hasattr(lib.local, 'flag')", "lib.local.flag"),
         ("lib.MODEL.eval()", "lib.MODEL.training", "lib.MODEL.training"),

@@ -27,6 +27,7 @@ def test_restores_the_value_at_entry_and_names_the_place(caplog):
     assert scope.leaks == [Leak("default dtype", torch.float16, torch.float64)]
     (message,) = messages(caplog)
     assert message.startswith("Running test changed default dtype: test_restores_the_value_at_entry")
+    assert "python -m compiler_testing leaks" in caplog.text
     assert message.endswith("(torch.float16 -> torch.float64)")
     assert caplog.records[0].levelno == logging.WARNING
 
