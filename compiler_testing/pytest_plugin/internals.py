@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import _pytest.runner
@@ -37,11 +37,13 @@ def skip_own_set_up(item: Any) -> None:
     item._explicit_tearDown = None
 
 
-def leave_wider_teardown_to_parent(item: Any) -> None:
+def leave_wider_teardown_to_parent(item: Any, fixtures: Iterable[Any]) -> None:
     stack = item.session._setupstate.stack
     for node in stack:
         if node is not item:
             stack[node][0].clear()
+    for definition in fixtures:  # a plugin may have set the others aside, to put them back in the teardown
+        definition._finalizers.clear()
 
 
 def tear_down_the_rest(item: Any) -> None:

@@ -38,8 +38,8 @@ def _merged(own: Any, wider: Any) -> Any:
 class _Run:
     """One run of one test."""
 
-    def __init__(self, item: Any, audience: PytestAudience) -> None:
-        self.item, self._audience = item, audience
+    def __init__(self, item: Any, audience: PytestAudience, fixtures: set[Any]) -> None:
+        self.item, self._audience, self._fixtures = item, audience, fixtures
         self.child: Child | None = None
         self.reports: list[pytest.TestReport] = []
         self.stop: Stopped | None = None
@@ -61,9 +61,9 @@ class _Run:
         except (Exception, pytest.fail.Exception) as error:  # such as a timeout
             self.ending = f"{type(error).__name__}: {error}"
         if child.is_inside:
-            self._audience.forget_findings()
-            internals.leave_wider_teardown_to_parent(self.item)
             divert(self.item.config, child)
+            self._audience.forget_findings()
+            internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
             return set_up()
         internals.skip_own_set_up(self.item)
         return self._take(child)
@@ -111,6 +111,7 @@ class OwnProcess:
         prepare()
         self._config, self._audience = config, audience
         self._run: _Run | None = None
+        self._fixtures: set[Any] = set()  # the wider ones that have been set up
         self._patches: OpenBlocks[None] = OpenBlocks()
         self._patches.enter(None, lambda: internals.around_each_phase(self._phase))
 
@@ -124,7 +125,7 @@ class OwnProcess:
     def _phase(self, original: Phase, item: Any, when: str, log: bool = True, **options: Any) -> pytest.TestReport:
         __tracebackhide__ = True
         if when == "setup" and item.config is self._config:
-            self._run = _Run(item, self._audience) if has_own_process(item) else None
+            self._run = _Run(item, self._audience, self._fixtures) if has_own_process(item) else None
         run = self._run
         if run is None or run.item is not item:
             return original(item, when, log, **options)
@@ -161,6 +162,11 @@ class OwnProcess:
             report = _merged(report, own) if report else own
             report.compiler_notice = run.child.notice()
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> None:
+        if fixturedef.scope != "function":
+            self._fixtures.add(fixturedef)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:

@@ -78,7 +78,8 @@ class Anew:
     def __call__(self, child: Child) -> None:
         self._child, self._has_run = child, False
         os.chdir(self.directory)
-        overrides = Overrides(f"{child.stem}.pytest", [self.file], log_file=None)
+        os.makedirs(folder := f"{child.stem}.pytest", exist_ok=True)
+        overrides = Overrides(folder, [self.file], log_file=None)
         pytest.main([*self.arguments, "-W", "ignore::pytest.PytestAssertRewriteWarning"], plugins=[overrides, self])
         if not self._has_run:
             child.send(Stopped(f"A new interpreter could not find the test:\n{self._terminal.getvalue()}"))

@@ -100,7 +100,7 @@ def test_new_interpreter(tmp_path):
         conftest="import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
     )
     output = run(tmp_path, "-o", "compiler_own_process=true", "-k", "memory or fails or leaks", status=1)
-    assert "1 failed, 3 passed, 6 deselected, 1 warning" in output and "printed by the test" in output
+    assert "1 failed, 3 passed, 6 deselected, 1 warning" in output and "printed by the test" in output, output
     assert output.count("new interpreter for each test") == 1 and summary(output)[0] == "grad mode"
 
 
@@ -130,12 +130,12 @@ def test_marker_class_attribute_subtests_and_exit(tmp_path):
 
         @pytest.mark.compiler_isolate(own_process=True)
         def test_marked():
-            pytest.exit(f"in a child: {os.getppid() == PARENT}", 7)
+            pytest.exit(f"in a child: {os.getppid() == PARENT}", 4)
 
         def test_never_reached():
             raise AssertionError
     """
     write(tmp_path, test_it=source)
-    output = run(tmp_path, status=7)
-    assert all(text in output for text in ("in the subtest", "wide teardown", "in a child: True"))
+    output = run(tmp_path, status=4)
+    assert all(text in output for text in ("in the subtest", "wide teardown", "in a child: True")), output
     assert "never_reached" not in output
