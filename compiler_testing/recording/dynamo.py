@@ -13,7 +13,7 @@ import torch
 
 from .._compat import bind, exists, is_library_file, observing, require, resolve, user_frame
 from .._patching import POLICIES, Patch
-from .entries import discards_of, entries_of, is_for_same_model
+from .entries import discards_of, entries_of, is_for_same_model, note_backend
 from .events import Compile, Fallback, GraphBreak, Recompile
 from .messages import LIMIT, LIMIT_FIX, explain, guard_failure, headline, own_error
 from .sink import Sink
@@ -78,13 +78,14 @@ class _Observer:
         finally:
             self.reasons, self.place = outer
         if result.guarded_code is not None:
-            self._compiled(given, place, reasons)
+            self._compiled(given, result.guarded_code.guard_manager, place, reasons)
         return result
 
-    def _compiled(self, given: dict[str, Any], place: Place, reasons: list[str]) -> None:
+    def _compiled(self, given: dict[str, Any], guards: Any, place: Place, reasons: list[str]) -> None:
         code, backend = given["code"], given["compiler_fn"]
         while hasattr(backend, "_torchdynamo_orig_backend"):
             backend = backend._torchdynamo_orig_backend
+        note_backend(guards, backend)
 
         def any_for_this_model(entries: list[Any]) -> bool:
             return any(is_for_same_model(entry, code, given["locals"], backend) for entry in entries)

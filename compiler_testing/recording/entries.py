@@ -20,10 +20,12 @@ _PATH = r"L\['(?P<name>\w+)'\](?P<modules>(?:\._modules\['[^']+'\])*)"
 _TYPE = re.compile(rf"___check_type_id\({_PATH}, (?P<id>\d+)\)")
 _STEP = r"\.(?:__code__|__func__|__self__|__wrapped__|func|cell_contents)\b|\.__closure__\[\d+\]"
 _IDENTITY = re.compile(rf"___check_obj_id\(L\['(?P<name>\w+)'\](?P<steps>(?:{_STEP})*), (?P<id>\d+)\)")
+_GONE = re.compile(rf"L\['(?P<name>\w+)'\](?:{_STEP})* got deallocated")
 _CHILD = re.compile(rf"{_PATH}\._(?:modules|parameters)\['(?P<key>[^']+)'\]")
 _COUNT = re.compile(rf"len\({_PATH}\._modules\) == (?P<count>\d+)")
 _WEIGHT = re.compile(rf"check_tensor\({_PATH}\._parameters\['(?P<key>[^']+)'\], .*? size=\[(?P<size>[\d, ]*)\]")
 _CONTEXTS = "torch._dynamo.eval_frame.code_context"
+_BACKEND = "compiler_testing_backend"
 _DISCARDS = "compiler_testing.discards"
 
 
@@ -42,7 +44,13 @@ class Discard(NamedTuple):
 
 def entries_of(code: CodeType) -> list[Entry]:
     found = resolve("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")(code)
-    return [Entry(entry.guard_manager, getattr(entry, "backend", None)) for entry in found]
+    noted = [getattr(entry.guard_manager, _BACKEND, None) for entry in found]
+    return [Entry(entry.guard_manager, getattr(entry, "backend", own)) for entry, own in zip(found, noted, strict=True)]
+
+
+def note_backend(guards: Any, backend: Any) -> None:
+    """For releases whose entries do not show it."""
+    setattr(guards, _BACKEND, backend)
 
 
 def discards_of(code: CodeType) -> list[Discard]:
@@ -113,6 +121,9 @@ def is_for_same_model(entry: Entry, code: CodeType, variables: Mapping[str, Any]
     held = {name: variables.get(name) for name in ("self", *code.co_freevars)}
     owners = {name: value for name, value in held.items() if callable(value)}
     modules = {name: value for name, value in owners.items() if isinstance(value, torch.nn.Module)}
+    gone = _GONE.search(str(getattr(entry.guards, "invalidation_reason", "")))
+    if gone and gone["name"] in owners:
+        return False
     guards = str(entry.guards) if owners else ""
     can_tell_calls_apart = is_made_for_each_call and entry.backend is not None
     return not (

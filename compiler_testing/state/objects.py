@@ -16,7 +16,7 @@ from .._compat import is_library_file
 _CACHE = type(functools.cache(int))
 _REAL_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # Wrappers of torch's that only a user puts around a function.
-_DECORATORS = ("compile_wrapper", "decorate_context", "generator_context", "decorate_autocast")
+_DECORATORS = ("compile_wrapper", "_contextlib.py", "grad_mode.py", "autocast_mode.py")  # by name or by file
 _NESTED = 0x10  # the flag of code that is defined in a function
 _MAX_LAYERS = 20
 
@@ -98,7 +98,8 @@ def is_made_by_torch(value: Any) -> bool:
     code = function.__code__
     if code.co_name == "_fn" and vars(function).get("_torchdynamo_disable_msg", "") is None:
         return False  # torch gives a reason whenever it disables Dynamo for a function of its own
-    return bool(code.co_flags & _NESTED) and is_library_file(code.co_filename) and code.co_name not in _DECORATORS
+    is_decorator = code.co_name in _DECORATORS or code.co_filename.endswith(_DECORATORS)
+    return bool(code.co_flags & _NESTED) and is_library_file(code.co_filename) and not is_decorator
 
 
 def _enclosed(function: types.FunctionType) -> Iterator[Any]:

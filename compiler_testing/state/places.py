@@ -171,6 +171,8 @@ class Attributes(Place):
         old, new = self.or_inherited(key, old), self.or_inherited(key, new)
         if type(new) is types.MethodType and new.__self__ is self.owner:  # saved from the instance, and put back
             new = new.__func__
+        if type(old) is types.ClassMethodDescriptorType and self.is_class and same(old.__get__(None, self.owner), new):
+            return True
         is_computed = is_a(self.or_inherited(key, UNSET), functools.cached_property)
         return (
             is_computed

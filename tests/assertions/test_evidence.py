@@ -57,7 +57,10 @@ def test_recompile_limit(assertion, warm_up):
 @pytest.mark.parametrize("fn", [first_line, branches, nested, in_loop])
 def test_break_in_cached_code(fn):
     call(fn, 2)
-    with pytest.raises(AssertionError, match=r"(?s)cached code with breaks.*torch.compiler.reset"), no_breaks():
+    expected = pytest.raises(AssertionError, match=r"(?s)cached code with breaks.*torch.compiler.reset")
+    if fn is in_loop and not torch._dynamo.utils.get_compilation_metrics()[-1].fail_reason:
+        expected = pytest.warns(ct.InconclusiveWarning)  # this torch keeps no note of why it skipped a frame
+    with expected, no_breaks():
         call(fn, 2)
     assert sys.getprofile() is None
 

@@ -12,6 +12,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.virtualized import V
 
 from compiler_testing import isolated
+from compiler_testing._compat import exists
 from tests.helpers import messages, script
 from tests.state.leaks import Choices, start_fake_group
 
@@ -71,6 +72,7 @@ def test_real_group_is_destroyed_only_if_it_has_one_rank(tmp_path):
     assert "True False\n" in output and "rank 0 of 2 on gloo False 0\n" in output
 
 
+@pytest.mark.skipif(not exists("torch._inductor.config.inductor_choices_class"), reason="this torch has no such key")
 def test_choices_handler_made_from_a_tidy_config_patch_goes_in_silence():
     with isolated() as scope, torch._inductor.config.patch(inductor_choices_class=Choices):
         assert type(V.choices) is Choices
