@@ -14,8 +14,8 @@ def tokens():
     return torch.randint(3, 96, (4, 16))
 
 
-def images():
-    return torch.randn(4, 3, 16, 16)
+def images(size=16):
+    return torch.randn(4, 3, size, size)
 
 
 def sequences():
@@ -111,7 +111,7 @@ TUNED_ON = {
 HELD_OUT = {
     "GPT-NeoX": (lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**TEXT, use_cache=False)), tokens),
     "BART": (bart, tokens),
-    "ResNet": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**RESNET)), images),
+    "ResNet": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**RESNET)), lambda: images(32)),
 }
 
 

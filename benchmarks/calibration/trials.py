@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from typing import NamedTuple
 
 import torch
@@ -104,7 +105,14 @@ def _has_effect(faulty, correct):
 
 def trials(name, dtype, backends, seeds, device):
     subjects = {seed: Calls(*build(name, dtype, seed, device), {}) for seed in seeds}
-    outcomes = {backend: _compiled_outcomes(subjects, backend) for backend in backends}
+    outcomes = {}
+    for backend in backends:
+        try:
+            outcomes[backend] = _compiled_outcomes(subjects, backend)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            print(
+                f"Left out: {backend} cannot compile {name} in {dtype}: {str(error).splitlines()[0]}", file=sys.stderr
+            )
     for seed, calls in subjects.items():
         torch.manual_seed(seed)
         judge, precise = Judge(calls.run_eagerly, Tolerances()), _tensors(calls.run_eagerly(Widened()))

@@ -11,8 +11,10 @@ import io
 import os
 import pickle
 import shutil
+import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -26,6 +28,7 @@ from ..state.probes import catalogue
 from ..state.probes.generators import SavedGenerators
 from .relay import Relay, coverage_options
 
+_SHOW_STACK = getattr(signal, "SIGRTMAX", None)
 _is_terminal = functools.partial(os.isatty, 0)
 
 
@@ -95,6 +98,8 @@ class Child:
         self._channel.take_over()
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
+        if _SHOW_STACK:
+            faulthandler.register(_SHOW_STACK, 2)
         self.relay = Relay(self.send, coverage, is_fork)
 
     def _start_as_fork(self, generators: SavedGenerators, rewind: bool, coverage: dict[str, Any] | None) -> None:
@@ -140,6 +145,11 @@ class Child:
         try:
             yield
             self._process.poll(wait=True)
+        except BaseException as error:
+            if _SHOW_STACK and self._process.pid and not isinstance(error, KeyboardInterrupt):  # where it hangs
+                os.kill(self._process.pid, _SHOW_STACK)
+                time.sleep(0.2)
+            raise
         finally:
             if not self.is_inside:
                 self._process.end()

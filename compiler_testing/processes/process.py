@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -19,7 +20,8 @@ from typing import Any, NoReturn
 
 from .forking import pause_openmp
 
-_SET_DEATH_SIGNAL = 1
+_SET_DEATH_SIGNAL, _SET_SIGNAL = 1, 10  # for prctl, and for fcntl
+_pipe, _close = functools.partial(os.pipe), functools.partial(os.close)  # wrapped against a fake file system
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _PACKAGES_FOLDER = str(Path(__file__).parents[2])
 
@@ -82,6 +84,22 @@ class Process:
         self.status: int | None = None
         self._has_group = has_group and hasattr(os, "killpg")
         self._popen: subprocess.Popen[bytes] | None = None
+        self._lifeline: tuple[int, ...] = ()
+
+    def _make_lifeline(self) -> None:
+        self._lifeline = _pipe() if self._has_group and sys.platform == "linux" else ()
+
+    def _arm_lifeline(self) -> None:
+        """Linux kills the child's whole group when our end of the pipe closes, however we have died."""
+        if self._lifeline:
+            import fcntl
+
+            childs_end, *own_end = self._lifeline
+            fcntl.fcntl(childs_end, fcntl.F_SETOWN, -self.pid)
+            fcntl.fcntl(childs_end, _SET_SIGNAL, _KILL)
+            fcntl.fcntl(childs_end, fcntl.F_SETFL, os.O_ASYNC)
+            _close(childs_end)
+            self._lifeline = tuple(own_end)
 
     def fork(self) -> bool:
         """Returns whether this is the child, which has to end with ``leave``."""
@@ -90,11 +108,16 @@ class Process:
         parent = os.getpid()
         with signals_held(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which the caller has looked at
+            self._make_lifeline()
             self.pid = os.fork()
             if self._has_group:
                 with contextlib.suppress(OSError):
                     os.setpgid(self.pid, 0)
-            if not self.pid:
+            if self.pid:
+                self._arm_lifeline()
+            else:
+                for parents_end in self._lifeline[1:]:
+                    _close(parents_end)
                 end_with(parent)
                 _forget_exit_handlers()
                 gc.freeze()  # or the collector would copy every page
@@ -118,10 +141,13 @@ class Process:
         )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         flush()
+        self._make_lifeline()
+        options["pass_fds"] = self._lifeline[:1]
         self._popen = subprocess.Popen(
             [sys.executable, *flags, "-c", code], start_new_session=self._has_group, **options
         )
         self.pid = self._popen.pid
+        self._arm_lifeline()
 
     def poll(self, wait: bool = False) -> int | None:
         if self.status is None and self._popen:
@@ -146,3 +172,6 @@ class Process:
                 if self.status is None:
                     os.kill(self.pid, _KILL)
             self.poll(wait=True)
+            for descriptor in self._lifeline:
+                _close(descriptor)
+            self._lifeline = ()

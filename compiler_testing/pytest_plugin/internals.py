@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -48,6 +49,13 @@ def leave_wider_teardown_to_parent(item: Any, fixtures: Iterable[Any]) -> None:
 
 def tear_down_the_rest(item: Any) -> None:
     item.session._setupstate.teardown_exact(None)
+
+
+def count_failed_subtest(item: Any) -> None:
+    """It is by this count that pytest fails a test whose ``subtests`` fixture saw a failure."""
+    key = getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None)
+    if key in item.config.stash and "subtests" in item.fixturenames:
+        item.config.stash[key][getattr(item, "id", item.nodeid)] += 1
 
 
 def divert_reports(config: Any, take: Callable[[pytest.TestReport], None]) -> None:

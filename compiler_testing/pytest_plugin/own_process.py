@@ -71,8 +71,6 @@ class _Run:
     def _spawn(self, child: Child) -> None:
         config = self.item.config
         arguments = list(map(str, config.invocation_params.args))
-        if config.pluginmanager.has_plugin("_cov"):  # the child measures for the parent instead
-            arguments.append("--no-cov")
         work = Anew(arguments, str(config.invocation_params.dir), str(self.item.path), key_of(self.item))
         child.spawn(work, **{OWN_PROCESS_VARIABLE: "off"})
 
@@ -95,6 +93,8 @@ class _Run:
             report.nodeid = self.item.nodeid
             if type(report) is pytest.TestReport and report.when == when:
                 return report
+            if report.failed:
+                internals.count_failed_subtest(self.item)
             self.item.ihook.pytest_runtest_logreport(report=report)
         if self.stop and self.stop.exit:
             pytest.exit(*self.stop.exit)

@@ -62,7 +62,7 @@ def test_explains_each_kind_of_dependence(tmp_path, runner):
     }
     assert [short(entry["test"]) for entry in report["always_fail"]] == ["03", "11"]
     assert findings["07"]["state"] == ["default dtype: torch.float32 -> torch.float64"]
-    assert findings["08"]["state"] == [] and "may not be torch's" in output
+    assert findings["08"]["state"] == findings["08"]["left"] == [] and "may not be torch's" in output
     assert findings["10"]["state"][0].startswith("Dynamo's cache for marker")
     assert findings["07"]["command"] in output and shell(tmp_path, findings["07"]["command"]).returncode == 1
     if not runner:

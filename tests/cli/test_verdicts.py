@@ -6,6 +6,7 @@ from tests.cli.helpers import command
 from tests.helpers import write
 
 RUNNERS = pytest.mark.parametrize("runner", [[], ["--pytest"]])
+ODD = {"PYTHONIOENCODING": "latin-1", "PYTEST_ADDOPTS": "--cov=."}
 # Version 1 of the report. Keys may be added, but none of these may go or change its type.
 HEADER = {"version": int, "command": str, "runner": str, "complete": bool, "tests": int}
 LEAK = {"owner": str, "kind": str, "state": str, "before": str, "after": str, "restored": bool}
@@ -38,6 +39,8 @@ def test_lines_and_the_tests_that_isolation_breaks(tmp_path, runner):
                 mylib.TABLE["key"] = 1
                 with torch.enable_grad():
                     os.chdir("..")
+                os.chdir(os.path.dirname(here := os.getcwd()))
+                os.chdir(here)
 
             def test_2_relies_on_it(self):
                 self.assertTrue(torch.are_deterministic_algorithms_enabled())
@@ -46,7 +49,7 @@ def test_lines_and_the_tests_that_isolation_breaks(tmp_path, runner):
                 self.fail("3 \\N{NOT EQUAL TO} 4")
     """
     write(tmp_path, test_it=source, mylib="TABLE = {}")
-    output, report = command(tmp_path, "leaks", "--watch-packages", "mylib", *runner, PYTHONIOENCODING="latin-1")
+    output, report = command(tmp_path, "leaks", "--watch-packages", "mylib", *runner, **ODD)
     assert {leak["state"]: (leak["where"]["line"], leak["where"]["call"]) for leak in report["leaks"]} == {
         "print options": (3, "torch._tensor_str.set_printoptions"),
         "deterministic algorithms": (7, "torch.use_deterministic_algorithms"),

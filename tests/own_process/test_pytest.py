@@ -56,7 +56,7 @@ SUITE = """
         print("last words", flush=True)
         ctypes.string_at(0)
 
-    @pytest.mark.timeout(20 if os.environ.get("THREAD") else 2)
+    @pytest.mark.timeout(3)
     def test_hangs():
         time.sleep(600)
 
@@ -79,7 +79,7 @@ def test_outcomes_fixtures_output_and_leaks(tmp_path, options):
     assert re.search(r"3 failed, 5 passed, 1 skipped, 1 xfailed, \d+ warnings?, 1 rerun", output), output
     for text in ("assert (1 + 1) == 3", "printed by the test", "killed by SIGSEGV", "last words", "Timeout", "careful"):
         assert text in output
-    assert "new interpreter" not in output
+    assert "new interpreter" not in output and re.search(r"line \d+ in test_hangs", output)
     assert notes(tmp_path) == ["wide up", "narrow down", "narrow down", "wide down"]
     assert [line.split(": ")[0].strip() for line in summary(output)] == [
         *("grad mode", "test_it.py::test_leaks", "warn always", "test_it.py::T::test_ours")
@@ -139,3 +139,9 @@ def test_marker_class_attribute_subtests_and_exit(tmp_path):
     output = run(tmp_path, status=4)
     assert all(text in output for text in ("in the subtest", "wide teardown", "in a child: True")), output
     assert "never_reached" not in output
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="this pytest has no subtests fixture")
+def test_subtests_fixture(tmp_path):
+    write(tmp_path, test_it="def test(subtests):\n    with subtests.test():\n        assert False")
+    assert "contains 1 failed subtest" in run(tmp_path, "--compiler-own-process", status=1)

@@ -159,14 +159,14 @@ def test_no_child_pays_for_the_first_compile_and_snapshots_and_coverage_work(tmp
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_child_ends_with_its_parent(tmp_path, number):
     source = """
-        import os, pathlib, time
+        import os, pathlib, subprocess, time
         from compiler_testing import CompilerTestCase
 
         class T(CompilerTestCase):
             own_process = True
 
             def test(self):
-                pathlib.Path("partial").write_text(str(os.getpid()))
+                pathlib.Path("partial").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
                 os.rename("partial", "pid")
                 time.sleep(600)
     """
@@ -176,4 +176,4 @@ def test_child_ends_with_its_parent(tmp_path, number):
     wait_until((tmp_path / "pid").exists)
     os.kill(process.pid, number)
     assert process.wait() != 0
-    wait_until(lambda: not is_alive((tmp_path / "pid").read_text()))
+    wait_until(lambda: not any(map(is_alive, (tmp_path / "pid").read_text().split())))

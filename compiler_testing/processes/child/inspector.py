@@ -28,14 +28,20 @@ class Inspector(Watcher):
         super().__init__(job, send)
         self._module = next(test.module for test in job.tests or () if test.label == job.until)
         self._table = settings_with(job.invocation.watch_packages)
-        self._watch = Watch(self._table).start()
-        self._generators = SavedGenerators(catalogue().generators)
+        self._watch = Watch(self._table)
         self._stack = contextlib.ExitStack()
         self._record = self._stack.enter_context(recording())
         self._is_over = False
 
+    def loaded(self) -> None:
+        """It starts at the first test module, as all that the runner did before then the test has alone too."""
+        if self._watch.entry is None:
+            self._watch.start()
+            self._generators = SavedGenerators(catalogue().generators)
+
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
+        self.loaded()
         self._watch.own_module = module.rpartition(".")[2]
         try:
             with self.setting_up_for_last_test() if owner == self._module else contextlib.nullcontext():

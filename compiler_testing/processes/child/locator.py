@@ -79,7 +79,9 @@ class Locator(ImportObserver):
         line = Line(shown, number, linecache.getline(file, number).strip(), call)
         earlier = [index for index, write in enumerate(self._writes) if write.change.state == change.state]
         last = self._writes[earlier[-1]] if earlier else None
-        if last and last.line[:2] == line[:2] and last.change.before == change.after:  # a with statement has ended
+        # A with statement has ended, or a value that an earlier line had written has been saved and put back.
+        is_paired = last and (last.line[:2] == line[:2] or self._writes[earlier[0]].change.before != change.after)
+        if last and is_paired and last.change.before == change.after:
             del self._writes[earlier[-1]]
         else:
             self._writes.append(_Write(change, line))

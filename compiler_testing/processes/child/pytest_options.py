@@ -12,7 +12,7 @@ import pytest
 _OFF = {
     **{"numprocesses": 0, "dist": "no", "tx": [], "distload": False, "looponfail": False},
     **{"randomly_reorganize": False, "maxfail": 0, "usepdb": False, "trace": False, "lf": False, "failedfirst": False},
-    **{"stepwise": False, "xmlpath": None, "htmlpath": None, "report_log": None},
+    **{"stepwise": False, "xmlpath": None, "htmlpath": None, "report_log": None, "no_cov": True},
 }
 _PROBE = "compiler_testing-probe"
 
@@ -23,6 +23,11 @@ class Overrides:
     def __init__(self, folder: str, targets: Sequence[str] | None, **more: Any) -> None:
         self._targets, self._values = targets, _OFF | {"basetemp": os.path.join(folder, "tmp")} | more
         self._cache = os.path.join(folder, "pytest")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, Any]:
+        early_config.known_args_namespace.no_cov = True  # pytest-cov starts here, and would take over the tracing
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: Any) -> Generator[None, Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import sys
 import unittest
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ class _Audience(Audience):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
+        logging.getLogger("compiler_testing").addHandler(logging.NullHandler())  # the command prints them
 
     def hear_leaks(self, findings: Sequence[Finding]) -> None:
         self._session.leaked(findings)

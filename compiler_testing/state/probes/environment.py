@@ -18,12 +18,12 @@ _PREFIXES = (
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
     *("ASCEND_", "ACL_", "HCCL_", "NPU_", "ANIR_", "CATLASS_", "INF_NAN_MODE_", "TASK_QUEUE_ENABLE", "COMBINED_ENABLE"),
 )
-# torch writes these itself, once, and does not expect them to go away. The last three are the runner's.
+# torch writes these itself, once, and does not expect them to go away. The last four are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
     *("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "KMP_DUPLICATE_LIB_OK", "FLYDSL_RUNTIME_CACHE_DIR"),
     *("TEARDOWN_CUPTI", "DISABLE_CUPTI_LAZY_REINIT"),
-    *("PYTEST_CURRENT_TEST", "COV_CORE_CONTEXT", "COVERAGE_RUN"),
+    *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN"),
 )
 
 # Taken now, and wrapped, so that neither a mock nor a fake file system takes their place.
