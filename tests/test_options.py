@@ -97,7 +97,12 @@ def test_name_that_can_match_nothing(option, name, suggestion):
     "name",
     [
         *("*", "autocast", "*hooks*", "os.environ*", "registered backends['mine']", "allow_in_graph(mylib.*)"),
-        *("current npu device", "torch._inductor.config.triton.*", "torch._functorch.config.*", "docutils.io.level"),
+        *(
+            "current npu device",
+            "torch._inductor.config.triton.*",
+            "torch._functorch.config.*",
+            "docutils.examples.level",
+        ),
     ],
 )
 def test_name_that_may_match_later(name):

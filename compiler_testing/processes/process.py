@@ -38,9 +38,11 @@ def flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def end_with(parent: int) -> None:
+def end_with(parent: int, has_lifeline: bool) -> None:
+    """A death signal would come ahead of the lifeline's, which then would not reach the rest of the group."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, _KILL)
+        if not has_lifeline:
+            ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, _KILL)
         if os.getppid() != parent:
             os._exit(1)
 
@@ -118,7 +120,7 @@ class Process:
             else:
                 for parents_end in self._lifeline[1:]:
                     _close(parents_end)
-                end_with(parent)
+                end_with(parent, bool(self._lifeline))
                 _forget_exit_handlers()
                 gc.freeze()  # or the collector would copy every page
         return not self.pid
@@ -134,14 +136,14 @@ class Process:
 
     def spawn(self, main: Callable[[str], object], argument: str, **options: Any) -> None:
         """Call ``main(argument)`` in a new interpreter. ``options`` are those of ``Popen``."""
+        self._make_lifeline()
         code = (
             f"import sys; sys.path.append({_PACKAGES_FOLDER!r}); "  # in case the package is not installed
-            f"from {__name__} import end_with, leave; end_with({os.getpid()}); "
+            f"from {__name__} import end_with, leave; end_with({os.getpid()}, {bool(self._lifeline)}); "
             f"from {main.__module__} import {main.__name__} as main; main({argument!r}); leave()"
         )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         flush()
-        self._make_lifeline()
         options["pass_fds"] = self._lifeline[:1]
         self._popen = subprocess.Popen(
             [sys.executable, *flags, "-c", code], start_new_session=self._has_group, **options

@@ -254,7 +254,7 @@ def test_fails_when_a_graph_fell_back_to_eager():
 def test_also_runs_on_the_same_compiled_callable():
     def replaying(graph, inputs):
         seen = {}
-        return lambda *args: seen.setdefault("first", graph(*args))
+        return lambda *args: [out.clone() for out in seen.setdefault("first", graph(*args))]
 
     x, y = torch.ones(2), torch.zeros(2)
     assert_matches_eager(torch.sin, (x,), backend=replaying)

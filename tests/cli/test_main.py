@@ -49,6 +49,12 @@ def test_usage_and_import_errors(tmp_path, args, cause):
     assert cause in python("-m", "compiler_testing", *args, cwd=tmp_path, status=2)
 
 
+def default_signals():
+    """A run in the background passes on that it ignores these."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def is_alive(pid):
     try:
         with open(f"/proc/{pid}/stat") as stat:
@@ -85,7 +91,13 @@ def test_ctrl_c_prints_what_is_known_and_leaves_no_child(tmp_path, name, known):
     screen, terminal = os.openpty()
     args = [sys.executable, "-m", "compiler_testing", name, "--json", "report.json"]
     process = subprocess.Popen(
-        args, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, stderr=terminal, text=True
+        args,
+        cwd=tmp_path,
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        text=True,
+        preexec_fn=default_signals,
     )
     os.set_blocking(screen, False)
     shown = bytearray()
@@ -122,7 +134,7 @@ def test_trials_and_their_folder_go_when_the_parent_dies(tmp_path, number):
         [sys.executable, "-m", "compiler_testing", "leaks"],
         cwd=tmp_path,
         env=environment(TMPDIR=tmp_path),
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+        preexec_fn=default_signals,
     )
     wait_until((tmp_path / "pids").exists)
     process.send_signal(number)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cli.test_main import is_alive, wait_until
+from tests.cli.test_main import default_signals, is_alive, wait_until
 from tests.helpers import environment, python, write
 
 SUITE = """
@@ -172,7 +172,7 @@ def test_child_ends_with_its_parent(tmp_path, number):
     """
     write(tmp_path, test_it=source)
     options = {"env": environment(TMPDIR=tmp_path), "stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", "unittest"], cwd=tmp_path, **options)
+    process = subprocess.Popen([sys.executable, "-m", "unittest"], cwd=tmp_path, preexec_fn=default_signals, **options)
     wait_until((tmp_path / "pid").exists)
     os.kill(process.pid, number)
     assert process.wait() != 0

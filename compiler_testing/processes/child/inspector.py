@@ -30,7 +30,6 @@ class Inspector(Watcher):
         self._table = settings_with(job.invocation.watch_packages)
         self._watch = Watch(self._table)
         self._stack = contextlib.ExitStack()
-        self._record = self._stack.enter_context(recording())
         self._is_over = False
 
     def loaded(self) -> None:
@@ -38,6 +37,7 @@ class Inspector(Watcher):
         if self._watch.entry is None:
             self._watch.start()
             self._generators = SavedGenerators(catalogue().generators)
+            self._record = self._stack.enter_context(recording())
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
