@@ -27,6 +27,7 @@ CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # What a trial would otherwise import for itself, every time.
 _PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.processes.child.inspector"]
+_PRELOADED_FOR_RECORDING = ["torch._dynamo.backends.common", "torch.export._trace", "torch._inductor.output_code"]
 _MAX_LISTED = 10
 
 
@@ -76,8 +77,9 @@ def _search(options: argparse.Namespace) -> int:
     pool = search.suite.pool
     try:
         progress.show("Importing torch")
-        plugins = _pytest_plugins() if options.pytest else ()
-        pool.preload([*_PRELOADED, f"compiler_testing.processes.child.run_{runner}"], plugins)
+        optional = _pytest_plugins() if options.pytest else []
+        optional += _PRELOADED_FOR_RECORDING if options.command == "order" else []
+        pool.preload([*_PRELOADED, f"compiler_testing.processes.child.run_{runner}"], optional)
         search.run()
     except KeyboardInterrupt:
         is_interrupted = True

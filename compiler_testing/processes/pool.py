@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -26,6 +27,19 @@ from .trial import Trial
 _POLL_SECONDS = 0.002
 _MIN_LOAD_SECONDS = 120  # importing a suite is not a test, and gets at least this long
 _EXIT_SECONDS = 10  # for the suite's exit handlers
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes little garbage, and a sixth of its time goes on looking for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 class _Child:
@@ -93,13 +107,15 @@ class Pool:
 
     def preload(self, modules: Iterable[str], optional: Iterable[str] = ()) -> None:
         """Import, once, what every forked trial needs. The ``optional`` modules may fail, or start threads."""
-        if self.fork:
+        if not self.fork:
+            return
+        with _collector_paused():
             for module in modules:
                 importlib.import_module(module)
             for module in optional:
                 with contextlib.suppress(Exception):  # the trial will report it
                     importlib.import_module(module)
-            self.fork = not why_no_fork()
+        self.fork = not why_no_fork()
 
     def warm_up(self) -> None:
         if self.fork:

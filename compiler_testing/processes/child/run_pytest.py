@@ -76,6 +76,7 @@ class _Reporter:
         if self.job.tests is None:
             details["options"] = options_for_a_command(session.config, self.job.invocation.targets)
         self.session.loaded(tests, **details)
+        session.config.option.tbstyle = "native"  # only the message is used, and pytest's own styles parse each file
         session.items[:] = self.session.up_to_last(tests).values()
         if self.job.mode is Mode.EACH_ALONE:
             self.session.run_each_alone(tests, self._run_alone)
