@@ -13,6 +13,7 @@ from . import _twister as _twister  # looks at ``random`` before anything can dr
 
 if TYPE_CHECKING:
     from ._inconclusive import InconclusiveWarning
+    from ._run_tests import run_tests
     from .assertions.counts import (
         assert_compiles,
         assert_graph_break_count,
@@ -36,9 +37,9 @@ if TYPE_CHECKING:
         TorchStateMixin,
     )
     from .recording.recorder import record_compiles
+    from .state.isolated import isolated
     from .state.model import Cache, Leak, Setting
-    from .state.scope import isolated
-    from .test_case import CompilerTestCase, InductorTestCase, run_tests
+    from .test_case import CompilerTestCase, InductorTestCase
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
 _MODULES = {
@@ -56,7 +57,7 @@ _MODULES = {
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
     "recording.recorder": "record_compiles",
     "state.model": "Cache Leak Setting",
-    "state.scope": "isolated",
+    "state.isolated": "isolated",
     "test_case": "CompilerTestCase InductorTestCase run_tests",
 }
 

@@ -34,6 +34,10 @@ class Audience:
     def options_for_class(self, cls: type) -> Options:
         return Options().overridden(**attributes_of(cls))
 
+    def packages_of(self, test: Any) -> tuple[str, ...]:
+        """The ``watch_packages`` of one of the runner's own tests, before it runs."""
+        return ()
+
     def forks_for(self, test: Any) -> bool:
         """Whether the runner sees to this test's ``own_process`` itself."""
         return False

@@ -130,6 +130,13 @@ def patch_config(changes: dict[str, Any]) -> list[Any]:
     return [resolve(module).patch(key, value) for module, _, key, value in split]
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For a look at tensors while a test's function or dispatch modes may be on."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def unseen_by_dynamo(fn: F) -> F:
     """Keep Dynamo from compiling a function, or what it calls, when it runs in the eager part of compiled code.
 

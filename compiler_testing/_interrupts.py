@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _Held:
+class _HoldingHandler:
     """A handler that holds back the first Ctrl-C. A second gets through, in case the step hangs."""
 
     def __init__(self, handler: Any) -> None:
@@ -36,11 +36,11 @@ class _Held:
 def uninterrupted(step: Callable[[], T]) -> T:
     """Run ``step``. A Ctrl-C takes effect after it."""
     handler = getsignal(SIGINT)
-    if type(handler) is _Held and handler.holding:
+    if type(handler) is _HoldingHandler and handler.holding:
         return step()
     if not callable(handler) or current_thread() is not main_thread():
         return step()
-    held = _Held(handler)
+    held = _HoldingHandler(handler)
     try:
         signal(SIGINT, held)
         result = step()

@@ -109,12 +109,12 @@ class _Bracket:
             self.aside = None
 
     def close(self) -> None:
-        errors: list[Exception] = []
-        to_the_end(lambda: self._run_closers(errors))
-        for error in errors:
-            raise error
+        errors = to_the_end(self._run_closers)
+        if errors:
+            raise errors[0]
 
-    def _run_closers(self, errors: list[Exception]) -> None:
+    def _run_closers(self) -> list[Exception]:
+        errors = []
         self.test._cleanups = self.cleanups
         self.end_aside()
         while self.closers:
@@ -129,6 +129,7 @@ class _Bracket:
                 self.closers.pop()
         if not self.by_runner:
             _brackets.pop(id(self.test), None)
+        return errors
 
     def abandon(self) -> None:
         """Close while an error is on its way up. Leaks are logged, and nothing is raised over it."""

@@ -17,7 +17,8 @@ from .state.probes.autograd import GRAD_MODE
 from .state.probes.caches import CODE, COUNTERS
 from .state.probes.inductor import KERNEL_TABLE
 from .state.probes.torchscript import EXECUTOR_OPTIMIZE
-from .state.scope import Scope, SharedCode
+from .state.scope import Scope
+from .state.shared_code import SharedCode
 
 __unittest = True
 

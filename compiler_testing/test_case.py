@@ -1,23 +1,20 @@
-"""The base classes, and ``run_tests``."""
+"""The base classes."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import sys
-import unittest
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import expecttest
-import torch
 
 from ._audience import audience
 from ._compat import load_dynamo, patch_config, resolve
 from ._disabled import DisabledTestsMixin, load_disabled_tests
 from ._lifecycle import Bracketed
 from ._options import Options
+from ._run_tests import run_tests as run_tests
 from ._test_scopes import share_code, stop_sharing_code
 from .assertions.methods import CompileAssertions
 from .mixins import (
@@ -33,7 +30,6 @@ from .own_process.with_unittest import run_in_own_process
 from .state.probes.generators import seed_all
 from .state.scope import Scope
 
-_DEVICES = ("cuda", "npu", "xpu", "mps", "mtia")
 _CONFIG = {
     "torch._dynamo.config.suppress_errors": False,
     "torch._dynamo.config.raise_on_ctx_manager_usage": True,
@@ -114,37 +110,3 @@ class InductorTestCase(CompilerTestCase):
             if resolve(path) != value:
                 message = f"{cls.__name__} cannot set {path} to {value}: an environment variable forces it."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _unmet(need: str) -> str | None:
-    try:
-        if need not in _DEVICES:
-            importlib.import_module(need)
-            return None
-        if need == "npu" and not hasattr(torch, need):
-            importlib.import_module("torch_npu")
-    except ImportError as error:
-        return f"needs {need} ({error})"
-    return None if hasattr(torch, need) and getattr(torch, need).is_available() else f"needs a {need} device"
-
-
-def run_tests(needs: str | Sequence[str] = ()) -> None:
-    """Run the tests of ``__main__``. They are reported as skipped if a device or module in ``needs`` is missing."""
-    reason = "; ".join(filter(None, map(_unmet, [needs] if isinstance(needs, str) else needs)))
-
-    class Program(unittest.TestProgram):
-        def runTests(self) -> None:
-            if reason:
-                print(f"Skipping all tests: {reason}", file=sys.stderr)
-                _skip_all(self.test, reason)  # type: ignore[attr-defined]
-            super().runTests()
-
-    Program()
-
-
-def _skip_all(tests: Any, reason: str) -> None:
-    if isinstance(tests, unittest.TestSuite):
-        for test in tests:
-            _skip_all(test, reason)
-    else:
-        unittest.skip(reason)(type(tests))

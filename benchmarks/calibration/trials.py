@@ -15,7 +15,7 @@ from compiler_testing.comparison.judge import Judge
 from compiler_testing.comparison.outcome import is_identical
 from compiler_testing.comparison.pairs import Tolerances
 from compiler_testing.comparison.precision import Widened
-from compiler_testing.comparison.running import repeatable
+from compiler_testing.comparison.repeatable import repeatable
 
 from .architectures import build
 from .faults import FAULTS, Run, healthy

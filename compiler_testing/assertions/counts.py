@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._inconclusive import warn_inconclusive
 from ..recording.block import Block
-from ..recording.cached import Hidden, Sightings
+from ..recording.cached import Sightings
 from ..recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
+from ..recording.history import Hidden
 from ..recording.messages import headline
 from ..recording.recorder import recording
 

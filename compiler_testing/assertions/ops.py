@@ -57,7 +57,8 @@ def _nodes(graphs: Iterable[GraphModule]) -> Iterator[Any]:
     for graph in graphs:
         for module in graph.modules():  # the branches of a cond, and the like
             inner = getattr(module, "graph", None)
-            yield from inner.nodes if isinstance(inner, torch.fx.Graph) else ()
+            if isinstance(inner, torch.fx.Graph):
+                yield from inner.nodes
 
 
 def _graphs(source: Any) -> tuple[list[GraphModule], list[GraphModule]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import unittest
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,6 +61,13 @@ def _trimmed(text: str, ignore_comments: bool, ignore_empty_lines: bool) -> str:
     return "\n".join(lines)
 
 
+def with_message(test: unittest.TestCase, msg: Any, standard: str) -> str:
+    """The text of a failure, by unittest's rule."""
+    if not test.longMessage:
+        return str(msg or standard)
+    return standard if msg is None else f"{standard} : {msg}"
+
+
 class TorchStyleAssertions(expecttest.TestCase):
     #: Floors for the absolute and the relative tolerance of ``assertEqual``.
     precision: Any = _unless_inherited(0.0)
@@ -90,4 +98,4 @@ class TorchStyleAssertions(expecttest.TestCase):
         with _every_warning() as caught:
             callable()
         if caught:
-            self.fail(self._formatMessage(msg or None, f"Expected no warning, but got:{_listing(caught)}"))
+            self.fail(with_message(self, msg or None, f"Expected no warning, but got:{_listing(caught)}"))

@@ -38,7 +38,8 @@ class Dependence:
             yield "  State involved (restoring it cures the test):"
         else:
             yield "  State involved: not known; it may not be torch's. --watch-packages widens the search"
-            yield from ["  Left behind, but not the cause:"] if self.left else []
+            if self.left:
+                yield "  Left behind, but not the cause:"
         yield from (f"    {line}" for line in self.state or self.left)
 
     def lines(self) -> Iterator[str]:

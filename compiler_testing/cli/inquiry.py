@@ -12,7 +12,7 @@ from . import progress
 from .dependence import DEPENDENT, FLAKY, POLLUTED, Dependence
 from .minimise import minimise
 from .suite import Result, Suite, result_of
-from .survey import Survey
+from .suite_run import SuiteRun
 
 # Runs that have to agree, both alone and after the culprits, before a test is not called flaky.
 # With the other runs, a test that fails half the time is mistaken about once in 2,000 times.
@@ -28,9 +28,9 @@ class _Flaky(Exception):
 class Inquiry:
     """``finding`` is kept up to date, for an interrupt. It is None if the test's result does not depend on others."""
 
-    def __init__(self, suite: Suite, survey: Survey, test: str, alone: Result) -> None:
-        self._suite, self._survey, self._test = suite, survey, test
-        self.in_suite, self.alone = survey.result(test), alone
+    def __init__(self, suite: Suite, whole: SuiteRun, test: str, alone: Result) -> None:
+        self._suite, self._whole, self._test = suite, whole, test
+        self.in_suite, self.alone = whole.result(test), alone
         self.finding: Dependence | None = None
         self._has_failed: dict[Job, bool] = {}
         self._failure = self.in_suite if self.in_suite.verdict == FAILED else alone
@@ -39,18 +39,18 @@ class Inquiry:
     def _compare(self) -> None:
         verdicts = self.alone.verdict, self.in_suite.verdict
         kind, failure = (POLLUTED, self.in_suite) if self.in_suite.verdict == FAILED else (DEPENDENT, self.alone)
-        found = Dependence(self._test, kind, *verdicts, str(failure), shuffle=self._survey.shuffle)
+        found = Dependence(self._test, kind, *verdicts, str(failure), shuffle=self._whole.shuffle)
         self.finding = found if verdicts.count(FAILED) == 1 else None
 
     def _with(self, others: Sequence[str]) -> list[str]:
         chosen = {*others, self._test}
-        return [test for test in self._survey.order if test in chosen]
+        return [test for test in self._whole.order if test in chosen]
 
     def _job(self, others: Sequence[str], mode: Mode = Mode.RUN, **options: Any) -> Job:
         return self._suite.job(self._with(others), mode, until=self._test, **options)
 
     def _result(self, trial: Trial) -> Result:
-        result = result_of(trial, self._test, self._survey.blames_teardown(self._test)) or _NOT_RUN
+        result = result_of(trial, self._test, self._whole.blames_teardown(self._test)) or _NOT_RUN
         has_failed = result.verdict == FAILED
         if has_failed:
             self._failure = result
@@ -74,7 +74,7 @@ class Inquiry:
                 self._explain()
         except _Flaky:
             verdicts = self.alone.verdict, self.in_suite.verdict
-            self.finding = Dependence(self._test, FLAKY, *verdicts, str(self._failure), shuffle=self._survey.shuffle)
+            self.finding = Dependence(self._test, FLAKY, *verdicts, str(self._failure), shuffle=self._whole.shuffle)
             self.finding.command = self._suite.command([self._test])
 
     def _explain(self) -> bool:
@@ -108,9 +108,9 @@ class Inquiry:
                 harmless.add(tuple(others))
             return None
 
-        usable = [test for test in self._survey.order if test not in self._survey.casualties or test == self._test]
+        usable = [test for test in self._whole.order if test not in self._whole.casualties or test == self._test]
         earlier = usable[: usable.index(self._test)]
-        suspects = [other for other in earlier if self._survey.points_at(other, self._test)]
+        suspects = [other for other in earlier if self._whole.points_at(other, self._test)]
         singles = [[suspect] for suspect in suspects[::-1][:_MAX_SINGLE_SUSPECTS]]
         # A later test can be the cause too: its module is imported before any test runs.
         everyone = [other for other in usable if other != self._test]
@@ -122,7 +122,7 @@ class Inquiry:
 
     def _give_up(self, finding: Dependence) -> None:
         """Only the suite itself, run again, can tell a rare failure from a cause that no choice of tests shows."""
-        first = self._survey.turns[self._test].job
+        first = self._whole.turns[self._test].job
         self._has_failed[first] = self.in_suite.verdict == FAILED
         for _ in range(2):
             self._result(self._suite.run_whole(first))
@@ -146,7 +146,7 @@ class Inquiry:
             return None
 
         def line(name: str) -> str:
-            module = self._survey.importer_of(name, finding.culprits)
+            module = self._whole.importer_of(name, finding.culprits)
             return trial.left[name] + (f", on import of {module}" if module else "")
 
         if trial.left and self._is_as_in_suite(self._result(trial)) and cures([list(trial.left)]):

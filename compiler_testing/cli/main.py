@@ -61,7 +61,8 @@ def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
     if items:
         yield title
         yield from (f"    {item}" for item in items[:_MAX_LISTED])
-        yield from [f"    and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
+    if len(items) > _MAX_LISTED:
+        yield f"    and {len(items) - _MAX_LISTED} more"
 
 
 def _print(lines: list[str]) -> None:
@@ -78,7 +79,8 @@ def _search(options: argparse.Namespace) -> int:
     try:
         progress.show("Importing torch")
         optional = _pytest_plugins() if options.pytest else []
-        optional += _PRELOADED_FOR_RECORDING if options.command == "order" else []
+        if options.command == "order":
+            optional += _PRELOADED_FOR_RECORDING
         pool.preload([*_PRELOADED, f"compiler_testing.processes.child.run_{runner}"], optional)
         search.run()
     except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from . import progress
 from .dependence import FLAKY, Dependence
 from .inquiry import Inquiry
 from .suite import Suite, UsageError, result_of
-from .survey import Survey, shuffled
+from .suite_run import SuiteRun, shuffled
 
 
 class OrderSearch:
@@ -33,52 +33,53 @@ class OrderSearch:
         return [test for test in self.suite.tests if self._only in (None, test)]
 
     def run(self) -> None:
-        survey = Survey(self.suite)
-        survey.run(self._only, self._check_only)
-        self.suite.compiles = any(survey.effects(test).compiled for test in survey.turns)
+        whole = SuiteRun(self.suite)
+        whole.run(self._only, self._check_only)
+        self.suite.compiles = any(whole.effects(test).compiled for test in whole.turns)
         if self.suite.compiles:
             self.suite.pool.warm_up()
-        self._run_alone(survey)
+        self._run_alone(whole)
         for inquiry in self._inquiries.values():
             inquiry.run()
         rng = random.Random(self._seed)
         for number in range(1, self._shuffles + 1):
-            usable = [test for label, test in self.suite.tests.items() if label not in survey.casualties]
-            self._look_at(Survey(self.suite, shuffled(usable, rng), number))
+            usable = [test for label, test in self.suite.tests.items() if label not in whole.casualties]
+            self._look_at(SuiteRun(self.suite, shuffled(usable, rng), number))
 
-    def _run_alone(self, survey: Survey) -> None:
-        tests = [test for test in self._wanted() if test in survey.turns]
+    def _run_alone(self, whole: SuiteRun) -> None:
+        tests = [test for test in self._wanted() if test in whole.turns]
         ended: dict[Trial, int] = {}
 
         def note(test: str, trial: Trial) -> None:
-            alone = result_of(trial, test, survey.blames_teardown(test))
+            alone = result_of(trial, test, whole.blames_teardown(test))
             if alone and test not in self._alone:
                 self._alone[test] = trial
-                if self._only or FAILED in (alone.verdict, survey.result(test).verdict):
-                    self._inquiries[test] = Inquiry(self.suite, survey, test, alone)
+                if self._only or FAILED in (alone.verdict, whole.result(test).verdict):
+                    self._inquiries[test] = Inquiry(self.suite, whole, test, alone)
 
         def follow(trial: Trial) -> None:
             """For an interrupt. The last result has to wait, as its class may yet fail in its teardown."""
-            settled = len(trial.results) - (not trial.running)
-            for test in list(trial.results)[ended.get(trial, 0) : settled] if settled > ended.get(trial, 0) else ():
-                note(test, trial)
-            ended[trial] = max(settled, 0)
+            settled = len(trial.results) if trial.running else len(trial.results) - 1
+            if settled > ended.get(trial, 0):
+                for test in list(trial.results)[ended.get(trial, 0) : settled]:
+                    note(test, trial)
+                ended[trial] = settled
             progress.show(f"Running each test alone: {len(self._alone)} of {len(tests)}")
 
         for test, trial in self.suite.run_alone(tests, follow):
             note(test, trial)
         self._inquiries = {test: self._inquiries[test] for test in tests if test in self._inquiries}
 
-    def _look_at(self, survey: Survey) -> None:
+    def _look_at(self, whole: SuiteRun) -> None:
         """Another order is news only for a test that nothing is known against."""
-        survey.run(self._only)
-        for test in survey.turns:
+        whole.run(self._only)
+        for test in whole.turns:
             known = self._inquiries.get(test)
             if test not in self._alone or (known and known.finding):
                 continue
-            alone = result_of(self._alone[test], test, survey.blames_teardown(test))
+            alone = result_of(self._alone[test], test, whole.blames_teardown(test))
             assert alone is not None
-            inquiry = Inquiry(self.suite, survey, test, alone)
+            inquiry = Inquiry(self.suite, whole, test, alone)
             if inquiry.finding:
                 self._inquiries[test] = inquiry
                 inquiry.run()

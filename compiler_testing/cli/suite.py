@@ -70,11 +70,9 @@ class Suite:
         (trial,) = self.pool.run([job], show)
         if self.invocation.torch_last and not job.invocation.torch_last:
             self.pool.fork = False
-            imports, trial = (
-                trial.leaks,
-                self.run_whole(dataclasses.replace(job, invocation=self.invocation), on_progress),
-            )
-            trial.leaks[:0] = imports
+            leaks_of_imports = trial.leaks
+            trial = self.run_whole(dataclasses.replace(job, invocation=self.invocation), on_progress)
+            trial.leaks = leaks_of_imports + trial.leaks
         if trial.error and job.tests is None:
             raise UsageError(f"cannot load the tests: {trial.error.strip()}")
         if not self.tests:

@@ -14,7 +14,8 @@ from .checkpoint import Checkpoint
 from .copying import Copies, copy_calls
 from .outcome import Outcome
 from .precision import NO_MODE, Variation
-from .running import Observer, repeatable
+from .repeatable import repeatable
+from .running import CallObserver
 
 
 def check_call(fn: Any, args: Any, kwargs: Any) -> None:
@@ -54,7 +55,9 @@ class Calls:
     def observe(self, target: Any, copies: Copies, state: Mapping[str, Any], mode: Any = NO_MODE) -> list[Outcome]:
         """Call ``target`` with the copied arguments. ``state`` leads to whatever else it may write to."""
         has_callers_graph = any(isinstance(value, torch.Tensor) and not value.is_leaf for value in copies.shared)
-        observer = Observer(copies.leaves, self.with_gradients, may_need_graphs=has_callers_graph or len(self.args) > 1)
+        observer = CallObserver(
+            copies.leaves, self.with_gradients, may_need_graphs=has_callers_graph or len(self.args) > 1
+        )
         outcomes = []
         for args in copies.calls:
             call = functools.partial(target, *args, **copies.kwargs)

@@ -73,7 +73,8 @@ def _saved_tensor(tensor: torch.Tensor, storages: dict[int, Any]) -> Iterator[St
         yield internals.saved_version(tensor)
     elif inner := internals.inner_tensors(tensor):
         for part in inner.values():
-            yield from _saved_tensor(part, storages) if isinstance(part, torch.Tensor) else ()
+            if isinstance(part, torch.Tensor):
+                yield from _saved_tensor(part, storages)
     elif tensor.is_sparse or (tensor.is_nested and tensor.is_contiguous()):
         yield partial(_restore_values, tensor.data, tensor.detach().clone())
     if grad is not None:

@@ -1,57 +1,20 @@
-"""Running the user's code from a known start, and noting all that it does."""
+"""Noting all that a call of the user's code does."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._compat import patch_config
 from .._decorating import Manager
 from .._values import detached_copy
-from ..state.names import named
-from ..state.probes import catalogue, kept_code
-from ..state.probes.compiled import reset_dynamo
-from ..state.probes.generators import SavedGenerators
-from ..state.watch import Watch
 from . import internals
-from .checkpoint import Checkpoint
 from .outcome import Entry, Outcome, Role, State, output_entries, pieces, sharing
 from .precision import NO_MODE
 from .walk import leaves
 
-# A library may set these up on first use, and nobody would be told that it was undone. An export needs the last.
-_NOT_UNDONE = named(
-    ("os.environ", "sys.modules", "monkeypatches of torch", "default process group", "Triton's kernel table")
-)
-_CONFIG = {"torch._inductor.config.fallback_random": True}
-_TO_KEEP_GRAPHS = {"torch._functorch.config.donated_buffer": False}
 _GRAPH_IS_USED_UP = "backward through the graph a second time"
-
-
-@contextlib.contextmanager
-def repeatable(checkpoint: Checkpoint, keeps_graphs: bool = False) -> Iterator[None]:
-    """Compile from nothing, with eager's random numbers, and leave everything as it was found."""
-    known = catalogue()
-    generators, watch = SavedGenerators(known.generators), Watch(known.settings)
-    try:
-        watch.start()
-        kept_code.hide(watch)
-        reset_dynamo()
-        with contextlib.ExitStack() as stack:
-            for patch in patch_config(_CONFIG | (_TO_KEEP_GRAPHS if keeps_graphs else {})):
-                stack.enter_context(patch)
-            yield
-    finally:
-        watch.stop()
-        errors = watch.restore(_NOT_UNDONE).errors + generators.restore(rewind=True).errors
-        kept_code.show(watch)
-        reset_dynamo()
-        checkpoint.restore()
-        if errors:
-            raise errors[0]
 
 
 def _weights(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -79,7 +42,7 @@ def _has_history(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is not None
 
 
-class Observer:
+class CallObserver:
     """Notes the calls of one run. ``leaves`` has the leaf that collects the gradient of a copy, by the copy's id.
 
     With ``may_need_graphs``, the caller or a later call may go through the graphs that the state holds.

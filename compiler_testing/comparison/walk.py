@@ -17,12 +17,11 @@ from typing import Any
 import torch
 
 from ..state import objects
+from ..state.objects import is_foreign
 from . import internals
 
 Parts = list[tuple[str, Any]]
 
-# Objects of these packages belong to the process, not to a test's data: loggers, files, fixtures.
-_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
 _DATA_IN_TORCH = ("torch.amp.", "torch.distributions.", "torch.nn.", "torch.optim.")
 _DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
 _NEVER_HOLDERS = (torch.Tensor, type, types.ModuleType, enum.Enum, str, bytes, int, float)
@@ -30,14 +29,10 @@ _PLAIN_KEYS = (str, bytes, int, float, type(None), enum.Enum, torch.dtype, torch
 _OF_EVERY_TEST = frozenset(vars(unittest.TestCase()))
 
 
-def _is_foreign(module: object) -> bool:
-    return str(module).partition(".")[0] in _FOREIGN
-
-
 def is_users(module: object) -> bool:
     """Whether the module of this name is part of the project under test, as opposed to an installed package."""
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-    return not _is_foreign(module) and "site-packages" not in str(file)
+    return not is_foreign(module) and "site-packages" not in str(file)
 
 
 def slots(value: Any) -> dict[str, Any]:
@@ -50,7 +45,7 @@ def has_own_attributes(value: Any) -> bool:
     module = type(value).__module__
     if isinstance(value, _DATA_HOLDERS):
         return True
-    if isinstance(value, _NEVER_HOLDERS) or (_is_foreign(module) and not str(module).startswith(_DATA_IN_TORCH)):
+    if isinstance(value, _NEVER_HOLDERS) or (is_foreign(module) and not str(module).startswith(_DATA_IN_TORCH)):
         return False
     return hasattr(value, "__dict__") or bool(slots(value))
 
@@ -129,7 +124,7 @@ def class_attributes(cls: type) -> dict[str, Any]:
 
 
 def _of_function(fn: types.FunctionType) -> Parts:
-    if _is_foreign(fn.__globals__.get("__name__")):
+    if is_foreign(fn.__globals__.get("__name__")):
         return [(".__wrapped__", fn.__wrapped__)] if hasattr(fn, "__wrapped__") else []
     return [
         *((f":{name}", cell.cell_contents) for name, cell in closure(fn).items()),
@@ -183,7 +178,7 @@ def tensors(roots: Mapping[str, Any]) -> list[torch.Tensor]:
 
 def _as_returned(value: Any) -> Parts | None:
     """A function that a call returns is made anew by each run, so only what it holds can be compared."""
-    if inspect.isfunction(value) and value.__closure__ and not _is_foreign(value.__globals__.get("__name__")):
+    if inspect.isfunction(value) and value.__closure__ and not is_foreign(value.__globals__.get("__name__")):
         held = [(f":{name}", cell.cell_contents) for name, cell in closure(value).items()]
         return [(".__code__", value.__code__), *held]
     if inspect.ismethod(value):

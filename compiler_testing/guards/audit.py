@@ -15,7 +15,8 @@ from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.pairs import Tolerances
 from ..comparison.precision import NO_MODE, Variation
-from ..comparison.running import Observer, repeatable
+from ..comparison.repeatable import repeatable
+from ..comparison.running import CallObserver
 from ..comparison.wrappers import compile_anew, uncompiled
 from ..recording.cached import Sightings
 from ..recording.events import CompileRecord, Fallback
@@ -63,7 +64,7 @@ class _Auditor:
         self.by_eager = Judge(self._eager, tolerances)
         self.by_guarded = Judge(self._guarded, tolerances)
 
-    def _observe(self, index: int, spy: Spy, observer: Observer, mode: Any = NO_MODE) -> Outcome:
+    def _observe(self, index: int, spy: Spy, observer: CallObserver, mode: Any = NO_MODE) -> Outcome:
         name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
         spy.begin_call({name: self.fn, "call": self.calls[index]})
         return observer.observe(functools.partial(spy.run, self.calls[index]), spy.roots, mode)
@@ -72,7 +73,7 @@ class _Auditor:
         outcomes = []
         with repeatable(self.checkpoint, keeps_graphs=True), torch.compiler.set_stance("force_eager"):
             mode = variation.applied({"fn": self.fn, "calls": self.calls})
-            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), Observer()
+            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), CallObserver()
             with spy.watching(self.fn):
                 for index in range(len(self.calls)):
                     outcomes.append(self._observe(index, spy, observer, mode))
@@ -99,7 +100,7 @@ class _Auditor:
 
         found = _Pass()
         with repeatable(self.checkpoint, keeps_graphs=True), NpuGuardPolicy(filter_fn=keep) as policy:
-            spy, observer = Spy(compile_anew(self.fn, self.options)), Observer()
+            spy, observer = Spy(compile_anew(self.fn, self.options)), CallObserver()
             for index in range(len(self.calls)):
                 sightings = Sightings()
                 with recording(sightings) as record:

@@ -25,7 +25,7 @@ from ..processes.forking import why_fork_was_bad, why_no_fork
 from ..processes.process import Process, describe, leave
 from ..processes.protocol import CannotFork
 from ..state.probes import catalogue
-from ..state.probes.generators import SavedGenerators
+from ..state.probes.saved_generators import SavedGenerators
 from .relay import Relay, coverage_options
 
 _SHOW_STACK = getattr(signal, "SIGRTMAX", None)

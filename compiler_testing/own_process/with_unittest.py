@@ -21,7 +21,8 @@ from .._options import OWN_PROCESS_VARIABLE
 from ..state.report import tell
 from .child import Child
 from .errors import CarriedError
-from .results import ChildResult, Stopped, Told, streams_in_memory
+from .output import streams_in_memory
+from .results import ChildResult, RunnerSettings, Stopped, Told
 
 __unittest = True
 
@@ -30,9 +31,9 @@ class ProcessError(Exception):
     """A test's own process could not run it to its end."""
 
 
-def _run_inside(child: Child, run: Callable[[ChildResult], object], settings: tuple[Any, ...]) -> None:
+def _run_inside(child: Child, run: Callable[[ChildResult], object], settings: RunnerSettings) -> None:
     try:
-        run(ChildResult(child.send, *settings))
+        run(ChildResult(child.send, settings))
         child.send(Stopped())
     except KeyboardInterrupt:
         child.send(Stopped(is_interrupt=True))
@@ -50,7 +51,7 @@ class _Anew:
     #: Gives the test once it is unpickled, which has to wait until ``main`` is there.
     maker: bytes
     main: tuple[str, str | None] | None
-    settings: tuple[Any, ...]
+    settings: RunnerSettings
 
     def _import_main(self, file: str, package: str | None) -> None:
         spec: Any = importlib.util.spec_from_file_location("__mp_main__", file)  # as multiprocessing calls it
@@ -75,7 +76,7 @@ def _itself(test: Any) -> Any:
     return test
 
 
-def _anew(test: Any, settings: tuple[Any, ...], obstacle: str | None) -> _Anew:
+def _anew(test: Any, settings: RunnerSettings, obstacle: str | None) -> _Anew:
     main = vars(sys.modules["__main__"])
     is_in_main = type(test).__module__ == "__main__"
     cls: Any = test.__class__
@@ -90,7 +91,7 @@ def _anew(test: Any, settings: tuple[Any, ...], obstacle: str | None) -> _Anew:
 
 def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
     child = Child()
-    settings = getattr(result, "failfast", False), streams_in_memory(), audience().on_leak
+    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), audience().on_leak)
     try:
         is_forked = child.fork(rewind=test.seed is not None)
         if child.is_inside:

@@ -57,7 +57,8 @@ def _live_threads() -> Iterator[str]:
             name = _read(f"/proc/self/task/{task}/comm").strip()
         except OSError:  # it has just ended
             continue
-        yield from [name] if name.startswith(_NATIVE) else []
+        if name.startswith(_NATIVE):
+            yield name
 
 
 def why_no_fork() -> str | None:

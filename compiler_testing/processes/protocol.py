@@ -19,7 +19,7 @@ class Mode(enum.Enum):
     #: Run each alone, in a fork of the process that has loaded them.
     EACH_ALONE = enum.auto()
     #: Also note what each changes and compiles.
-    SURVEY = enum.auto()
+    OBSERVE = enum.auto()
     #: Note what the others have left when the last one starts, and restore the state in ``Job.names``.
     INSPECT = enum.auto()
     #: Isolate them, and report the leaks.

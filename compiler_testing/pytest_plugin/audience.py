@@ -12,7 +12,7 @@ import pytest
 from .._audience import Audience, CompileCost
 from .._findings import Finding
 from .._options import Options, attributes_of
-from .options import is_isolated, options_at
+from .options import is_isolated, options_at, options_of_class_or_function
 
 
 def _is_about_leaks(error: BaseException) -> bool:
@@ -61,6 +61,9 @@ class PytestAudience(Audience):
             return super().options_for_class(cls)
         own = self._with_conftests(self.item, super().options_for_class(cls))  # a marker's rows are for tests only
         return dataclasses.replace(options_at(node, cls), extra_state=own.extra_state)
+
+    def packages_of(self, test: pytest.Item) -> tuple[str, ...]:
+        return options_of_class_or_function(test).watch_packages
 
     def name_of(self, owner: str, kind: str) -> str:
         if kind != "test" or not self.item or owner.startswith(self.item.nodeid):

@@ -14,8 +14,8 @@ from ..state.model import Change
 from ..state.names import named
 from ..state.packages import settings_with
 from ..state.probes import catalogue
-from ..state.probes.generators import Generator, SavedGenerators
 from ..state.probes.kept_code import KeptCode, can_keep_code
+from ..state.probes.saved_generators import Generator, SavedGenerators
 from ..state.report import report
 from ..state.watch import Aside, Reading, put_back
 

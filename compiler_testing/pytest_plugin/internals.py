@@ -1,12 +1,11 @@
-"""pytest's private API for running a test, as ``own_process`` and the commands need it."""
+"""pytest's private API for running a test, as ``own_process`` needs it."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import _pytest.runner
@@ -76,26 +75,3 @@ def silence_terminal(config: Any) -> io.StringIO:
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
         reporter._tw._file = written
     return written
-
-
-@contextlib.contextmanager
-def noting_teardown_errors(item: Any) -> Iterator[list[Any]]:
-    """The list gets the item, or its class or module, for each of their finalizers that raises."""
-    failed: list[Any] = []
-
-    def noting(node: Any, finalizer: Callable[[], object]) -> None:
-        try:
-            finalizer()
-        except BaseException:
-            failed.append(node)
-            raise
-
-    stack = item.session._setupstate.stack
-    originals = {node: list(finalizers) for node, (finalizers, _) in stack.items()}
-    for node, (finalizers, _) in stack.items():
-        finalizers[:] = [functools.partial(noting, node, finalizer) for finalizer in finalizers]
-    try:
-        yield failed
-    finally:
-        for node in originals.keys() & stack.keys():
-            stack[node][0][: len(originals[node])] = originals[node]

@@ -14,7 +14,8 @@ from .._options import Options
 from ..state.names import named
 from ..state.packages import settings_with
 from ..state.probes import compiled
-from ..state.scope import SharedCode, prepare
+from ..state.scope import prepare
+from ..state.shared_code import SharedCode
 from ..state.watch import Aside
 from .audience import PytestAudience
 from .fixtures import WiderFixtures, is_set_up_class

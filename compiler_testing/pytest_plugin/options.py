@@ -77,11 +77,6 @@ def options_of_class_or_function(item: pytest.Item) -> Options:
         return Options()
 
 
-def packages_of(item: pytest.Item) -> tuple[str, ...]:
-    has_plugin = hasattr(item.config.option, MARKER)
-    return options_of_class_or_function(item).watch_packages if has_plugin else ()
-
-
 def has_own_process(item: pytest.Item) -> bool:
     is_opted_out = item.get_closest_marker(MARKER) is not None and not is_isolated(item)
     is_debugged = any(item.config.getoption(name, False) for name in ("usepdb", "trace", "setuponly"))

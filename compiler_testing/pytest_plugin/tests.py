@@ -19,7 +19,8 @@ from ..mixins import TorchStateMixin
 from ..state import registrations
 from ..state.model import Restored
 from ..state.report import announce, as_finding, conclude
-from ..state.scope import Scope, SharedCode
+from ..state.scope import Scope
+from ..state.shared_code import SharedCode
 from .timeline import HOOKS, SET_UP, TEARDOWN, TEARDOWN_HOOKS, TEST, WIDER_FIXTURE, Actor, Timeline
 
 _FUNCTION_FIXTURE = "function fixture"
@@ -102,7 +103,8 @@ class IsolatedTest:
     @contextlib.contextmanager
     def _subtest(self, test: Any, msg: str | None = None, **params: Any) -> Iterator[None]:
         __tracebackhide__ = True
-        label = [f"[{msg}]"] * (msg is not None) + [f"({key}={value!r})" for key, value in params.items()]
+        label = [] if msg is None else [f"[{msg}]"]
+        label += [f"({key}={value!r})" for key, value in params.items()]
         with test(msg, **params), Scope(" ".join([self._item.nodeid, *label]), self.options, shared=self._shared):
             yield
 

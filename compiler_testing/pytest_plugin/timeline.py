@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from .._compat import without_modes
 from .._values import same
 from ..state.model import Change, Leak
 from ..state.scope import Scope
@@ -54,7 +53,7 @@ class Timeline:
     def _read_extra(self) -> Snapshot:
         if not self._extra.rows:
             return []
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # a fixture's modes are active
+        with without_modes():  # a fixture's modes are active
             return self._extra.read()
 
     def _end_turn(self) -> None:

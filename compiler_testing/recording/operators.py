@@ -49,9 +49,8 @@ def _aten_name(name: str) -> str | None:
 def identify(target: Any) -> Operator | None:
     """None for what cannot be an operator."""
     target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
-    target = (
-        target if isinstance(target, OpOverload | OpOverloadPacket) else getattr(target, "_op", target)
-    )  # ExecuTorch
+    if not isinstance(target, OpOverload | OpOverloadPacket):
+        target = getattr(target, "_op", target)  # ExecuTorch's wrapper
     if isinstance(target, OpOverload):
         return Operator(target._schema.name, target._overloadname, None)
     if isinstance(target, OpOverloadPacket):

@@ -33,8 +33,10 @@ class Names:
     def _covers(self, leak_name: str) -> bool:
         """Whether a leak is named here, itself or through its row."""
         rows = [row.name for row in probes.all_settings() if row.entry_names and leak_name in named((row.entry_names,))]
-        rows += [config.CONFIG.name] if leak_name in config.key_names() else []
-        rows += [monkeypatches.MONKEYPATCHES.name] if monkeypatches.may_be_a_patch(leak_name) else []
+        if leak_name in config.key_names():
+            rows.append(config.CONFIG.name)
+        if monkeypatches.may_be_a_patch(leak_name):
+            rows.append(monkeypatches.MONKEYPATCHES.name)
         return any(name in self for name in [leak_name, *rows])
 
     def without(self, restored: Restored) -> Restored:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _REAL_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _DECORATORS = ("compile_wrapper", "_contextlib.py", "grad_mode.py", "autocast_mode.py")  # by name or by file
 _NESTED = 0x10  # the flag of code that is defined in a function
 _MAX_LAYERS = 20
+_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
 
 #: A number that changes with a dict, at a thousandth of the cost of comparing it. From Python 3.12 on, it
 #: misses an ``update`` of an empty dict.
@@ -28,6 +30,11 @@ dict_version = torch._C._dynamo.guards.dict_version
 def is_a(value: Any, kinds: Any) -> bool:
     """``isinstance`` would ask a lazy proxy for its class, which loads it."""
     return issubclass(type(value), kinds)
+
+
+def is_foreign(module: object) -> bool:
+    """Whether the objects of a module belong to the process, as loggers and files do, and not to the user's data."""
+    return str(module).partition(".")[0] in _FOREIGN
 
 
 def plain_copy(entries: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,27 +1,26 @@
-"""The scope, which restores rows, and ``isolated()``."""
+"""The scope, which restores rows."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from os import getpid
 
 from .._audience import choose_on_leak
-from .._decorating import F, decorate
 from .._interrupts import to_the_end, uninterrupted
 from .._options import Options
 from .._patching import OpenBlocks
 from . import patches, registrations
-from .inductor.folder import Folder, FolderInUse, folder_patches
+from .inductor.folder import FolderInUse, folder_patches
 from .model import Cache, Leak, Restored, Setting, failure
 from .names import Names, named, spare
 from .packages import settings_with
 from .probes import catalogue, compiled, kept_code
 from .probes.caches import FOLDER_NAME
-from .probes.generators import Generator, SavedGenerators
 from .probes.inductor import KERNEL_TABLE
+from .probes.saved_generators import Generator, SavedGenerators
 from .report import report
+from .shared_code import SharedCode
 from .table import Snapshot, Table
 from .watch import Watch
 
@@ -58,23 +57,6 @@ def prepare() -> None:
     patches.scope_patches()
     registrations.patches()
     folder_patches()
-
-
-class SharedCode:
-    """What the tests of a class or module share with ``reuse_compiled``. It starts empty, and goes at ``close``."""
-
-    def __init__(self, options: Options) -> None:
-        self._kept = named(options.keep_state)
-        self.folder = Folder()
-        self._forget_code()
-
-    def _forget_code(self) -> None:
-        if compiled.CODE_NAME not in self._kept:
-            compiled.reset_dynamo()
-
-    def close(self) -> None:
-        self.folder.remove()
-        self._forget_code()
 
 
 class Scope:
@@ -190,57 +172,3 @@ class Scope:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(failing=kind is not None)
-
-
-class isolated:
-    """Run a block, or each call of a function, with empty compile caches, and restore torch's state after.
-
-    ``on_leak`` is "warn", "fail" or "ignore"; None takes it from ``$COMPILER_TESTING_ON_LEAK``.
-    ``extra_state`` lists further ``Setting`` and ``Cache`` objects. State named in ``keep_state`` is left
-    alone, and state named in ``allowed_leaks`` is restored without a report. ``watch_packages`` names packages
-    whose own state is watched. The block gets a scope whose ``leaks`` lists what was left changed.
-    """
-
-    def __init__(
-        self,
-        on_leak: str | None = "warn",
-        extra_state: Iterable[Setting | Cache] = (),
-        *,
-        keep_state: str | Sequence[str] = (),
-        allowed_leaks: str | Sequence[str] = (),
-        watch_packages: str | Sequence[str] = (),
-    ) -> None:
-        if callable(on_leak):
-            raise TypeError("Write @isolated(), with the parentheses, to decorate a function.")
-        self._options = Options().overridden(
-            on_leak=on_leak,
-            extra_state=extra_state,
-            keep_state=keep_state,
-            allowed_leaks=allowed_leaks,
-            watch_packages=watch_packages,
-        )
-        self._options.check_names()
-        caller = sys._getframe(1)
-        self._place = f"{caller.f_code.co_name} at {caller.f_code.co_filename}:{caller.f_lineno}"
-        self._scopes: list[Scope] = []
-
-    def _scope(self, owner: str) -> Scope:
-        return Scope(owner, self._options, rewind=True, cold=True)
-
-    def __enter__(self) -> Scope:
-        self._scopes.append(self._scope(self._place))
-        try:
-            return self._scopes[-1].open()
-        except BaseException:
-            self._scopes.pop().release()
-            raise
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            self._scopes[-1].close(failing=kind is not None)
-        finally:
-            self._scopes.pop().release()
-
-    def __call__(self, fn: F) -> F:
-        owner = f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else self._place
-        return decorate(fn, lambda: self._scope(owner), "make it a subclass of CompilerTestCase")

@@ -6,8 +6,8 @@ from .._options import Options
 from .._values import surely_equal
 from .model import Restored, Row
 from .names import named
+from .probes.binding import table_of
 from .probes.caches import TorchCache
-from .probes.shapes import table_of
 from .scope import clear, open_scopes
 from .watch import Watch, put_back
 
@@ -48,8 +48,8 @@ class CacheScope:
         self._caches = [bound] if bound and bound.name not in named(options.keep_state) else []
 
     def open(self) -> None:
-        for error in self.restore().errors:
-            raise error
+        if errors := self.restore().errors:
+            raise errors[0]
 
     def restore(self) -> Restored:
         return clear(self._caches)

@@ -96,13 +96,16 @@ class Survey:
         if versions != self._versions or any(map(dict.__len__, self._empty)):
             filled = {id(entries) for entries in self._empty if dict.__len__(entries)}
             found += itertools.compress(self._versioned, map(operator.ne, versions, self._versions))
-            found += [place for place in self._versioned if id(place.entries) in filled] if filled else ()
+            if filled:
+                found += [place for place in self._versioned if id(place.entries) in filled]
             self._versions = versions
             self._empty = [entries for entries in self._empty if id(entries) not in filled]
             self._empty += [place.entries for place in found if not dict.__len__(place.entries)]
         if self._lists and not surely_equal(self._listed, list(map(_contents, self._lists))):
             found += [place for place in self._lists if place.has_changed()]
-        return found + [place for place in self._others if place.has_changed()] if self._others else found
+        if self._others:
+            found += [place for place in self._others if place.has_changed()]
+        return found
 
     def get(self) -> Changes:
         with self._lock:

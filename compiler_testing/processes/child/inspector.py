@@ -10,7 +10,7 @@ from ...recording.recorder import recording
 from ...state.names import named
 from ...state.packages import settings_with
 from ...state.probes import catalogue
-from ...state.probes.generators import SavedGenerators
+from ...state.probes.saved_generators import SavedGenerators
 from ...state.report import as_finding
 from ...state.scope import clear
 from ...state.watch import Aside, Watch, put_back

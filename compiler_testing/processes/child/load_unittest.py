@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import Test
-from .session import Session, chosen, labelled
+from .labels import chosen, labelled
+from .session import Session
 
 Tests = dict[Test, unittest.TestCase]
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import pytest
 
+from ..._audience import audience
 from ..._findings import Finding
-from ...pytest_plugin.internals import noting_teardown_errors
-from ...pytest_plugin.options import packages_of
 from .. import protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test
+from .labels import chosen, labelled
 from .pytest_options import Overrides, options_for_a_command
-from .session import Session, chosen, first_line, labelled
+from .pytest_teardown import noting_teardown_errors
+from .session import Session, first_line
 
 _PLUGIN = "compiler_testing.pytest_plugin"
 
@@ -72,10 +73,12 @@ class _Reporter:
         self.is_loaded, self.tests = True, {item: test for test, item in tests.items()}
         self.owners = {item.nodeid: test.name for test, item in tests.items()}
         self.last = next((item for test, item in tests.items() if test.label == self.job.until), None)
-        details = {"packages_of_tests": tuple(sorted({name for item in self.tests for name in packages_of(item)}))}
+        packages = {name for item in self.tests for name in audience().packages_of(item)}
+        invocation = dataclasses.replace(self.job.invocation, packages_of_tests=tuple(sorted(packages)))
         if self.job.tests is None:
-            details["options"] = options_for_a_command(session.config, self.job.invocation.targets)
-        self.session.loaded(tests, **details)
+            options = options_for_a_command(session.config, invocation.targets)
+            invocation = dataclasses.replace(invocation, options=options)
+        self.session.loaded(tests, invocation)
         session.config.option.tbstyle = "native"  # only the message is used, and pytest's own styles parse each file
         session.items[:] = self.session.up_to_last(tests).values()
         if self.job.mode is Mode.EACH_ALONE:

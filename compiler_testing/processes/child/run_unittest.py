@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import sys
@@ -156,8 +157,8 @@ def run(session: Session) -> None:
     if loader.errors:
         return session.send(protocol.CannotLoad("\n".join(map(str, loader.errors))))
     packages = {package for test in tests.values() for package in _options_of(test).watch_packages}
-    details = {"paths": tuple(loader.paths)} if job.tests is None else {}
-    session.loaded(tests, **details, packages_of_tests=tuple(sorted(packages)))
+    paths = tuple(loader.paths) if job.tests is None else job.invocation.paths
+    session.loaded(tests, dataclasses.replace(job.invocation, paths=paths, packages_of_tests=tuple(sorted(packages))))
     if session.isolates:
         _Audience(session).take_over()
     if job.mode is Mode.EACH_ALONE:

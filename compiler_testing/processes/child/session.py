@@ -5,7 +5,6 @@ torch is not imported before the tests are, unless the mode needs it and the sui
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -15,7 +14,7 @@ import pickle
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,7 +30,7 @@ from .watcher import Watcher
 T = TypeVar("T")
 
 _WATCHERS = {
-    Mode.SURVEY: "observer.Observer",
+    Mode.OBSERVE: "observer.Observer",
     Mode.INSPECT: "inspector.Inspector",
     Mode.LEAKS: "observer.ImportObserver",
     Mode.LOCATE: "locator.Locator",
@@ -39,29 +38,6 @@ _WATCHERS = {
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MAX_MESSAGE = 300
 _BAD_FORK = 97  # the exit status of a fork that cannot use an accelerator
-
-
-def labelled(found: Iterable[tuple[T, str, str, str]]) -> dict[Test, T]:
-    """Give each of a runner's tests, which come with an id, a module and a class, a label of its own."""
-    found = list(found)
-    totals = collections.Counter(name for _, name, _, _ in found)
-    names, stems = collections.Counter[str](), collections.Counter[str]()
-    tests = {}
-    for test, name, module, cls in found:
-        stem = name.partition("[")[0] if "::" in name else name
-        label = f"{name} #{names[name] + 1}" if names[name] else name
-        tests[Test(label, name, module, cls, (stem, stems[stem]), totals[name] > 1)] = test
-        names[name] += 1
-        stems[stem] += 1
-    return tests
-
-
-def chosen(found: dict[Test, T], wanted: Sequence[Test]) -> dict[Test, T]:
-    """The wanted tests in their order, less those that are not there."""
-    by_label = {test.label: item for test, item in found.items()}
-    by_place = {test.place: item for test, item in found.items()}
-    items = ((test, by_label.get(test.label, by_place.get(test.place))) for test in wanted)
-    return {test: item for test, item in items if item is not None}
 
 
 class Session:
@@ -110,8 +86,8 @@ class Session:
 
             FolderInUse(store_home=home_in(self._shared_cache)).enter()  # for the kernels that trials do share
 
-    def loaded(self, tests: Iterable[Test], **details: Any) -> None:
-        invocation = dataclasses.replace(self.job.invocation, **details)
+    def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
+        """``invocation`` is the job's, with what loading has taught about it."""
         for package in invocation.watch_packages:
             from ...state.packages import check_package
 
@@ -180,7 +156,8 @@ def first_line(message: str) -> str:
 def _renew_unseeded_generators() -> None:
     """A new interpreter has its own random seeds; a fork has its parent's."""
     if "torch" in sys.modules:
-        from ...state.probes.generators import GENERATORS, SavedGenerators
+        from ...state.probes.generators import GENERATORS
+        from ...state.probes.saved_generators import SavedGenerators
 
         SavedGenerators(GENERATORS).restore(rewind=False)
     elif _twister.is_unseeded(random.getstate()[1]):

@@ -9,7 +9,8 @@ import warnings
 import torch
 
 from ..._compat import patch_config
-from ...state.scope import isolated, prepare
+from ...state.isolated import isolated
+from ...state.scope import prepare
 from ..forking import devices
 
 _ON_THIS_THREAD = {"torch._inductor.config.compile_threads": 1}

@@ -86,7 +86,8 @@ def inputs_of(build: Build, workdir: str) -> Inputs | None:
         elif word == "-include" and _is_in(header := next(words, ""), build.precompiled_dir):
             precompiled.append(header)
         elif word.startswith(("-I", "-L")) and _is_installed(word[2:]):
-            searched += [word[2:]] if word.startswith("-I") else []
+            if word.startswith("-I"):
+                searched.append(word[2:])
         elif _is_in(word, workdir) and word.endswith((".cpp", ".o")) and os.path.isfile(word):
             sources.append(word)
         elif not _PLAIN_FLAG.fullmatch(word):

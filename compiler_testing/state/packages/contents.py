@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .. import objects
-from ..objects import is_a, namespace
+from ..objects import is_a, is_foreign, namespace
 from ..places import Attributes, Items, Place, Slots
 from ..probes.shapes import lazy_object
 from ..survey import Survey
@@ -26,8 +26,7 @@ from .kinds import Globals, Gradient, Results
 _MAX_DEPTH = 8
 _MAX_ITEMS = 2000  # a larger container is watched, but not the things in it
 _SEQUENCES = (list, set, collections.deque)
-# The objects of these packages belong to the process, except for those kinds that only hold data.
-_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
+# Foreign objects that only hold data.
 _HOLDERS = (
     *(types.SimpleNamespace, argparse.Namespace, threading.local, torch.nn.Module),
     *(collections.UserDict, collections.UserList, collections.ChainMap),
@@ -37,10 +36,6 @@ _LEAVES = frozenset({str, int, float, bool, bytes, type(None), types.FunctionTyp
 _config_module = lazy_object("torch.utils._config_module.ConfigModule")
 
 Found = Iterable[tuple[str, Any]]
-
-
-def _is_foreign(module: object) -> bool:
-    return str(module).partition(".")[0] in _FOREIGN
 
 
 def _is_test_class(cls: type) -> bool:
@@ -88,8 +83,9 @@ class Package(Survey):
                 continue
             self._modules[id(module)] = module
             if self._is_ours(name) and self._is_ours(namespace(module).get("__name__")):
-                found += [] if is_a(module, _config_module()) else [Globals(name, module)]  # that has its own row
-            elif _is_foreign(name):
+                if not is_a(module, _config_module()):  # that has its own row
+                    found.append(Globals(name, module))
+            elif is_foreign(name):
                 self._borrowed.update(
                     id(value) for value in list(namespace(module).values()) if type(value) not in _LEAVES
                 )
@@ -110,13 +106,14 @@ class Package(Survey):
             if self._is_ours(namespace(value).get("__module__")):
                 yield Results(label, value, results)
         elif is_a(value, logging.Logger):
-            self.loggers.update([] if value is logging.root or _is_foreign(value.name) else [value.name])
+            if value is not logging.root and not is_foreign(value.name):
+                self.loggers.add(value.name)
         elif is_a(value, _SEQUENCES):
             yield Items(label, value)
         elif not is_a(value, types.ModuleType):
             if is_a(value, dict):
                 yield Place(label, value)
-            if is_a(value, _HOLDERS) or not _is_foreign(kind.__module__):
+            if is_a(value, _HOLDERS) or not is_foreign(kind.__module__):
                 if objects.has_namespace(value):
                     yield Attributes(label, value)
                 if objects.slots(kind):

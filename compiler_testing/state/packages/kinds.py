@@ -65,7 +65,7 @@ class _Saved:
         self.grad, self.values = grad, grad.detach().clone()
 
 
-class _Held(NamedTuple):
+class _LastSeen(NamedTuple):
     grad: torch.Tensor | None
     version: int
     saved: _Saved | None
@@ -75,32 +75,32 @@ class Gradient(Place):
     """The ``.grad`` of one tensor. A test's modes may be on whenever it is read, so they are set aside."""
 
     has_version = False
-    _held = _Held(None, 0, None)
+    _last = _LastSeen(None, 0, None)
 
     def _grad(self) -> tuple[torch.Tensor | None, int]:
         with torch._C.DisableTorchFunction():
             grad = self.entries.grad if self.entries.is_leaf else None
             return grad, 0 if grad is None or grad.is_inference() else grad._version
 
-    def _is_as_held(self) -> bool:
+    def _is_as_last_seen(self) -> bool:
         grad, version = self._grad()
-        return grad is self._held.grad and version == self._held.version
+        return grad is self._last.grad and version == self._last.version
 
     def has_changed(self) -> bool:
-        return not self._is_as_held() or self._held.saved is not self.value("grad", self.changes.get("grad"))
+        return not self._is_as_last_seen() or self._last.saved is not self.value("grad", self.changes.get("grad"))
 
     def read(self) -> dict[Any, Any]:
-        if not self._is_as_held():
+        if not self._is_as_last_seen():
             grad, version = self._grad()
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-                self._held = _Held(grad, version, None if grad is None else _Saved(grad))
-        return {"grad": self._held.saved}
+                self._last = _LastSeen(grad, version, None if grad is None else _Saved(grad))
+        return {"grad": self._last.saved}
 
     def write(self, key: Any, value: _Saved | None) -> None:
         if value is not None:
             value.grad.detach().copy_(value.values)
         self.entries.grad = value and value.grad
-        self._held = _Held(*self._grad(), value)
+        self._last = _LastSeen(*self._grad(), value)
 
     def name(self, key: Any) -> str:
         return f"{self.label}.grad"

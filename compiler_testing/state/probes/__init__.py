@@ -36,7 +36,7 @@ from . import (
     numerics,
     torchscript,
 )
-from .shapes import table_of
+from .binding import table_of
 
 # In the order of restoring: modes intercept everything else, and raw dispatch keys mirror many rows.
 SETTINGS: dict[str, list[Row]] = {

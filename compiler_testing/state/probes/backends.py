@@ -76,7 +76,11 @@ def _opt_einsum(key: str) -> Row:
     def get() -> tuple[tuple[Any, ...], Any]:
         return (vars(module)[key],) if key in vars(module) else (), getattr(module.m, key)
 
-    return Row(f"torch.backends.opt_einsum.{key}", get, put, view=lambda value: (*value[0], value[1])[0])
+    def in_effect(value: tuple[tuple[Any, ...], Any]) -> Any:
+        shadow, variable = value
+        return shadow[0] if shadow else variable
+
+    return Row(f"torch.backends.opt_einsum.{key}", get, put, view=in_effect)
 
 
 def _engine_name(engine: int) -> str:

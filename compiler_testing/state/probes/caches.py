@@ -14,7 +14,7 @@ from ..._audience import CompileCost, audience
 from ..._compat import resolve
 from ..model import Cache
 from . import compiled, torchscript
-from .shapes import warn_skipped
+from .binding import warn_skipped
 
 FOLDER_NAME = "Inductor's cache folder"
 

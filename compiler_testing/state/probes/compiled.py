@@ -11,8 +11,8 @@ from ..._compat import exists, load_dynamo, resolve
 from ..._patching import patched
 from ..objects import namespace
 from . import compiler, kept_code
+from .binding import table_of
 from .inductor import KERNEL_TABLE
-from .shapes import table_of
 
 CODE_NAME = "Dynamo's compiled code and automatic dynamic shapes"
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from ..._values import refill
 from ..model import Row
-from .shapes import MadeOnLoad, describe, labelled, lazy_object, remembering
+from .binding import MadeOnLoad
+from .shapes import describe, labelled, lazy_object, remembering
 
 _registry = lazy_object("torch._dynamo.backends.registry")
 _rules = lazy_object("torch._dynamo.trace_rules")

@@ -19,7 +19,8 @@ from typing import Any
 from ..._compat import add_guard, exists, resolve, set_strategy
 from ..._patching import OpenBlocks, Patch
 from . import accelerators
-from .shapes import lazy_object, warn_skipped
+from .binding import warn_skipped
+from .shapes import lazy_object
 
 KEPT: OpenBlocks[KeptCode] = OpenBlocks()
 

@@ -62,8 +62,10 @@ def _changed(before: dict[str, str], after: dict[str, str]) -> Iterator[str]:
     has_just_started = _STARTED in after and _STARTED not in before
     for name in differing(before, after):
         is_the_runtimes = has_just_started and (name, after.get(name)) == ("ALLOW_INTERNAL_FORMAT", "disable")
-        if name != _STARTED and not (is_the_runtimes and name not in before):
-            yield from [name] if _effective(before, name) != _effective(after, name) else []
+        if name == _STARTED or (is_the_runtimes and name not in before):
+            continue
+        if _effective(before, name) != _effective(after, name):
+            yield name
 
 
 def _set_options(wanted: dict[str, str]) -> None:

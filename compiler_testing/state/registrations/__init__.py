@@ -12,8 +12,6 @@ from ..._patching import Patch
 from . import operators, types
 from .owners import OWNERS, Owner
 
-__all__ = ["Owner", "begin", "end"]
-
 
 @functools.cache
 def patches() -> list[Patch]:

@@ -20,7 +20,7 @@ def shuffled(tests: Sequence[Test], rng: random.Random, levels: Sequence[str] = 
     return [label for group in order for label in (shuffled(group, rng, levels[1:]) if levels else [group[0].label])]
 
 
-class Survey:
+class SuiteRun:
     """With no ``order``, it is the suite's own."""
 
     def __init__(self, suite: Suite, order: list[str] | None = None, shuffle: int | None = None) -> None:
@@ -36,7 +36,7 @@ class Survey:
     def run(self, until: str | None, on_progress: Callable[[Trial], None] = lambda _: None) -> None:
         tests = self._order
         while tests != []:
-            job = self._suite.job(tests, Mode.SURVEY, until=until, imports_all=self._order is None)
+            job = self._suite.job(tests, Mode.OBSERVE, until=until, imports_all=self._order is None)
             trial = self._suite.run_whole(job, on_progress)
             self.turns = dict.fromkeys(trial.results, trial) | self.turns
             if trial.casualty is None or not trial.waiting():

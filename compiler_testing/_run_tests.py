@@ -1,0 +1,47 @@
+"""``run_tests``, for the ``__main__`` block of a test file."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import unittest
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_DEVICES = ("cuda", "npu", "xpu", "mps", "mtia")
+
+
+def _unmet(need: str) -> str | None:
+    try:
+        if need not in _DEVICES:
+            importlib.import_module(need)
+            return None
+        if need == "npu" and not hasattr(torch, need):
+            importlib.import_module("torch_npu")
+    except ImportError as error:
+        return f"needs {need} ({error})"
+    return None if hasattr(torch, need) and getattr(torch, need).is_available() else f"needs a {need} device"
+
+
+def run_tests(needs: str | Sequence[str] = ()) -> None:
+    """Run the tests of ``__main__``. They are reported as skipped if a device or module in ``needs`` is missing."""
+    reason = "; ".join(filter(None, map(_unmet, [needs] if isinstance(needs, str) else needs)))
+
+    class Program(unittest.TestProgram):
+        def runTests(self) -> None:
+            if reason:
+                print(f"Skipping all tests: {reason}", file=sys.stderr)
+                _skip_all(self.test, reason)  # type: ignore[attr-defined]
+            super().runTests()
+
+    Program()
+
+
+def _skip_all(tests: Any, reason: str) -> None:
+    if isinstance(tests, unittest.TestSuite):
+        for test in tests:
+            _skip_all(test, reason)
+    else:
+        unittest.skip(reason)(type(tests))

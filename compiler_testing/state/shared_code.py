@@ -1,0 +1,25 @@
+"""The compiled code and the cache folder that tests share with ``reuse_compiled``."""
+
+from __future__ import annotations
+
+from .._options import Options
+from .inductor.folder import Folder
+from .names import named
+from .probes import compiled
+
+
+class SharedCode:
+    """What the tests of a class or module share with ``reuse_compiled``. It starts empty, and goes at ``close``."""
+
+    def __init__(self, options: Options) -> None:
+        self._kept = named(options.keep_state)
+        self.folder = Folder()
+        self._forget_code()
+
+    def _forget_code(self) -> None:
+        if compiled.CODE_NAME not in self._kept:
+            compiled.reset_dynamo()
+
+    def close(self) -> None:
+        self.folder.remove()
+        self._forget_code()
