@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from .assertions.snapshots import assert_expected_graph
     from .guards.audit import audit_guard_filter
     from .guards.filters import FilterFn, make_npu_guard_filter
-    from .guards.policy import NpuGuardPolicy, get_installed_guard_filter
+    from .guards.findings import Audit, Mismatch, Unchecked
+    from .guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
     from .mixins import (
         CounterClearMixin,
         DynamoResetMixin,
@@ -36,9 +37,12 @@ if TYPE_CHECKING:
         GuardPolicyMixin,
         TorchStateMixin,
     )
+    from .recording.block import RecordingBlock
+    from .recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
     from .recording.recorder import record_compiles
     from .state.isolated import isolated
     from .state.model import Cache, Leak, Setting
+    from .state.scope import Scope
     from .test_case import CompilerTestCase, InductorTestCase
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
@@ -53,29 +57,44 @@ _MODULES = {
     "assertions.snapshots": "assert_expected_graph",
     "guards.audit": "audit_guard_filter",
     "guards.filters": "FilterFn make_npu_guard_filter",
-    "guards.policy": "NpuGuardPolicy get_installed_guard_filter",
+    "guards.findings": "Audit Mismatch Unchecked",
+    "guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
+    "recording.block": "RecordingBlock",
+    "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
     "recording.recorder": "record_compiles",
     "state.model": "Cache Leak Setting",
     "state.isolated": "isolated",
+    "state.scope": "Scope",
     "test_case": "CompilerTestCase InductorTestCase run_tests",
 }
 
 __all__ = [
+    "Audit",
     "Cache",
+    "Compile",
+    "CompileRecord",
     "CompilerTestCase",
     "CounterClearMixin",
+    "DroppedGuard",
     "DynamoResetMixin",
     "ExecutorOptimizeMixin",
+    "Fallback",
     "FilterFn",
     "GradModeMixin",
+    "GraphBreak",
     "GuardPolicyMixin",
     "InconclusiveWarning",
     "InductorTestCase",
     "Leak",
+    "Mismatch",
     "NpuGuardPolicy",
+    "Recompile",
+    "RecordingBlock",
+    "Scope",
     "Setting",
     "TorchStateMixin",
+    "Unchecked",
     "assert_compiles",
     "assert_expected_graph",
     "assert_export_matches_eager",

@@ -9,7 +9,16 @@ from ._compat import user_frame
 
 
 class InconclusiveWarning(UserWarning):
-    """A check passed without comparing all that it was meant to."""
+    """A check passed without comparing all that it was meant to. Make it an error, so that no test passes idly.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", InconclusiveWarning)
+    ...     with assert_no_recompile():
+    ...         pass
+    Traceback (most recent call last):
+    compiler_testing._inconclusive.InconclusiveWarning: assert_no_recompile() saw no compiled code run...
+    """
 
 
 def warn_inconclusive(message: str) -> None:

@@ -26,7 +26,14 @@ def _unmet(need: str) -> str | None:
 
 
 def run_tests(needs: str | Sequence[str] = ()) -> None:
-    """Run the tests of ``__main__``. They are reported as skipped if a device or module in ``needs`` is missing."""
+    """Run the tests of ``__main__``, or report them all as skipped if something in ``needs`` is missing.
+
+    It stands in for ``unittest.main()`` in a file that only some machines can run. A need is ``"cuda"``,
+    ``"npu"``, ``"xpu"``, ``"mps"``, ``"mtia"`` or the name of a module.
+
+    >>> if __name__ == "__main__":
+    ...     run_tests(needs=["cuda", "triton"])
+    """
     reason = "; ".join(filter(None, map(_unmet, [needs] if isinstance(needs, str) else needs)))
 
     class Program(unittest.TestProgram):

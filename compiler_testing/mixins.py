@@ -22,8 +22,16 @@ __unittest = True
 
 
 class GuardPolicyMixin(Mixin):
-    """Keeps ``guard_policy`` active for each test."""
+    """Keeps ``guard_policy`` active for each test, so that a whole class runs with the guards that you ship.
 
+    >>> class Test(GuardPolicyMixin, unittest.TestCase):
+    ...     guard_policy = NpuGuardPolicy(disable_hasattr=True)
+    ...
+    ...     def test_is_filtered(self):
+    ...         self.assertIsNotNone(get_installed_guard_filter())
+    """
+
+    #: The policy, or None for all guards.
     guard_policy: NpuGuardPolicy | None = None
 
     __undo = Undo()
@@ -39,7 +47,12 @@ class GuardPolicyMixin(Mixin):
 
 
 class TorchStateMixin(Mixin):
-    """Isolates ``extra_state``, and all of torch's state that the other mixins do not."""
+    """Isolates your own state, and all of torch's that the other mixins do not, such as flags, modes and hooks.
+
+    >>> class Test(TorchStateMixin, unittest.TestCase):
+    ...     def test_leaks(self):
+    ...         torch.set_default_dtype(torch.float64)  # restored and reported
+    """
 
     #: Further state to restore or clear.
     extra_state: Sequence[Setting | Cache] = ()
@@ -66,7 +79,15 @@ class TorchStateMixin(Mixin):
 
 
 class DynamoResetMixin(Mixin):
-    """Resets Dynamo before and after each test, or with ``reuse_compiled`` before and after the class."""
+    """Resets Dynamo before and after each test, so that none runs another's code or uses up its recompile limit.
+
+    With ``reuse_compiled``, it does so before and after the class.
+
+    >>> class Test(DynamoResetMixin, unittest.TestCase):
+    ...     def test_compiles_afresh(self):
+    ...         with assert_compiles():
+    ...             torch.compile(torch.sin, backend="eager")(torch.ones(2))
+    """
 
     __undo = Undo()
 
@@ -81,7 +102,12 @@ class DynamoResetMixin(Mixin):
 
 
 class CounterClearMixin(Mixin):
-    """Clears Dynamo's counters before and after each test, and logs them at DEBUG first."""
+    """Clears Dynamo's counters before and after each test, so that they count that test alone. Logs them at DEBUG.
+
+    >>> class Test(CounterClearMixin, unittest.TestCase):
+    ...     def test_starts_at_zero(self):
+    ...         self.assertFalse(torch._dynamo.utils.counters)
+    """
 
     __undo = Undo()
 
@@ -95,7 +121,12 @@ class CounterClearMixin(Mixin):
 
 
 class GradModeMixin(Mixin):
-    """Restores grad mode, and warns about a test that changed it."""
+    """Restores grad mode, and warns about a test that changed it, which would break the next backward pass.
+
+    >>> class Test(GradModeMixin, unittest.TestCase):
+    ...     def test_leaks(self):
+    ...         torch.set_grad_enabled(False)  # logs "Running test changed grad mode"
+    """
 
     __undo = Undo()
 
@@ -113,7 +144,12 @@ class GradModeMixin(Mixin):
 
 
 class ExecutorOptimizeMixin(Mixin):
-    """Restores the JIT's graph-executor-optimize flag, and warns about a test that changed it."""
+    """Restores and reports the JIT's graph-executor-optimize flag, without which later tests run unoptimised.
+
+    >>> class Test(ExecutorOptimizeMixin, unittest.TestCase):
+    ...     def test_leaks(self):
+    ...         torch._C._set_graph_executor_optimize(False)  # restored and reported
+    """
 
     __undo = Undo()
 

@@ -54,7 +54,19 @@ class CompilerTestCase(
     CompileAssertions,
     expecttest.TestCase,
 ):
-    """Runs every test between the mixins' ``setUp`` and ``tearDown``, and the class as a whole in a scope."""
+    """A ``unittest.TestCase`` whose tests behave in a suite as they do alone.
+
+    Use it as the base of any class that compiles, exports or scripts. Each test starts with empty compile caches.
+    State that it leaves changed is restored and reported, whether or not your ``setUp`` calls ``super()``.
+
+    >>> class PrecisionTest(CompilerTestCase):
+    ...     on_leak = "fail"
+    ...
+    ...     def test_double(self):
+    ...         self.addCleanup(torch.set_default_dtype, torch.get_default_dtype())
+    ...         torch.set_default_dtype(torch.float64)
+    ...         self.assertEqual(torch.ones(1).dtype, torch.float64)
+    """
 
     #: "warn", "fail" or "ignore". None takes it from $COMPILER_TESTING_ON_LEAK, else "warn".
     on_leak: str | None = None
@@ -99,7 +111,14 @@ class CompilerTestCase(
 
 
 class InductorTestCase(CompilerTestCase):
-    """A ``CompilerTestCase`` whose tests each get empty, enabled graph caches on disk."""
+    """A ``CompilerTestCase`` with Inductor's and AOTAutograd's graph caches turned on, and empty for each test.
+
+    Use it to test caching itself, whatever the environment has made of those settings.
+
+    >>> class CacheTest(InductorTestCase):
+    ...     def test_cache_is_on(self):
+    ...         self.assertTrue(torch._inductor.config.fx_graph_cache)
+    """
 
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from .._inconclusive import warn_inconclusive
-from ..recording.block import Block
+from ..recording.block import RecordingBlock
 from ..recording.cached import Sightings
 from ..recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
 from ..recording.history import Hidden
@@ -61,8 +61,8 @@ def _checking(name: str, complaint: Complaint, needs_a_call: bool) -> Iterator[C
         warn_inconclusive(f"{name}() cannot see cached code run while a profiler is on. {_FROM_THE_CACHE}")
 
 
-def _assertion(name: str, complaint: Complaint, needs_a_call: bool = True) -> Block:
-    return Block(name, functools.partial(_checking, name, complaint, needs_a_call))
+def _assertion(name: str, complaint: Complaint, needs_a_call: bool = True) -> RecordingBlock:
+    return RecordingBlock(name, functools.partial(_checking, name, complaint, needs_a_call))
 
 
 def _check_count(n: int) -> None:
@@ -72,8 +72,13 @@ def _check_count(n: int) -> None:
         raise ValueError(f"The expected count cannot be negative, got {n}. Pass 0 to expect none.")
 
 
-def assert_no_recompile() -> Block:
-    """The block recompiles nothing. First compiles are fine."""
+def assert_no_recompile() -> RecordingBlock:
+    """Assert that the block recompiles nothing; first compiles are fine. A recompile is silent, and costs seconds.
+
+    >>> double = torch.compile(lambda x: x * 2, backend="eager", dynamic=True)
+    >>> with assert_no_recompile():
+    ...     results = [double(torch.ones(size)) for size in (2, 3, 4)]
+    """
 
     def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
         found: list[Recompile] = record.recompiles
@@ -82,8 +87,13 @@ def assert_no_recompile() -> Block:
     return _assertion("assert_no_recompile", complaint)
 
 
-def assert_recompile_count(n: int) -> Block:
-    """The block recompiles exactly ``n`` times."""
+def assert_recompile_count(n: int) -> RecordingBlock:
+    """Assert that the block recompiles exactly ``n`` times, where some are expected and one more is a regression.
+
+    >>> double = torch.compile(lambda x: x * 2, backend="eager")
+    >>> with assert_recompile_count(1):  # the second size makes the code dynamic
+    ...     results = [double(torch.ones(size)) for size in (2, 3, 4)]
+    """
     _check_count(n)
 
     def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
@@ -93,8 +103,13 @@ def assert_recompile_count(n: int) -> Block:
     return _assertion("assert_recompile_count", complaint)
 
 
-def assert_max_compiles(n: int) -> Block:
-    """The block compiles at most ``n`` frames, first compiles and recompiles together."""
+def assert_max_compiles(n: int) -> RecordingBlock:
+    """Assert that the block compiles at most ``n`` frames, first compiles included. Use it to hold a warm-up's cost.
+
+    >>> double = torch.compile(lambda x: x * 2, backend="eager")
+    >>> with assert_max_compiles(2):
+    ...     results = [double(torch.ones(size)) for size in range(2, 20)]
+    """
     _check_count(n)
 
     def complaint(record: CompileRecord, _: list[Hidden]) -> str | None:
@@ -121,8 +136,17 @@ def _was_traced_again(found: GraphBreak, record: CompileRecord) -> bool:
     return same_function and headline(found.reason) in [headline(other.reason) for other in record.graph_breaks]
 
 
-def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None) -> Block:
-    """The block has graph breaks at ``n`` places, not counting those whose reason matches ``ignore``."""
+def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None) -> RecordingBlock:
+    """Assert that the block has graph breaks at ``n`` places, less those whose reason matches the regex ``ignore``.
+
+    ``fullgraph=True`` allows none. This lets known ones stay, and keeps new ones out.
+
+    >>> @torch.compile(backend="eager")
+    ... def fold(x):
+    ...     return x + 1 if x.sum() > 0 else x - 1
+    >>> with assert_graph_break_count(1):
+    ...     result = fold(torch.ones(2))
+    """
     _check_count(n)
     pattern = _pattern(ignore)
 
@@ -144,8 +168,12 @@ def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None
     return _assertion("assert_graph_break_count", complaint)
 
 
-def assert_compiles() -> Block:
-    """The block captures at least one graph, and no frame falls back to eager."""
+def assert_compiles() -> RecordingBlock:
+    """Assert that the block captures a graph, and that no frame falls back to eager, which no result would show.
+
+    >>> with assert_compiles():
+    ...     result = torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2))
+    """
 
     def complaint(record: CompileRecord, hidden: list[Hidden]) -> str | None:
         earlier = [event for event in hidden if isinstance(event, Fallback)]

@@ -93,10 +93,13 @@ def assert_export_matches_eager(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> ExportedProgram:
-    """``torch.export.export`` of the model agrees with eager on outputs and writes. Returns the program.
+    """Assert that the model's export agrees with eager on outputs and writes, and return the program.
 
-    ``through`` turns the program into the callable to compare: "save_load", "decompose", "aoti" or a function.
-    ``also`` lists further ``args``, which are run in order on it. The caller's model and inputs are left as they were.
+    An export can succeed and still have fixed a value or a shape that should vary. ``also`` lists further ``args``,
+    which are run in order on the program. ``through`` turns the program into the callable to compare:
+    ``"save_load"``, ``"decompose"``, ``"aoti"`` or a function. Your model and inputs are left as they were.
+
+    >>> program = assert_export_matches_eager(torch.nn.Linear(3, 3), (torch.randn(4, 3),), through="save_load")
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")

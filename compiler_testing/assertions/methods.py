@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..recording.block import Block
+from ..recording.block import RecordingBlock
 from . import counts
 from .equal_methods import (
     EqualityAssertions,
@@ -24,37 +24,46 @@ __unittest = True
 
 
 class CompileAssertions(EqualityAssertions):
-    def assertNoRecompile(self) -> Block:
+    def assertNoRecompile(self) -> RecordingBlock:
+        """:func:`assert_no_recompile` as a method."""
         return counts.assert_no_recompile()
 
-    def assertRecompileCount(self, n: int) -> Block:
+    def assertRecompileCount(self, n: int) -> RecordingBlock:
+        """:func:`assert_recompile_count` as a method."""
         return counts.assert_recompile_count(n)
 
-    def assertMaxCompiles(self, n: int) -> Block:
+    def assertMaxCompiles(self, n: int) -> RecordingBlock:
+        """:func:`assert_max_compiles` as a method."""
         return counts.assert_max_compiles(n)
 
-    def assertGraphBreakCount(self, n: int, ignore: str | re.Pattern[str] | None = None) -> Block:
+    def assertGraphBreakCount(self, n: int, ignore: str | re.Pattern[str] | None = None) -> RecordingBlock:
+        """:func:`assert_graph_break_count` as a method."""
         return counts.assert_graph_break_count(n, ignore)
 
-    def assertCompiles(self) -> Block:
+    def assertCompiles(self) -> RecordingBlock:
+        """:func:`assert_compiles` as a method."""
         return counts.assert_compiles()
 
     def assertOps(self, source: Any, *, has: Any = (), lacks: Any = ()) -> None:
+        """:func:`assert_ops` as a method."""
         assert_ops(source, has=has, lacks=lacks)
 
     def assertMatchesEager(
         self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
+        """:func:`assert_matches_eager` as a method."""
         assert_matches_eager(fn, args, kwargs, **options)
 
     def assertExportMatchesEager(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> torch.export.ExportedProgram:
+        """:func:`assert_export_matches_eager` as a method."""
         return assert_export_matches_eager(model, args, kwargs, **options)
 
     def assertExpectedGraph(
         self, fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0, **options: Any
     ) -> None:
+        """:func:`assert_expected_graph` as a method."""
         check_snapshot(expect)
         self.assertExpectedInline(graph_text(fn, args, **options), expect, skip=skip + 1)
 

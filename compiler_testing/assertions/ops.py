@@ -82,9 +82,14 @@ def _closed_modules(graphs: list[GraphModule]) -> list[str]:
 
 
 def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
-    """The graphs of a record, a ``GraphModule`` or an ``ExportedProgram`` call all of ``has`` and none of ``lacks``.
+    """Assert that the graphs of ``source`` call all of ``has`` and none of ``lacks``.
 
-    An operator is an overload, a packet, which stands for all its overloads, or a function.
+    Use it to show that a rewrite or a decomposition happened, without a snapshot that changes with torch.
+    ``source`` is a :class:`CompileRecord`, a ``GraphModule`` or an ``ExportedProgram``. An operator is an overload,
+    such as ``aten.add.Tensor``, a packet, such as ``aten.add``, which stands for all its overloads, or a function.
+
+    >>> program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(3, 2),)).run_decompositions()
+    >>> assert_ops(program, has=[torch.ops.aten.addmm], lacks=[torch.ops.aten.linear])
     """
     wanted, unwanted = _operators("has", has), _operators("lacks", lacks)
     if not wanted and not unwanted:

@@ -71,11 +71,15 @@ def assert_matches_eager(
     grad_atol: float | None = None,
     **compile_kwargs: Any,
 ) -> None:
-    """``torch.compile(fn, **compile_kwargs)`` agrees with eager on outputs, writes, gradients and aliasing.
+    """Assert that ``torch.compile(fn, **compile_kwargs)`` does what ``fn`` does eagerly.
 
+    Comparing outputs by hand misses wrong gradients, lost writes and aliasing, and needs tuned tolerances.
     ``also`` lists further ``args``, which are run in order on the same compiled callable. ``raises`` is an
-    exception that both sides must raise. With no tolerance, floats are judged against a run in float64.
-    The caller's model and inputs are left as they were. Dynamo's caches are empty afterwards.
+    exception type that both sides must raise. With no tolerance, floats are judged against a run in float64.
+    Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
+
+    >>> model = torch.nn.BatchNorm1d(3)
+    >>> assert_matches_eager(model, (torch.randn(4, 3),), also=[(torch.randn(9, 3),)], backend="aot_eager")
     """
     check_call(fn, args, kwargs)
     _check_raises(raises)

@@ -47,9 +47,14 @@ def assert_expected_graph(
     skip: int = 0,
     **compile_kwargs: Any,
 ) -> None:
-    """The graph captured for ``fn(*args, **kwargs)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites.
+    """Assert that the graph captured for ``fn(*args, **kwargs)`` equals ``expect``, so that a change shows in review.
 
-    ``skip`` counts the helper functions between the literal and this call.
+    Running with ``EXPECTTEST_ACCEPT=1`` rewrites ``expect``, which has to be a triple-quoted string for that.
+    ``skip`` counts the helper functions between that string and this call.
+
+    >>> assert_expected_graph(lambda x: x.sin(), (torch.ones(2),), "")
+    Traceback (most recent call last):
+    AssertionError: ...l_x_.sin()...
     """
     check_snapshot(expect)
     expecttest.assert_expected_inline(graph_text(fn, args, kwargs, **compile_kwargs), expect, skip=skip + 1)

@@ -163,10 +163,15 @@ def audit_guard_filter(
     grad_atol: float | None = None,
     **compile_kwargs: Any,
 ) -> Audit:
-    """Run ``calls`` eagerly, compiled with all guards and compiled with ``filter_fn``, and compare.
+    """Find out what a filter saves on some calls, and whether it makes any of them wrong, before you rely on it.
 
-    Each call takes the function, as in ``lambda f: f(x)``. What it returns and writes is compared, with the
-    gradients, as by ``assert_matches_eager``. Dynamo's caches are empty afterwards.
+    It runs ``calls`` eagerly, compiled with all guards and compiled with ``filter_fn``. Each call takes the function,
+    as in ``lambda f: f(x)``. What it returns and writes is compared, with the gradients, as by
+    :func:`assert_matches_eager`. Dynamo's caches are empty afterwards.
+
+    >>> calls = [lambda f: f(torch.ones(2)), lambda f: f(torch.zeros(2))]
+    >>> audit_guard_filter(lambda x: x * 2, calls, make_npu_guard_filter(disable_hasattr=True)).safe
+    True
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {fn!r}.")

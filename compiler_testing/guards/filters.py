@@ -10,6 +10,10 @@ import torch
 
 from . import dynamo
 
+#: The type of a guard filter, for annotating your own. It takes Dynamo's guard entries, each with a ``guard_type`` and
+#: a ``name``, and returns True for each one to keep.
+#:
+#: >>> keep_all: FilterFn = lambda entries: [True for entry in entries]
 FilterFn = Callable[[Sequence[Any]], list[bool]]
 
 # The guard types that each switch drops. The switch does its job only if the first can be filtered.
@@ -60,9 +64,14 @@ def make_npu_guard_filter(
     disable_hasattr: bool = False,
     disable_runtime_state: bool = False,
 ) -> FilterFn:
-    """A filter that drops the guard types of each switch that is on.
+    """Make a filter that drops the guard types of each switch that is on, to audit it or to give it to one compile.
 
-    Dropping a guard can give silently wrong results; ``audit_guard_filter`` looks for them.
+    Dropping a guard can give silently wrong results; :func:`audit_guard_filter` looks for them.
+
+    >>> keep = make_npu_guard_filter(disable_hasattr=True)
+    >>> double = torch.compile(lambda x: x * 2, backend="eager", options={"guard_filter_fn": keep})
+    >>> double(torch.ones(1))
+    tensor([2.])
     """
     values = disable_dict_version, disable_optional_type, disable_hasattr, disable_runtime_state
     return filter_from_switches(dict(zip(SWITCHES, values, strict=True)))

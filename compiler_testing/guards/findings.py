@@ -10,9 +10,19 @@ from .policy import DroppedGuard
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """A call that went wrong because of the filter."""
+    """A call that went wrong because of the filter. It tells you which guard to keep.
 
+    >>> def ignore_n(entries):
+    ...     return [entry.name != "n" for entry in entries]
+    >>> calls = [lambda f: f(torch.ones(1), 2), lambda f: f(torch.ones(1), 3)]
+    >>> (mismatch,) = audit_guard_filter(lambda x, n: x * n, calls, ignore_n).mismatches
+    >>> mismatch.index, mismatch.guard.name
+    (1, 'n')
+    """
+
+    #: Its place among the calls.
     index: int
+    #: How it differs from eager.
     differences: list[str]
     #: The dropped guard that, once put back, made the call right again.
     guard: DroppedGuard
@@ -27,9 +37,16 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True)
 class Unchecked:
-    """A call that is no evidence for the filter."""
+    """A call that is no evidence for the filter. It tells you which call to repair before the audit can be safe.
 
+    >>> calls = [lambda f: f(torch.ones(1)), lambda f: None]
+    >>> audit_guard_filter(lambda x: x * 2, calls, make_npu_guard_filter()).unchecked
+    [Unchecked(index=1, reason='it never called the function that it was given...')]
+    """
+
+    #: Its place among the calls.
     index: int
+    #: It raised, did not go through the compiled function, ran eagerly or gave what cannot be compared.
     reason: str
 
     def __str__(self) -> str:
@@ -38,25 +55,41 @@ class Unchecked:
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """What a filter did to a sequence of calls."""
+    """What a filter did to a sequence of calls. Assert on it in a test, or print it for a report.
 
+    >>> def ignore_n(entries):
+    ...     return [entry.name != "n" for entry in entries]
+    >>> calls = [lambda f: f(torch.ones(1), 2), lambda f: f(torch.ones(1), 3)]
+    >>> audit = audit_guard_filter(lambda x, n: x * n, calls, ignore_n)
+    >>> audit.safe, audit.compiles_saved
+    (False, 1)
+    """
+
+    #: How many calls were made.
     calls: int
+    #: The number of frames compiled with all guards.
     compiles_unfiltered: int
+    #: The number of frames compiled with the filter.
     compiles_filtered: int
+    #: The calls that differ from eager because of the filter.
     mismatches: list[Mismatch]
     #: The recompiles that remain with the filter.
     recompiles: list[Recompile]
+    #: The distinct guards that the filter dropped.
     dropped: list[DroppedGuard]
-    #: Calls that differ from eager with every guard kept, which is not the filter's doing.
+    #: The indices of calls that differ from eager with every guard kept, which is not the filter's doing.
     differ_anyway: list[int]
+    #: The calls that are no evidence either way.
     unchecked: list[Unchecked] = dataclasses.field(default_factory=list)
 
     @property
     def safe(self) -> bool:
+        """Whether every call was checked and none went wrong. It speaks only for the calls given."""
         return not self.mismatches and not self.unchecked
 
     @property
     def compiles_saved(self) -> int:
+        """How many fewer frames were compiled with the filter."""
         return self.compiles_unfiltered - self.compiles_filtered
 
     def _verdict(self) -> str:

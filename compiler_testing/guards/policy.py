@@ -17,7 +17,18 @@ from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from
 
 
 class DroppedGuard(NamedTuple):
+    """A guard that a filter dropped. It tells you what the compiled code no longer checks.
+
+    >>> scale = torch.compile(lambda x, factor: x * factor, backend="eager")
+    >>> with NpuGuardPolicy(filter_fn=lambda entries: [e.name != "factor" for e in entries]) as policy:
+    ...     result = scale(torch.ones(1), 2)
+    >>> policy.dropped[0].name
+    'factor'
+    """
+
+    #: Such as ``"TYPE_MATCH"``.
     guard_type: str
+    #: The variable or attribute that it checks. It is empty for a guard on global state.
     name: str
 
     @classmethod
@@ -99,8 +110,15 @@ def _patches() -> Iterable[Patch]:
 class NpuGuardPolicy:
     """Filters the guards of every frame that is compiled, on any thread, while it is active.
 
-    Takes either ``filter_fn`` or the switches of ``make_npu_guard_filter``. Works as a context
-    manager and as a decorator. Code compiled with dropped guards is discarded on exit.
+    Use it to spare a slow compiler the recompiles that you know to be needless, without touching the calls to
+    ``torch.compile``. It takes either ``filter_fn`` or the switches of :func:`make_npu_guard_filter`, and is a context
+    manager and a decorator. Code that was compiled with a guard dropped is discarded on exit.
+
+    >>> scale = torch.compile(lambda x, options: x * 2 if "double" in options else x + 0, backend="eager")
+    >>> with NpuGuardPolicy(disable_dict_version=True) as policy:
+    ...     result = scale(torch.ones(1), {"double": True})
+    >>> len(policy.dropped) > 0
+    True
     """
 
     def __init__(
@@ -159,5 +177,10 @@ class NpuGuardPolicy:
 
 
 def get_installed_guard_filter() -> FilterFn | None:
-    """The filter of the innermost active ``NpuGuardPolicy``, or None."""
+    """The filter of the innermost active ``NpuGuardPolicy``, or None. Use it to check that a policy is on.
+
+    >>> with NpuGuardPolicy(disable_hasattr=True) as policy:
+    ...     get_installed_guard_filter() is policy.filter_fn
+    True
+    """
     return POLICIES[-1].policy.filter_fn if POLICIES else None

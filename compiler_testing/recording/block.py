@@ -16,8 +16,16 @@ from .events import CompileRecord
 __unittest = True
 
 
-class Block(contextlib.AbstractContextManager[CompileRecord]):
-    """A context manager and a decorator, which complains if it is dropped without being used as either."""
+class RecordingBlock(contextlib.AbstractContextManager[CompileRecord]):
+    """What ``record_compiles()`` and the counting assertions return, to use as a context manager or a decorator.
+
+    One that is dropped unused gives an :class:`InconclusiveWarning`, as it has checked nothing.
+
+    >>> @assert_max_compiles(1)
+    ... def warm_up():
+    ...     torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2))
+    >>> warm_up()
+    """
 
     def __init__(self, name: str, make: Callable[[], contextlib.AbstractContextManager[CompileRecord]]) -> None:
         frame = user_frame() or sys._getframe()

@@ -15,10 +15,21 @@ _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
 
 @dataclasses.dataclass(frozen=True)
 class Compile:
-    """One frame that Dynamo compiled."""
+    """One frame that Dynamo compiled. It tells you where compile time goes.
 
+    >>> def double(x):
+    ...     return x * 2
+    >>> with record_compiles() as record:
+    ...     result = torch.compile(double, backend="eager")(torch.ones(2))
+    >>> record.compiles[0].function
+    'double'
+    """
+
+    #: Its name. The code after a graph break is a frame of its own.
     function: str
+    #: The file that it is in.
     filename: str
+    #: Its first line, or for a graph break the line of the break.
     lineno: int
 
     def __str__(self) -> str:
@@ -29,13 +40,22 @@ class Compile:
 
 @dataclasses.dataclass(frozen=True)
 class Recompile(Compile):
-    """A compile of code that already had a cached entry, and the guard that failed in each entry."""
+    """A compile of code that had been compiled before. It tells you why the earlier code would not do.
 
+    >>> double = torch.compile(lambda x: x * 2, backend="eager")
+    >>> with record_compiles() as record:
+    ...     results = double(torch.ones(2)), double(torch.ones(2).double())
+    >>> record.recompiles[0].reasons
+    ["tensor 'x' dtype mismatch. expected Float, actual Double"]
+    """
+
+    #: The guard that failed, for each earlier compile.
     reasons: list[str] = dataclasses.field(hash=False)
     _is_dynamic: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def fix(self) -> str | None:
+        """A likely cure, if one is known."""
         return recompile_fix(self.reasons, self._is_dynamic)
 
     def __str__(self) -> str:
@@ -44,10 +64,20 @@ class Recompile(Compile):
 
 @dataclasses.dataclass(frozen=True)
 class Fallback(Compile):
-    """A frame that Dynamo gave up on and ran eagerly."""
+    """A frame that Dynamo gave up on. It explains code that looks compiled and runs at eager speed.
 
+    >>> double = torch.compile(lambda x: x * 2, backend="eager")
+    >>> with torch._dynamo.config.patch(recompile_limit=1), record_compiles() as record:
+    ...     results = double(torch.ones(2)), double(torch.ones(2).double())
+    >>> record.fallbacks[0].hit_recompile_limit
+    True
+    """
+
+    #: Why Dynamo gave up.
     reason: str
+    #: A likely cure, if one is known.
     fix: str | None = None
+    #: A call that hits the limit is a fallback, and not a recompile.
     hit_recompile_limit: bool = False
 
     def __str__(self) -> str:
@@ -56,9 +86,19 @@ class Fallback(Compile):
 
 @dataclasses.dataclass(frozen=True)
 class GraphBreak(Compile):
-    """A place in the source where Dynamo had to end a graph."""
+    """A place in the source where Dynamo had to end a graph. It tells you which line to rewrite.
 
+    >>> def fold(x):
+    ...     return x + 1 if x.sum() > 0 else x - 1
+    >>> with record_compiles() as record:
+    ...     result = torch.compile(fold, backend="eager")(torch.ones(2))
+    >>> record.graph_breaks[0].reason
+    'Data-dependent branching...'
+    """
+
+    #: What Dynamo could not trace.
     reason: str
+    #: A likely cure, if one is known.
     fix: str | None = None
 
     def __str__(self) -> str:
@@ -67,14 +107,26 @@ class GraphBreak(Compile):
 
 @dataclasses.dataclass(eq=False)
 class CompileRecord:
-    """What Dynamo did during a ``record_compiles()`` block."""
+    """What the compiler did during a ``record_compiles()`` block or a counting assertion. Print it for an overview.
 
+    >>> with record_compiles() as record:
+    ...     result = torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2))
+    >>> print(record)
+    compiles: 1, recompiles: 0, graph breaks: 0, fallbacks: 0, graphs: 1
+      compile      <lambda> (...)
+    """
+
+    #: Each frame that was compiled, recompiles included. A frame with nothing to compile is not listed.
     compiles: list[Compile] = dataclasses.field(default_factory=list)
+    #: Those compiles whose code had been compiled before for the same model.
     recompiles: list[Recompile] = dataclasses.field(default_factory=list)
+    #: One for each place in the source.
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
+    #: The frames that Dynamo gave up on and ran eagerly.
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
+    #: The ``GraphModule`` objects that were handed to backends.
     graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
-    #: The source of each Python module that Inductor generated.
+    #: The source of each Python module that Inductor generated. That of a backward graph comes with that pass.
     generated_code: list[str] = dataclasses.field(default_factory=list, repr=False)
     # Frames that Dynamo began to trace, whatever came of them.
     _attempts: list[Compile] = dataclasses.field(default_factory=list, repr=False)

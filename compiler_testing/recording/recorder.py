@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._patching import RECORDINGS, Patch
 from . import dynamo, lowering
-from .block import Block
+from .block import RecordingBlock
 from .cached import Sightings
 from .events import CompileRecord
 from .sink import Sink
@@ -47,6 +47,14 @@ def recording(sightings: Sightings | None = None) -> Iterator[CompileRecord]:
         opened.close()
 
 
-def record_compiles() -> Block:
-    """Record the compiles, recompiles, graph breaks, fallbacks and graphs of a block, on any thread."""
-    return Block("record_compiles", recording)
+def record_compiles() -> RecordingBlock:
+    """Record what the compiler does during a block, on any thread, for a check that no assertion makes.
+
+    The block gets a :class:`CompileRecord`. Recording changes neither the graphs nor the caching.
+
+    >>> with record_compiles() as record:
+    ...     result = torch.compile(lambda x: x * 2, backend="eager")(torch.ones(2))
+    >>> len(record.graphs)
+    1
+    """
+    return RecordingBlock("record_compiles", recording)

@@ -14,10 +14,14 @@ from .scope import Scope
 class isolated:
     """Run a block, or each call of a function, with empty compile caches, and restore torch's state after.
 
-    ``on_leak`` is "warn", "fail" or "ignore"; None takes it from ``$COMPILER_TESTING_ON_LEAK``.
-    ``extra_state`` lists further ``Setting`` and ``Cache`` objects. State named in ``keep_state`` is left
-    alone, and state named in ``allowed_leaks`` is restored without a report. ``watch_packages`` names packages
-    whose own state is watched. The block gets a scope whose ``leaks`` lists what was left changed.
+    Use it where there is no test class, or to isolate each round of a loop. The options are those of
+    ``CompilerTestCase``, except that ``$COMPILER_TESTING_ON_LEAK`` is read only with ``on_leak=None``.
+    The block gets a :class:`Scope`.
+
+    >>> with isolated(allowed_leaks="default dtype"):
+    ...     torch.set_default_dtype(torch.float64)
+    >>> torch.get_default_dtype()
+    torch.float32
     """
 
     def __init__(

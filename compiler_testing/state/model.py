@@ -21,10 +21,19 @@ UNSET = _Unset.UNSET
 
 
 class Leak(NamedTuple):
-    """One piece of state that a block of code left changed."""
+    """One piece of state that some code left changed. Use it to assert what a library does to its caller.
 
+    >>> with isolated(on_leak="ignore") as scope:
+    ...     _ = torch.set_grad_enabled(False)
+    >>> scope.leaks
+    [Leak(name='grad mode', before=True, after=False)]
+    """
+
+    #: As reports give it.
     name: str
+    #: The value at the start.
     before: Any
+    #: The value that was left.
     after: Any
 
     @property
@@ -55,7 +64,17 @@ def _check_row(row: Setting | Cache) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """State that is compared, reported, and restored to its value at entry."""
+    """A value of your own, for ``extra_state``, so that it is restored and reported like torch's.
+
+    ``get`` returns the value, and ``set`` takes one. Changes in place to lists, sets, dicts and tensors count.
+
+    >>> options = {"mode": "fast"}
+    >>> mode = Setting("mylib.mode", lambda: options["mode"], lambda value: options.update(mode=value))
+    >>> with isolated(on_leak="ignore", extra_state=[mode]):
+    ...     options["mode"] = "exact"
+    >>> options
+    {'mode': 'fast'}
+    """
 
     name: str
     get: Callable[[], Any]
@@ -73,7 +92,14 @@ class Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """State that is cleared at entry and at exit, without a report."""
+    """A cache of your own, for ``extra_state``. Filling one is no fault, so it is emptied in silence at both ends.
+
+    >>> plans = {}
+    >>> with isolated(extra_state=[Cache("mylib.plans", plans.clear)]):
+    ...     plans["conv"] = "winograd"
+    >>> plans
+    {}
+    """
 
     name: str
     clear: Callable[[], object]
@@ -104,6 +130,8 @@ class Row:
     uses: tuple[str, ...] = ()
     # The names that ``view`` gives the entries of a keyed row, with * for the part that varies.
     entry_names: str = ""
+    # For the manual: what a user's code calls to change it, unless that is its name.
+    api: str = ""
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         if same(before, after) or self.excuse(before, after):

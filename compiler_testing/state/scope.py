@@ -60,12 +60,18 @@ def prepare() -> None:
 
 
 class Scope:
-    """One isolated stretch of code, from ``open`` to ``close``, after which ``leaks`` lists what it left.
+    """One isolated stretch of code. ``isolated()`` hands it to you, so that you can check what the code left.
 
-    The rows and caches named in ``not_ours`` have another owner. With ``rewind``, a generator goes back
-    to where it was even if nobody seeded it. With ``cold``, what a wider fixture compiled is hidden too.
+    Only ``leaks`` is public.
+
+    >>> with isolated(on_leak="ignore") as scope:
+    ...     torch.set_default_dtype(torch.float64)
+    >>> [leak.name for leak in scope.leaks]
+    ['default dtype']
     """
 
+    # The rows and caches named in ``not_ours`` have another owner. With ``rewind``, a generator goes back
+    # to where it was even if nobody seeded it. With ``cold``, what a wider fixture compiled is hidden too.
     def __init__(
         self,
         owner: str,
@@ -77,6 +83,7 @@ class Scope:
         rewind: bool = False,
         cold: bool = False,
     ) -> None:
+        #: A :class:`Leak` for each piece of state that was left changed. It is filled in when the block ends.
         self.leaks: list[Leak] = []
         self.owner, self.kind, self.on_leak = owner, kind, choose_on_leak(options.on_leak)
         if kind in _WIDER_THAN_A_TEST and self.on_leak == "fail":

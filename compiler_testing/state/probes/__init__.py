@@ -4,8 +4,9 @@ To watch more state:
 
 1. Add a ``Row`` to the ``SETTINGS`` of the module for its subject. ``shapes`` has the common ones. Name
    torch's functions by dotted path, so that they are looked up once, before any test can mock them.
+   Give the function that users call as its ``api``.
 2. If its setter writes other state too, put it ahead of that state's row, and list both in ``MIRRORS``.
-3. Add a case to ``tests/state/leaks.py``, and the name to ``docs/state.rst``. Tests fail until all three agree.
+3. Add a case to ``tests/state/leaks.py``, and run ``python docs/state_names.py``. Tests fail until both are done.
 """
 
 from __future__ import annotations
@@ -56,7 +57,12 @@ SETTINGS: dict[str, list[Row]] = {
 }
 GENERATORS = generators.GENERATORS
 CACHES = caches.CACHES
-REGISTRATIONS = ("registered operator *", "registered pytree node *", "registered opaque type *")
+# Their names, and the API that makes each.
+REGISTRATIONS = {
+    "registered operator *": "torch.library.Library",
+    "registered pytree node *": "torch.utils._pytree.register_pytree_node",
+    "registered opaque type *": "torch._library.opaque_object.register_opaque_type",
+}
 
 _KEYS = modes.DISPATCH_KEYS.name
 _GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]

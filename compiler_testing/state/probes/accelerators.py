@@ -136,6 +136,7 @@ SETTINGS = [
         view=lambda devices: {f"current {kind} device": devices.get(kind, 0) for kind in _started()},
         keyed=True,
         entry_names="current * device",
+        api="torch.accelerator.set_device_index",
     ),
     Row(
         "current stream",
@@ -145,7 +146,19 @@ SETTINGS = [
         excuse=_just_started,
         keyed=True,
         entry_names="current stream of *",
+        api="torch.accelerator.set_stream",
     ),
-    native_if_present("CUDA sync debug mode", "_cuda_get_sync_debug_mode", "_cuda_set_sync_debug_mode"),
-    native("name of the PrivateUse1 backend", "_get_privateuse1_backend_name", None, declaration=True),
+    native_if_present(
+        "CUDA sync debug mode",
+        "_cuda_get_sync_debug_mode",
+        "_cuda_set_sync_debug_mode",
+        api="torch.cuda.set_sync_debug_mode",
+    ),
+    native(
+        "name of the PrivateUse1 backend",
+        "_get_privateuse1_backend_name",
+        None,
+        declaration=True,
+        api="torch.utils.rename_privateuse1_backend",
+    ),
 ]

@@ -28,24 +28,19 @@ _FLAGS = [
     ("mkldnn.deterministic", "mkldnn_deterministic", "mkldnn_deterministic"),
     ("mkldnn.allow_tf32", "onednn_allow_tf32", "onednn_allow_tf32"),
     ("miopen.immediate", "miopen_immediate", "miopen_immediate"),
-    ("nnpack.enabled", "nnpack_enabled", "nnpack_enabled"),
     (
         "cuda.matmul.allow_fp16_accumulation",
         "cublas_allow_fp16_accumulation",
         "cublas_allow_fp16_accumulation",
     ),
-    ("cuda.flash_sdp_enabled", "flash_sdp_enabled", "sdp_use_flash"),
-    ("cuda.mem_efficient_sdp_enabled", "mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
-    ("cuda.math_sdp_enabled", "math_sdp_enabled", "sdp_use_math"),
-    ("cuda.cudnn_sdp_enabled", "cudnn_sdp_enabled", "sdp_use_cudnn"),
-    (
-        "cuda.fp16_bf16_reduction_math_sdp_allowed",
-        "math_sdp_allow_fp16_bf16_reduction",
-        "math_sdp_allow_fp16_bf16_reduction",
-    ),
     ("cuda.preferred_linalg_library", "linalg_preferred_backend", "linalg_preferred_backend"),
     ("cuda.preferred_rocm_fa_library", "rocm_fa_preferred_backend", "rocm_fa_preferred_backend"),
 ]
+
+
+def _sdp_kernel(kind: str) -> Row:
+    name, api = f"torch.backends.cuda.{kind}_sdp_enabled", f"torch.backends.cuda.enable_{kind}_sdp"
+    return native(name, f"_get_{kind}_sdp_enabled", f"_set_sdp_use_{kind}", api=api)
 
 
 def _reduction(dtype: str) -> Row:
@@ -118,6 +113,16 @@ def _set_flash_attention(name: str | None) -> None:
 
 SETTINGS = [
     *(native(f"torch.backends.{name}", f"_get_{get}", f"_set_{put}") for name, get, put in _FLAGS),
+    native(
+        "torch.backends.nnpack.enabled", "_get_nnpack_enabled", "_set_nnpack_enabled", api="torch.backends.nnpack.flags"
+    ),
+    *map(_sdp_kernel, ("flash", "mem_efficient", "math", "cudnn")),
+    native(
+        "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed",
+        "_get_math_sdp_allow_fp16_bf16_reduction",
+        "_set_math_sdp_allow_fp16_bf16_reduction",
+        api="torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp",
+    ),
     _reduction("fp16"),
     _reduction("bf16"),
     Row(
@@ -140,7 +145,11 @@ SETTINGS = [
         "torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"
     ),
     native("torch.backends.quantized.engine", "_get_qengine", "_set_qengine", view=_engine_name),
-    attribute("torch.backends.mha fast path", "torch.backends.mha._is_fastpath_enabled"),
+    attribute(
+        "torch.backends.mha fast path",
+        "torch.backends.mha._is_fastpath_enabled",
+        api="torch.backends.mha.set_fastpath_enabled",
+    ),
     _opt_einsum("enabled"),
     _opt_einsum("strategy"),
     Row(
@@ -156,8 +165,14 @@ SETTINGS = [
         "torch.nn.attention.current_flash_attention_impl",
         _set_flash_attention,
         feature="torch.nn.attention.restore_flash_attention_impl",
+        api="torch.nn.attention.activate_flash_attention_impl",
     ),
-    native("overrideable SDPA kernel", "_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
+    native(
+        "overrideable SDPA kernel",
+        "_get_overrideable_sdp_enabled",
+        "_set_sdp_use_overrideable",
+        api="torch.nn.attention.sdpa_kernel",
+    ),
     native_if_present("FA3 SDPA kernel", "_get_fa3_sdp_enabled", "_set_sdp_use_fa3"),
     native_if_present("FA4 SDPA kernel", "_get_fa4_sdp_enabled", "_set_sdp_use_fa4"),
     Row(
@@ -165,6 +180,7 @@ SETTINGS = [
         "torch._C._get_sdp_priority_order",
         lambda order: _is_torchs_own_order() or _C._set_sdp_priority_order(order),
         excuse=lambda before, after: _is_torchs_own_order(),
+        api="torch.nn.attention.sdpa_kernel",
     ),
     native_if_present("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),
 ]

@@ -26,6 +26,8 @@ class TorchCache(NamedTuple):
     path: str
     # Takes the object at the path. By default that is itself the function that clears.
     clear: Callable[[Any], object] = lambda function: function()
+    # For the manual, where the path is not what a user would look up.
+    api: str = ""
 
     @functools.cache  # noqa: B019 (the rows are constants)
     def bind(self) -> Cache | None:
@@ -68,11 +70,17 @@ COUNTERS = TorchCache("Dynamo's counters", "torch._dynamo.utils.counters", _clea
 CACHES = [
     CODE,
     COUNTERS,
-    TorchCache("Dynamo's compilation metrics", "torch._dynamo.utils", _clear_metrics),
+    TorchCache(
+        "Dynamo's compilation metrics",
+        "torch._dynamo.utils",
+        _clear_metrics,
+        api="torch._dynamo.utils.get_compilation_metrics",
+    ),
     TorchCache(
         "inputs seen by the eager_then_compile stances",
         "torch._dynamo.eval_frame",
         lambda frames: (getattr(frames, "_EXAMPLE_INPUTS", None) or {}).clear(),
+        api="torch.compiler.set_stance",
     ),
     TorchCache(
         "messages that torch logs only once",
@@ -83,5 +91,10 @@ CACHES = [
     TorchCache("Inductor's metrics", "torch._inductor.metrics.reset"),
     TorchCache("artifacts for torch.compiler.save_cache_artifacts", "torch.compiler._cache.CacheArtifactManager.clear"),
     TorchCache("autocast's cast weights", "torch.clear_autocast_cache"),
-    TorchCache("names of dropped TorchScript classes", "torch.jit._state", lambda _: torchscript.retire_class_names()),
+    TorchCache(
+        "names of dropped TorchScript classes",
+        "torch.jit._state",
+        lambda _: torchscript.retire_class_names(),
+        api="torch.jit.script",
+    ),
 ]

@@ -151,7 +151,9 @@ class _Overrides:
 
 
 _overrides = _Overrides()
-CONFIG = Row("config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True)
+CONFIG = Row(
+    "config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True, api="torch._dynamo.config"
+)
 
 
 def patches() -> Iterator[Patch]:

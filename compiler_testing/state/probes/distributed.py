@@ -38,4 +38,12 @@ def _set_group(wanted: _Group | None) -> None:
         _c10d().destroy_process_group()
 
 
-SETTINGS = [Row("default process group", _group, _set_group, feature="torch.distributed.init_process_group")]
+SETTINGS = [
+    Row(
+        "default process group",
+        _group,
+        _set_group,
+        feature="torch.distributed.init_process_group",
+        api="torch.distributed.init_process_group",
+    )
+]

@@ -75,6 +75,14 @@ def _set_directory(path: str) -> None:
 
 
 SETTINGS = [
-    Row("os.environ", _environment, _set_environment, view=_view, keyed=True, entry_names="os.environ['*']"),
-    Row("working directory", _directory, _set_directory),
+    Row(
+        "os.environ",
+        _environment,
+        _set_environment,
+        view=_view,
+        keyed=True,
+        entry_names="os.environ['*']",
+        api="os.environ",
+    ),
+    Row("working directory", _directory, _set_directory, api="os.chdir"),
 ]

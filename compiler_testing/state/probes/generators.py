@@ -148,8 +148,20 @@ def _if_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 GENERATORS = [
-    Generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch),
-    Generator("Python's random module", getstate, setstate, _renew_python),
-    Generator("NumPy's global generator", _if_numpy(_NumPy.get), _if_numpy(_NumPy.set), _if_numpy(_NumPy.renew)),
-    Generator("each accelerator's generators", device_generators.get, device_generators.put, _renew_devices),
+    Generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch, api="torch.manual_seed"),
+    Generator("Python's random module", getstate, setstate, _renew_python, api="random.seed"),
+    Generator(
+        "NumPy's global generator",
+        _if_numpy(_NumPy.get),
+        _if_numpy(_NumPy.set),
+        _if_numpy(_NumPy.renew),
+        api="numpy.random.seed",
+    ),
+    Generator(
+        "each accelerator's generators",
+        device_generators.get,
+        device_generators.put,
+        _renew_devices,
+        api="torch.cuda.manual_seed_all",
+    ),
 ]

@@ -115,8 +115,8 @@ def _polyfills_view(handlers: dict[Any, Any]) -> dict[str, bool]:
     return {f"substitute_in_graph({describe(fn)})": True for fn in originals}
 
 
-def _registration(name: str, get: Any, put: Any, view: Any, entry: str = "(*)") -> Row:
-    return Row(name, get, put, view=view, keyed=True, declaration=True, entry_names=name + entry)
+def _registration(name: str, get: Any, put: Any, view: Any, api: str, entry: str = "(*)") -> Row:
+    return Row(name, get, put, view=view, keyed=True, declaration=True, entry_names=name + entry, api=api)
 
 
 SETTINGS = [
@@ -126,13 +126,23 @@ SETTINGS = [
         _set_backends,
         view=lambda backends: labelled("registered backends")(_own_backends(backends)),
         entry="[*]",
+        api="torch._dynamo.register_backend",
     ),
-    _registration("allow_in_graph", _ids(_allowed), _set_allowed, view=_allowed_view),
+    _registration(
+        "allow_in_graph", _ids(_allowed), _set_allowed, view=_allowed_view, api="torch.compiler.allow_in_graph"
+    ),
     _registration(
         "disallow_in_graph",
         _ids(_disallowed),
         lambda ids: refill(_disallowed(), ids),
         view=_disallowed_view,
+        api="torch._dynamo.disallow_in_graph",
     ),
-    _registration("substitute_in_graph", MadeOnLoad(lambda: _polyfills().copy), _set_polyfills, view=_polyfills_view),
+    _registration(
+        "substitute_in_graph",
+        MadeOnLoad(lambda: _polyfills().copy),
+        _set_polyfills,
+        view=_polyfills_view,
+        api="torch.compiler.substitute_in_graph",
+    ),
 ]

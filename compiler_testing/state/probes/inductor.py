@@ -82,14 +82,21 @@ class _Triton(Survey):
 
 
 # Graphs name their kernels by place in this table, so it has to last for as long as compiled code does.
-KERNEL_TABLE = Row("Triton's kernel table", _kernel_table, _set_kernel_table, excuse=always)
+KERNEL_TABLE = Row(
+    "Triton's kernel table",
+    _kernel_table,
+    _set_kernel_table,
+    excuse=always,
+    api="torch._higher_order_ops.triton_kernel_wrap.kernel_side_table",
+)
 SETTINGS = [
     Row(
         "Inductor's choices handler",
         _choices,
         _set_choices,
         excuse=lambda before, after: after is None or after in _made_from_config,
+        api="torch._inductor.virtualized.V.set_choices_handler",
     ),
-    _Triton().row("Triton's knobs", entry_names="triton.knobs.*"),
+    _Triton().row("Triton's knobs", entry_names="triton.knobs.*", api="triton.knobs"),
     KERNEL_TABLE,
 ]

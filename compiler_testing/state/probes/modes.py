@@ -134,24 +134,65 @@ def _dispatch_keys() -> tuple[Any, Any]:
 
 
 SETTINGS = [
-    native("torch function state", "_get_torch_function_state", "_set_torch_function_state"),
+    native(
+        "torch function state",
+        "_get_torch_function_state",
+        "_set_torch_function_state",
+        api="torch._C.DisableTorchFunction",
+    ),
     _DefaultDevice(
         "default device",
         _default_device,
         _set_default_device,
         view=lambda value: value[0][-1].device if value[0] else torch.device("cpu"),
+        api="torch.set_default_device",
     ),
-    Row("torch function modes", _own_function_modes, _set_function_modes, view=_names),
-    Row("torch dispatch modes", _dispatch_modes, _set_dispatch_modes, view=_names),
-    Row("pre-dispatch modes", _pre_dispatch_modes, _set_pre_dispatch_modes, view=_names),
+    Row(
+        "torch function modes",
+        _own_function_modes,
+        _set_function_modes,
+        view=_names,
+        api="torch.overrides.TorchFunctionMode",
+    ),
+    Row(
+        "torch dispatch modes",
+        _dispatch_modes,
+        _set_dispatch_modes,
+        view=_names,
+        api="torch.utils._python_dispatch.TorchDispatchMode",
+    ),
+    Row(
+        "pre-dispatch modes",
+        _pre_dispatch_modes,
+        _set_pre_dispatch_modes,
+        view=_names,
+        api="torch.fx.experimental.proxy_tensor.make_fx",
+    ),
     # Modes that were not left in the order of their entry write back the wrong values of these.
-    Row("dispatch mode flags", _dispatch_flags, _set_dispatch_flags, excuse=always),
-    native("lifting of CPU tensors only", "_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors", excuse=always),
-    attribute("FX node metadata preservation", "torch.fx.traceback.should_preserve_node_meta"),
+    Row(
+        "dispatch mode flags",
+        _dispatch_flags,
+        _set_dispatch_flags,
+        excuse=always,
+        api="torch.utils._python_dispatch.is_in_torch_dispatch_mode",
+    ),
+    native(
+        "lifting of CPU tensors only",
+        "_only_lift_cpu_tensors",
+        "_set_only_lift_cpu_tensors",
+        excuse=always,
+        api="torch._subclasses.FakeTensorMode",
+    ),
+    attribute(
+        "FX node metadata preservation",
+        "torch.fx.traceback.should_preserve_node_meta",
+        api="torch.fx.traceback.preserve_node_meta",
+    ),
 ]
 DISPATCH_KEYS = Row(
     "thread-local dispatch keys",
     _dispatch_keys,
     lambda keys: force(_C._ForceDispatchKeyGuard(*keys)),
     uses=("torch._C._ForceDispatchKeyGuard",),
+    api="torch._C._dispatch_tls_set_dispatch_key_excluded",
 )

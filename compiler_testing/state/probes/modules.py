@@ -76,7 +76,7 @@ class _Survey(Survey):
 
 _survey = _Survey()
 settle = _survey.settle
-MODULES = _survey.row("sys.modules", entry_names="sys.modules['*']")
+MODULES = _survey.row("sys.modules", entry_names="sys.modules['*']", api="sys.modules")
 SETTINGS = [MODULES]
 
 

@@ -110,5 +110,5 @@ def may_be_a_patch(pattern: str) -> bool:
     return owner in labels and (key.isidentifier() or "*" in key) and not key.startswith("config")
 
 
-MONKEYPATCHES = _Torch().row("monkeypatches of torch")
+MONKEYPATCHES = _Torch().row("monkeypatches of torch", api="unittest.mock.patch")
 SETTINGS = [MONKEYPATCHES]

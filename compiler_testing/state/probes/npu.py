@@ -87,7 +87,8 @@ def _flag(name: str, suffix: str, excuse: Callable[[Any, Any], bool] = lambda be
         getter = _native(f"_npu_get_{suffix}")
         return getter and getter()
 
-    return Row(name, get, lambda value: value is None or _native(f"_npu_set_{suffix}")(value), excuse=excuse)
+    api = f"torch_npu._C._npu_set_{suffix}"
+    return Row(name, get, lambda value: value is None or _native(f"_npu_set_{suffix}")(value), excuse=excuse, api=api)
 
 
 def loader_patches(once_only: Callable[[Callable[[], None]], None]) -> Iterator[Patch]:
@@ -106,7 +107,14 @@ def loader_patches(once_only: Callable[[Callable[[], None]], None]) -> Iterator[
 
 
 SETTINGS = [
-    _OptionsRow("NPU options", _options, _set_options, keyed=True, entry_names="NPU options['*']"),
+    _OptionsRow(
+        "NPU options",
+        _options,
+        _set_options,
+        keyed=True,
+        entry_names="NPU options['*']",
+        api="torch_npu.npu.set_option",
+    ),
     _flag("NPU deterministic level", "deterministic_level"),
     _flag("NPU sync debug mode", "sync_debug_mode"),
     # It follows torch's public setter but has another default, so even a tidy test changes it.

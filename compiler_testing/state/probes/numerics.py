@@ -87,14 +87,20 @@ def _set_default_tensor_device(device: str) -> None:
 
 
 SETTINGS = [
-    Row("device of the default tensor type", "torch._C._get_default_device", _set_default_tensor_device),
-    Row("default dtype", torch.get_default_dtype, torch.set_default_dtype),
+    Row(
+        "device of the default tensor type",
+        "torch._C._get_default_device",
+        _set_default_tensor_device,
+        api="torch.set_default_tensor_type",
+    ),
+    Row("default dtype", torch.get_default_dtype, torch.set_default_dtype, api="torch.set_default_dtype"),
     Row(
         "deterministic algorithms",
         _determinism,
         # The public setter, as it also undoes what it wrote to Inductor's config.
         lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         view=lambda value: value[0] and (not value[1] or "warn only"),
+        api="torch.use_deterministic_algorithms",
     ),
     Row(
         "torch.utils.deterministic.fill_uninitialized_memory",
@@ -108,13 +114,19 @@ SETTINGS = [
         _set_precision,
         view=_precision_view,
         uses=("torch._C._set_fp32_precision_setter",),
+        api="torch.set_float32_matmul_precision",
     ),
     native_if_present(
         "fp16 reduction on CPU",
         "_get_cpu_allow_fp16_reduced_precision_reduction",
         "_set_cpu_allow_fp16_reduced_precision_reduction",
     ),
-    Row("number of threads", torch.get_num_threads, torch.set_num_threads),
-    Row("number of inter-op threads", torch.get_num_interop_threads, None),
-    Row("flushing of denormals", lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    Row("number of threads", torch.get_num_threads, torch.set_num_threads, api="torch.set_num_threads"),
+    Row("number of inter-op threads", torch.get_num_interop_threads, None, api="torch.set_num_interop_threads"),
+    Row(
+        "flushing of denormals",
+        lambda: sys.float_info.min / 2 == 0,
+        torch.set_flush_denormal,
+        api="torch.set_flush_denormal",
+    ),
 ]

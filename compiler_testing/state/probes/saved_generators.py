@@ -15,6 +15,7 @@ class Generator(NamedTuple):
     set: Callable[[Any], object]
     # Given a value from ``get``, reseeds from entropy if nobody had seeded that, and says whether it did.
     renew: Callable[[Any], bool]
+    api: str
 
 
 class SavedGenerators:

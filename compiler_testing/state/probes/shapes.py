@@ -26,8 +26,13 @@ def lazy_object(path: str) -> Callable[[], Any]:
     return functools.cache(functools.partial(resolve, path))
 
 
+def _api_unless_named(name: str, path: str) -> str:
+    return "" if name.startswith("torch.") else path
+
+
 def native(name: str, getter: str, setter: str | None, **options: Any) -> Row:
     """A getter and a setter in ``torch._C``."""
+    options.setdefault("api", _api_unless_named(name, f"torch._C.{setter}"))
     return Row(name, f"torch._C.{getter}", setter and f"torch._C.{setter}", **options)
 
 
@@ -41,10 +46,11 @@ def attribute(name: str, path: str, **options: Any) -> Row:
     parent, _, key = path.rpartition(".")
     owner = lazy_object(parent)
     get = MadeOnLoad(lambda: functools.partial(getattr, owner(), key))
+    options.setdefault("api", _api_unless_named(name, path))
     return Row(name, get, lambda value: setattr(owner(), key, value), **options)
 
 
-def exchanged(name: str, setter: str, harmless: Any) -> Row:
+def exchanged(name: str, setter: str, harmless: Any, api: str = "") -> Row:
     """A flag with no getter, only a setter that returns the old value."""
     exchange = lazy_object(f"torch._C.{setter}")
 
@@ -53,7 +59,7 @@ def exchanged(name: str, setter: str, harmless: Any) -> Row:
         exchange()(value)
         return value
 
-    return Row(name, get, f"torch._C.{setter}")
+    return Row(name, get, f"torch._C.{setter}", api=api or f"torch._C.{setter}")
 
 
 def describe(obj: Any) -> str:

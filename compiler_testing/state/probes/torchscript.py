@@ -28,7 +28,6 @@ _FLAGS = [
     ("NNC dynamic shapes", "texpr_dynamic_shape_enabled", "set_texpr_dynamic_shape_enabled"),
     ("NNC reductions", "texpr_reductions_enabled", "set_texpr_reductions_enabled"),
     ("NNC fallback", "texpr_fallback_allowed", "texpr_set_fallback_allowed"),
-    ("oneDNN fusion", "llga_enabled", "set_llga_enabled"),
     ("symbolic shapes test mode", "symbolic_shapes_test_mode_enabled", "set_symbolic_shapes_test_mode"),
     ("ONNX logging", "is_onnx_log_enabled", "set_onnx_log_enabled"),
     *(
@@ -143,19 +142,35 @@ def _drop_new_module_types(wanted: dict[Any, type]) -> None:
 # What a scope adds to these is dropped at its end; what was there before is still in use.
 _additions = functools.partial(Row, keyed=True, excuse=always)
 
-EXECUTOR_OPTIMIZE = native("graph executor optimize", "_get_graph_executor_optimize", "_set_graph_executor_optimize")
+EXECUTOR_OPTIMIZE = native(
+    "graph executor optimize",
+    "_get_graph_executor_optimize",
+    "_set_graph_executor_optimize",
+    api="torch.jit.optimized_execution",
+)
 
 SETTINGS = [
     EXECUTOR_OPTIMIZE,
-    attribute("JIT enabled", "torch.jit._state._enabled.enabled"),
+    attribute("JIT enabled", "torch.jit._state._enabled.enabled", api="torch.jit._state.disable"),
     *(native(f"JIT {name}", f"_jit_{get}", f"_jit_{put}") for name, get, put in _FLAGS),
+    native("JIT oneDNN fusion", "_jit_llga_enabled", "_jit_set_llga_enabled", api="torch.jit.enable_onednn_fusion"),
     native("JIT fusion group inlining", "_debug_get_fusion_group_inlining", "_debug_set_fusion_group_inlining"),
     exchanged("JIT profiling executor", "_jit_set_profiling_executor", True),
     exchanged("JIT profiling mode", "_jit_set_profiling_mode", True),
     exchanged("JIT autocast", "_jit_set_autocast_mode", True),
-    exchanged("JIT fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)]),
-    Row("JIT emit hooks", _emit_hooks, lambda value: _C._jit_set_emit_hooks(*value.hooks)),
-    _additions("scripted functions", lambda: _state()._jit_caching_layer.data.copy(), _drop_new_functions),
-    _additions("scripted module types", _module_types, _drop_new_module_types),
-    _additions("scripted classes", lambda: _state()._script_classes.copy(), _drop_new_classes),
+    exchanged("JIT fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)], api="torch.jit.set_fusion_strategy"),
+    Row(
+        "JIT emit hooks",
+        _emit_hooks,
+        lambda value: _C._jit_set_emit_hooks(*value.hooks),
+        api="torch._C._jit_set_emit_hooks",
+    ),
+    _additions(
+        "scripted functions",
+        lambda: _state()._jit_caching_layer.data.copy(),
+        _drop_new_functions,
+        api="torch.jit.script",
+    ),
+    _additions("scripted module types", _module_types, _drop_new_module_types, api="torch.jit.script"),
+    _additions("scripted classes", lambda: _state()._script_classes.copy(), _drop_new_classes, api="torch.jit.script"),
 ]

@@ -1,0 +1,54 @@
+"""Writes state-names.rst from the rows. Run it after a change to one."""
+
+import re
+from pathlib import Path
+
+from compiler_testing.state import probes
+from compiler_testing.state.model import always
+
+PAGE = Path(__file__).with_name("state-names.rst")
+HEADER = """\
+.. Written by state_names.py. Change the rows, and run that.
+
+State names
+===========
+
+These are the names that reports, ``keep_state`` and ``allowed_leaks`` use. Beside each is the function or attribute
+through which code changes that state; for a cache, one that fills, reads or clears it. Not every torch release has
+them all. :doc:`state` explains the special cases.
+"""
+
+
+def treatment(row):
+    if row.set is None:
+        return "Reported; cannot be restored"
+    return "Restored in silence" if row.excuse is always else "Restored and reported"
+
+
+def sections():
+    """By title, the name, the API and the treatment of each piece of state."""
+    found = {}
+    for title, rows in probes.SETTINGS.items():
+        lines = [(re.sub(r" \(\w+\)$", "", row.name), row.api or row.name, treatment(row)) for row in rows]
+        found[title] = list(dict.fromkeys(lines))  # one line for the rows of all devices
+    found["Random generators"] = [(row.name, row.api, "Restored in silence") for row in probes.GENERATORS]
+    caches = [(row.name, row.api or row.path) for row in probes.CACHES]
+    caches.append((probes.caches.FOLDER_NAME, "torch._inductor.runtime.cache_dir_utils.cache_dir"))
+    found["Caches"] = [(*cache, "Emptied before and after") for cache in caches]
+    found["Registrations"] = [(*pair, "Dropped if in the way") for pair in probes.REGISTRATIONS.items()]
+    return found
+
+
+def page():
+    parts = [HEADER]
+    for title, lines in sections().items():
+        parts.append(f"{title}\n{'-' * len(title)}\n")
+        table = ['.. csv-table::\n   :header: "Name", "API", "Treatment"\n   :class: state-names\n']
+        for name, api, how in lines:
+            table.append(f"   ``{name}``, {'The same' if api == name else f'``{api}``'}, {how}")
+        parts.append("\n".join(table) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
