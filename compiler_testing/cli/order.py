@@ -35,8 +35,9 @@ class OrderSearch:
     def run(self) -> None:
         whole = SuiteRun(self.suite)
         whole.run(self._only, self._check_only)
-        self.suite.compiles = any(whole.effects(test).compiled for test in whole.turns)
-        if self.suite.compiles:
+        effects = list(map(whole.effects, whole.turns))
+        self.suite.uses_inductor = any(found.uses_inductor for found in effects)
+        if any(found.compiled for found in effects):
             self.suite.pool.warm_up()
         self._run_alone(whole)
         for inquiry in self._inquiries.values():

@@ -71,7 +71,7 @@ class Job:
     #: Whether to import all the targets, however few tests are to run.
     imports_all: bool = False
     #: False saves the time that setting up the kernel store takes.
-    compiles: bool = True
+    uses_inductor: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +105,7 @@ class Effects:
     test: str
     changes: tuple[Finding, ...] = ()
     compiled: tuple[str, ...] = ()
+    uses_inductor: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

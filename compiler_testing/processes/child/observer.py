@@ -38,6 +38,7 @@ class Observer(ImportObserver):
         reading = self._watch.read()
         self._watch.restart(reading.now)
         changes = tuple(as_finding(test, "test", leak) for _, leak in self._watch.table.leaks(*reading))
-        self.send(Effects(test, changes, tuple(sorted(set(map(str, self._record._attempts))))))
+        compiled = tuple(sorted(set(map(str, self._record._attempts))))
+        self.send(Effects(test, changes, compiled, uses_inductor=bool(self._record.generated_code)))
         for events in vars(self._record).values():
             events.clear()

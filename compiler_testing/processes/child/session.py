@@ -81,7 +81,7 @@ class Session:
         return any(is_torch_variable(name) for name, _ in os.environ.items() ^ self._environment.items())
 
     def _use_own_graph_caches(self) -> None:
-        if "torch" in sys.modules and self.job.compiles:
+        if "torch" in sys.modules and self.job.uses_inductor:
             from ...state.inductor.folder import FolderInUse, home_in
 
             FolderInUse(store_home=home_in(self._shared_cache)).enter()  # for the kernels that trials do share
