@@ -89,6 +89,7 @@ def test_patch_of_the_surroundings_stays():
         assert nn.functional.mish is patched
 
 
+@pytest.mark.spawns
 def test_what_torch_and_first_imports_patch_stays_in_silence(tmp_path):
     (tmp_path / "patcher.py").write_text("import torch\ntorch.Tensor.twice = lambda self: self * 2\n")
     source = """
@@ -149,6 +150,13 @@ def test_stub_in_sys_modules(name, stub):
     assert (names(scope), sys.modules.get(name, "absent")) == ([f"sys.modules[{name!r}]"], before)
 
 
+def test_stub_is_found_while_the_file_system_is_mocked():
+    with mock.patch("os.stat") as stat, isolated(on_leak="ignore") as scope:
+        sys.modules["not_installed"] = types.ModuleType("stub")
+    assert (names(scope), stat.mock_calls) == (["sys.modules['not_installed']"], [])
+
+
+@pytest.mark.spawns
 def test_imports_that_are_no_leak_and_the_one_that_is(tmp_path):
     for name in ("early", "late", "dropped", "package/__init__", "package/part"):
         (tmp_path / "package").mkdir(exist_ok=True)

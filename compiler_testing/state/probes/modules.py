@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import types
+from os import F_OK, access  # taken now, as a test may mock what os.path calls
 from typing import Any
 
 from torch._C import _get_privateuse1_backend_name as _plugin_name
@@ -19,7 +19,7 @@ def _is_stub(name: str, module: Any) -> bool:
     if not is_a(module, types.ModuleType):
         return True
     own = namespace(module)
-    has_source = was_imported(module) or "__builtins__" in own or os.path.isfile(str(own.get("__file__")))
+    has_source = was_imported(module) or "__builtins__" in own or access(str(own.get("__file__")), F_OK)
     is_alias = was_imported(module) and namespace(own["__spec__"]).get("name") != name
     is_torchs = name.startswith("torch._C.") or name == f"torch.{_plugin_name()}"  # a device registers only once
     return (is_alias or not (has_source or is_being_imported(module))) and not is_torchs
