@@ -15,7 +15,7 @@ State names
 
 These are the names that reports, ``keep_state`` and ``allowed_leaks`` use. Beside each is the function or attribute
 through which code changes that state; for a cache, one that fills, reads or clears it. Not every torch release has
-them all. :doc:`state` explains the special cases.
+them all. See also :doc:`state`.
 """
 
 

@@ -1,53 +1,112 @@
+"""The code and the output that the manual and the README show."""
+
+import doctest
+import inspect
+import pkgutil
 import re
+import runpy
+import shlex
 import textwrap
+import unittest
+from typing import NamedTuple
 
 import docutils.core
+import docutils.nodes
 import pytest
+import torch
 
+import compiler_testing
 from compiler_testing.state import probes
-from compiler_testing.state.model import always
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, problems, python, run_classes
 
-PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+README, DOCS = ROOT / "README.rst", ROOT / "docs"
+PAGES = [README, *sorted(DOCS.glob("*.rst"))]
+BLOCK = re.compile(r"^\.\. code-block:: (\w+)\n((?:    :.*\n)*)((?:\n|    .*\n)+)", re.MULTILINE)
+LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+class Block(NamedTuple):
+    language: str
+    file: str | None
+    text: str
+
+
+def blocks(page):
+    for language, options, text in BLOCK.findall(page.read_text()):
+        caption = re.search(r":caption: (\S+)", options)
+        yield Block(language, caption and caption[1], textwrap.dedent(text).lstrip("\n"))
 
 
 def code(page):
-    blocks = re.findall(r"^\.\. code-block:: python\n((?:\n|    .*\n)+)", page.read_text(), re.MULTILINE)
-    return "".join(map(textwrap.dedent, blocks))
+    """A page's Python that is not the text of a named file."""
+    return "".join(block.text for block in blocks(page) if block.language == "python" and not block.file)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_is_valid_and_its_links_lead_somewhere(page):
-    docutils.core.publish_doctree(page.read_text(), settings_overrides={"halt_level": 2})
-    assert all((page.parent / link).exists() for link in re.findall(r"<(\S+\.rst)>`_", page.read_text()))
+def has_commands(page):
+    return any(block.language == "console" for block in blocks(page))
 
 
+@pytest.mark.spawns
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path):
     (tmp_path / "test_page.py").write_text(source := code(page))
-    python(*(["-m", "pytest", "-pno:randomly"] if "def test" in source else []), "test_page.py", cwd=tmp_path)
+    runner = ["-m", "pytest", "-pno:randomly"] if "def test" in source else []
+    python(*runner, "test_page.py", cwd=tmp_path, fork=True)
 
 
+@pytest.mark.spawns
+@pytest.mark.parametrize("page", list(filter(has_commands, PAGES)), ids=lambda page: page.name)
+def test_commands_print_what_the_page_shows(page, tmp_path):
+    for block in blocks(page):
+        if block.file:
+            (tmp_path / block.file).write_text(block.text)
+        for line, shown in re.findall(r"^\$ python (.*)\n((?:[^$\n].*\n|\n)*)", block.text, re.MULTILINE):
+            printed = python("-B", *shlex.split(line), cwd=tmp_path, status=None)
+            # Warnings of torch's own may come first.
+            assert doctest.OutputChecker().check_output(f"...{shown.strip()}", printed.strip(), LOOSELY), printed
+
+
+@pytest.mark.spawns
 def test_readme_before_and_after(tmp_path):
-    (file := tmp_path / "test_model.py").write_text(source := code(PAGES[0]))
-    (warning,) = re.findall("Running test changed.*", python("-m", "unittest", cwd=tmp_path))
-    assert warning in PAGES[0].read_text()
+    (file := tmp_path / "test_model.py").write_text(source := next(blocks(README)).text)
+    (warning,) = re.findall("Running test changed.*", python("-m", "unittest", cwd=tmp_path, fork=True))
+    assert warning in README.read_text()
     file.write_text("import unittest\n" + source.replace("(CompilerTestCase)", "(unittest.TestCase)"))
-    assert "ERROR: test_training" in python("-B", "-m", "unittest", cwd=tmp_path, status=1)
+    assert "ERROR: test_training" in python("-m", "unittest", cwd=tmp_path, status=1, fork=True)
 
 
-def test_state_page_is_in_step_with_the_tables():
-    def listed(title):
-        section = re.search(rf"^{title}\n-+\n\n(.*?)\n\n", (ROOT / "docs/state.rst").read_text(), re.M | re.S)
-        return set(re.findall("``(.+?)``", section[1]))
+def test_readme_stands_alone_as_a_package_description():
+    document = docutils.core.publish_doctree(README.read_text(), settings_overrides={"halt_level": 2})
+    links = [link["refuri"] for link in document.findall(docutils.nodes.reference) if "refuri" in link]
+    assert [link for link in links if not link.startswith(("https://", "file://", "git+file://"))] == []
+    named = re.findall(r"``((?:docs|examples)/\S*)``", README.read_text())
+    assert named and all((ROOT / path).exists() for path in named)
 
-    def names(rows):
-        return {re.sub(r" \(\w+\)$", "", row.name) for row in rows}
 
-    settings = [probe for group in probes.SETTINGS.values() for probe in group]
-    silent = names(probe for probe in settings if probe.excuse is always)
-    lasting = names(probe for probe in settings if probe.set is None)
-    assert listed("Restored and reported") == names(settings) - silent - lasting
-    assert listed("Restored without a report") == silent | names(probes.GENERATORS)
-    assert listed("Cleared before and after") == names(probes.CACHES) | {probes.caches.FOLDER_NAME}
-    assert listed("Reported but not restorable") == lasting
+@pytest.mark.parametrize("name", compiler_testing.__all__)
+def test_public_name_has_an_example_that_works(name):
+    # A type alias cannot have a docstring.
+    text = (DOCS / "api.rst").read_text() if name == "FilterFn" else inspect.getdoc(getattr(compiler_testing, name))
+    names = {name: getattr(compiler_testing, name) for name in compiler_testing.__all__}
+    assumed = {"__name__": "example", "torch": torch, "unittest": unittest, **names}
+    example = doctest.DocTestParser().get_doctest(text, dict(assumed), name, None, 0)
+    result = doctest.DocTestRunner(optionflags=LOOSELY).run(example, clear_globs=False)
+    assert result.attempted and not result.failed
+    classes = [value for key, value in example.globs.items() if key not in assumed and key.endswith("Test")]
+    outcome = run_classes(*classes)
+    assert (outcome.testsRun, problems(outcome)) == (text.count("def test"), [])
+
+
+def test_state_names_are_those_of_the_rows():
+    generator = runpy.run_path(DOCS / "state_names.py")
+    assert generator["PAGE"].read_text() == generator["page"](), "Run: python docs/state_names.py"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_api_beside_each_name_exists():
+    for row in [*probes.catalogue().settings.rows, *probes.GENERATORS]:
+        path = row.api or row.name
+        is_optional = row.name.startswith(("NPU", "Triton", "scripted")) or getattr(row, "feature", None)
+        assert re.fullmatch(r"\w+(\.\w+)+", path), row.name
+        if not is_optional:
+            pkgutil.resolve_name(path)

@@ -10,10 +10,6 @@ import torch
 
 from . import dynamo
 
-#: The type of a guard filter, for annotating your own. It takes Dynamo's guard entries, each with a ``guard_type`` and
-#: a ``name``, and returns True for each one to keep.
-#:
-#: >>> keep_all: FilterFn = lambda entries: [True for entry in entries]
 FilterFn = Callable[[Sequence[Any]], list[bool]]
 
 # The guard types that each switch drops. The switch does its job only if the first can be filtered.
