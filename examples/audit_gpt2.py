@@ -1,6 +1,6 @@
 """Audit each guard switch on a tiny GPT-2. Needs the transformers extra; downloads nothing.
 
-Run: python examples/audit_gpt2.py [-v]
+Run: python examples/audit_gpt2.py [-v] [switch ...]
 """
 
 import sys
@@ -9,6 +9,8 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from compiler_testing import audit_guard_filter, make_npu_guard_filter
+
+SWITCHES = ["disable_dict_version", "disable_optional_type", "disable_hasattr", "disable_runtime_state"]
 
 torch.manual_seed(0)
 config = GPT2Config(vocab_size=64, n_positions=32, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
@@ -33,7 +35,7 @@ def serve(f):
 
 workloads = {"serve twice": [serve, serve], "serve, then with grad": [serve, generate]}
 print(f"{'Switch':23}{'Calls':23}{'Dropped':9}{'Compiles':10}{'Filtered':10}Safe")
-for switch in ("disable_dict_version", "disable_optional_type", "disable_hasattr", "disable_runtime_state"):
+for switch in [word for word in sys.argv[1:] if word != "-v"] or SWITCHES:
     for name, calls in workloads.items():
         audit = audit_guard_filter(model, calls, make_npu_guard_filter(**{switch: True}), backend="aot_eager")
         counts = f"{len(audit.dropped):<9}{audit.compiles_unfiltered:<10}{audit.compiles_filtered:<10}"

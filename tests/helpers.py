@@ -9,9 +9,14 @@ import pytest
 import torch
 import torch._dynamo.guards
 
+from tests import forked
+
 ROOT = Path(__file__).parent.parent
 # Taken on import, before any scope: child processes then share the kernel store of this run.
 _CACHE_DIR = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+_TIMEOUT = 900
+# conftest.py sets these.
+may_spawn = may_fork = False
 
 FILTERS_GLOBAL_STATE = hasattr(torch._dynamo.guards.GuardBuilder, "GLOBAL_STATE")
 needs_global_state_filter = pytest.mark.skipif(not FILTERS_GLOBAL_STATE, reason="this torch cannot filter it")
@@ -57,28 +62,42 @@ def write(folder, **files):
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
 
 
-def environment(**extra):
-    dropped = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTEST_")
+def clean_environment():
+    dropped = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTEST_", "PYTHONDONTWRITEBYTECODE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     if _CACHE_DIR:
         env["TORCHINDUCTOR_CACHE_DIR"] = _CACHE_DIR
-    return env | {name: str(value) for name, value in extra.items()}
+    return env
 
 
-def python(*args, cwd=None, status=0, stdin=None, **env):
-    """Run a fresh interpreter, check its exit status, and return all that it printed."""
-    done = subprocess.run(
-        [sys.executable, *map(str, args)],
-        cwd=cwd,
-        env=environment(**env),
-        input=stdin or "",
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == status, done.stdout
-    return done.stdout
+def environment(**extra):
+    """For an interpreter that a test starts."""
+    assert may_spawn, "This test starts an interpreter, so mark it with pytest.mark.spawns."
+    return clean_environment() | {name: str(value) for name, value in extra.items()}
+
+
+def python(*args, cwd=None, status=0, stdin=None, fork=False, **env):
+    """Run an interpreter, check its exit status unless that is None, and return all that it printed.
+
+    With ``fork``, it may have imported torch already. That is for tests in which imports play no part.
+    """
+    args, is_read_on_start = list(map(str, args)), any(name.startswith(("PYTHON", "TORCH", "OMP")) for name in env)
+    if fork and may_fork and not is_read_on_start:
+        code, output = forked.run(args, str(cwd or os.getcwd()), environment(**env), _TIMEOUT)
+    else:
+        done = subprocess.run(
+            [sys.executable, *args],
+            cwd=cwd,
+            env=environment(**env),
+            input=stdin or "",
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=_TIMEOUT,
+        )
+        code, output = done.returncode, done.stdout
+    assert status in (code, None), output
+    return output
 
 
 def script(folder, source, *args, **options):

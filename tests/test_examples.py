@@ -5,6 +5,8 @@ import pytest
 
 from tests.helpers import ROOT, python
 
+pytestmark = pytest.mark.spawns
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -30,17 +32,19 @@ def test_problem_is_real_on_plain_unittest(tmp_path, name, broken, cause):
     file = name.partition(".")[0] + ".py"
     plain = "from unittest import TestCase as CompilerTestCase; from contextlib import nullcontext as isolated"
     (tmp_path / file).write_text(re.sub("from compiler_testing import .*", plain, (EXAMPLES / file).read_text()))
-    output = python("-m", "unittest", name, cwd=tmp_path, status=1)
+    output = python("-m", "unittest", name, cwd=tmp_path, status=1, fork=True)
     assert set(re.findall(r"^(?:FAIL|ERROR): (\w+)", output, re.MULTILINE)) == broken
     assert cause in output
 
 
 def test_guard_policy_script():
-    assert "Compiles with the policy: 1\nCompiles without it: 2\n" in python(EXAMPLES / "guard_policy.py")
+    assert "Compiles with the policy: 1\nCompiles without it: 2\n" in python(EXAMPLES / "guard_policy.py", fork=True)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the transformers extra")
-def test_gpt2_audit():
-    rows = re.findall(r"^(disable_\w+) +(serve\D+?) +\d.* (yes|no)$", python(EXAMPLES / "audit_gpt2.py"), re.MULTILINE)
-    assert len(rows) == 8
+def test_gpt2_audit(thorough):
+    """Each switch takes as long as the next, and only one is unsafe."""
+    output = python(EXAMPLES / "audit_gpt2.py", *([] if thorough else ["disable_runtime_state"]), fork=True)
+    rows = re.findall(r"^(disable_\w+) +(serve\D+?) +\d.* (yes|no)$", output, re.MULTILINE)
+    assert len(rows) == (8 if thorough else 2)
     assert [row[:2] for row in rows if row[2] == "no"] == [("disable_runtime_state", "serve, then with grad")]

@@ -1,5 +1,6 @@
 """Ctrl-C at each line of the package leaves nothing half open."""
 
+import collections
 import contextlib
 import importlib
 import os
@@ -50,9 +51,9 @@ def run_a_block():
         leak()
 
 
-def trace(run, at_line):
+def trace(run, at_line, only=None):
     def tracer(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not (frame.f_code is only if only else frame.f_code.co_filename.startswith(PACKAGE)):
             return None
         if event == "line":
             at_line((frame.f_code, frame.f_lineno))
@@ -75,20 +76,21 @@ def test_signal_at_any_line(run, monkeypatch):
         lines.clear()
         with isolated("ignore"):
             trace(run, lines.append)
-    for line in dict.fromkeys(lines):
-        for visit in {1, lines.count(line)}:
+    for line, count in collections.Counter(lines).items():
+        for visit in {1, count}:
             visits = []
 
             def interrupt(here, line=line, visit=visit, visits=visits):
                 if here == line:
                     visits.append(here)
                     if len(visits) == visit:
+                        sys.settrace(None)
                         signal.raise_signal(signal.SIGINT)
 
             with isolated("ignore"):
                 before = everything()
                 with contextlib.suppress(KeyboardInterrupt):
-                    trace(run, interrupt)
+                    trace(run, interrupt, only=line[0])
                     assert len(visits) < visit, "the interrupt was swallowed"
                 if everything() != before:
                     left_open.append(f"{line[0].co_name}:{line[1]}")

@@ -216,6 +216,7 @@ def test_class_decorators():
     assert seen == [True]
 
 
+@pytest.mark.spawns
 @pytest.mark.parametrize("options", [[], ["--pdb"]])
 def test_under_pytest(tmp_path, options):
     write(
@@ -254,6 +255,7 @@ def test_under_pytest(tmp_path, options):
     assert output.count("Running test changed") == output.count("changed grad mode: test_it.Leaky.test_1") == 1
 
 
+@pytest.mark.spawns
 def test_mixed_with_torchs_own_class(tmp_path):
     output = script(
         tmp_path,

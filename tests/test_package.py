@@ -1,5 +1,9 @@
+import ast
+
+import pytest
+
 import compiler_testing
-from tests.helpers import script
+from tests.helpers import ROOT, script
 
 
 def test_every_public_name_loads():
@@ -8,6 +12,7 @@ def test_every_public_name_loads():
     assert not hasattr(compiler_testing, "no_such_name")
 
 
+@pytest.mark.spawns
 def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tmp_path):
     script(
         tmp_path,
@@ -43,3 +48,33 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
         assert "torch.testing._internal.common_utils" not in sys.modules
         """,
     )
+
+
+# Imports run down this list. The private modules that are not in it may be imported from anywhere.
+LAYERS = [
+    ["cli"],
+    ["pytest_plugin"],
+    ["test_case", "mixins"],
+    ["own_process"],
+    ["processes"],
+    ["_undo", "_test_scopes", "_disabled"],
+    ["_lifecycle", "_class_lifecycle"],
+    ["assertions"],
+    ["guards"],
+    ["comparison"],
+    ["recording"],
+    ["state"],
+]
+
+
+def test_imports_run_one_way():
+    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    package, seen = ROOT / "compiler_testing", set()
+    for file in package.rglob("*.py"):
+        parts = file.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
+                seen.add((parts[0], node.module.partition(".")[0]))
+    known = [(source, target) for source, target in seen if source in depth and target in depth]
+    assert ("cli", "processes") in known
+    assert [(source, target) for source, target in known if depth[source] > depth[target]] == []

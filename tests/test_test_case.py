@@ -105,6 +105,7 @@ def test_inline_snapshots():
         case.assertExpectedInline("a", """b""")
 
 
+@pytest.mark.spawns
 @pytest.mark.parametrize(
     "needs, status, text",
     [("'json'", 1, "FAILED (failures=1)"), ("('json', 'no_such_module', 'npu')", 0, "OK (skipped=1)")],

@@ -1,6 +1,10 @@
 """Beside torch's own classes, in a process of its own, as importing them freezes torch.backends."""
 
+import pytest
+
 from tests.helpers import needs_torchscript, script
+
+pytestmark = pytest.mark.spawns
 
 HEADER = """
     import unittest

@@ -45,6 +45,7 @@ def test_bad_input():
         assert_expected_graph(lambda x: x, (torch.ones(1),), "")
 
 
+@pytest.mark.spawns
 def test_accept_rewrites_the_literals_in_the_callers_file(tmp_path):
     write(
         tmp_path,
@@ -82,6 +83,7 @@ def test_munged_assertion_fails():
     case.assertExpectedInlineMunged(KeyError, lambda: {}["a"], """'A'""", post_munge=str.upper)
 
 
+@pytest.mark.spawns
 def test_munged_text_is_what_suites_written_for_torchs_class_expect(tmp_path):
     script(
         tmp_path,

@@ -35,6 +35,7 @@ def test_expected_inline(actual, expect, options, equal):
             case.assertExpectedInline(actual, expect, **options)
 
 
+@pytest.mark.spawns
 def test_accepting_a_number_rewrites_the_callers_literal(tmp_path):
     source = """
         from compiler_testing import CompilerTestCase

@@ -6,10 +6,10 @@ import sys
 from tests.helpers import environment, python
 
 
-def command(folder, *args, status=1, **env):
+def command(folder, *args, status=1, fork=True, **env):
     """Run a command, and return what it printed and its JSON report."""
     words = args[0], "--json", "report.json", *args[1:]
-    output = python("-m", "compiler_testing", *words, cwd=folder, status=status, **env)
+    output = python("-m", "compiler_testing", *words, cwd=folder, status=status, fork=fork, **env)
     report = folder / "report.json"
     return output, json.loads(report.read_text()) if report.exists() else None
 

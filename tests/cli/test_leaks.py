@@ -41,6 +41,7 @@ SUITE = """
 """
 
 
+@pytest.mark.spawns
 @pytest.mark.parametrize("runner", [[], ["--pytest"]])
 def test_lists_tests_classes_and_modules_and_outlives_crashes(tmp_path, runner):
     write(tmp_path, test_it=SUITE, library="import torch._dynamo; torch._dynamo.config.verbose = True")

@@ -10,6 +10,8 @@ import pytest
 from tests.cli.helpers import command
 from tests.helpers import environment, python, write
 
+pytestmark = pytest.mark.spawns
+
 CLEAN = """
     import unittest
 
@@ -24,7 +26,7 @@ CLEAN = """
 )
 def test_clean_suite(tmp_path, args, text):
     write(tmp_path, test_it=CLEAN)
-    assert text in command(tmp_path, *args, status=0)[0]
+    assert text in command(tmp_path, *args, status=0, fork=False)[0]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_clean_suite(tmp_path, args, text):
 )
 def test_usage_and_import_errors(tmp_path, args, cause):
     write(tmp_path, test_it=CLEAN, broken="import no_such_dependency", invalid="def (", empty="")
-    assert cause in python("-m", "compiler_testing", *args, cwd=tmp_path, status=2)
+    assert cause in python("-m", "compiler_testing", *args, cwd=tmp_path, status=2, fork=True)
 
 
 def default_signals():

@@ -3,6 +3,8 @@ import pytest
 from tests.cli.helpers import command, shell
 from tests.helpers import write
 
+pytestmark = pytest.mark.spawns
+
 SUITE = """
     import os, pathlib, time, unittest
     import torch
@@ -162,7 +164,7 @@ def test_stops_forking_for_a_suite_that_configures_torch_before_importing_it(tmp
                 self.assertTrue(torch._dynamo.config.verbose)
     """
     write(tmp_path, test_it=source)
-    assert command(tmp_path, "order", status=0)[1]["always_fail"] == []
+    assert command(tmp_path, "order", status=0, fork=False)[1]["always_fail"] == []
 
 
 def test_trials_do_not_share_graph_caches(tmp_path):

@@ -5,6 +5,8 @@ import pytest
 from tests.cli.helpers import command
 from tests.helpers import write
 
+pytestmark = pytest.mark.spawns
+
 RUNNERS = pytest.mark.parametrize("runner", [[], ["--pytest"]])
 ODD = {"PYTHONIOENCODING": "latin-1", "PYTEST_ADDOPTS": "--cov=."}
 # Version 1 of the report. Keys may be added, but none of these may go or change its type.

@@ -6,6 +6,8 @@ from tests.helpers import write
 from tests.own_process.test_unittest import notes
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 SUITE = """
     import ctypes, os, pathlib, time, unittest, warnings
     import pytest, torch

@@ -9,6 +9,8 @@ import pytest
 from tests.cli.test_main import default_signals, is_alive, wait_until
 from tests.helpers import environment, python, write
 
+pytestmark = pytest.mark.spawns
+
 SUITE = """
     import atexit, ctypes, os, pathlib, random, subprocess, sys, threading, unittest, warnings
     import torch
@@ -112,7 +114,7 @@ def test_reads_as_a_run_in_one_process_but_for_the_hidden_state(tmp_path):
 
 def test_crash_fails_one_test_and_leaves_no_process(tmp_path):
     write(tmp_path, test_it=SUITE + CRASHES)
-    output = python("-m", "unittest", "test_it.Crashes", "test_it.T.test_leak", cwd=tmp_path, status=1)
+    output = python("-m", "unittest", "test_it.Crashes", "test_it.T.test_leak", cwd=tmp_path, status=1, fork=True)
     assert "killed by SIGSEGV" in output and "exit status 0" in output and "(errors=2)" in output
     assert "FutureWarning: careful" in output
     assert notes(tmp_path)[1] == "exit handler" and not is_alive(notes(tmp_path)[0])
@@ -151,7 +153,7 @@ def test_no_child_pays_for_the_first_compile_and_snapshots_and_coverage_work(tmp
                 self.assertIn("torch._functorch._aot_autograd.graph_compile", sys.modules)
     '''
     write(tmp_path, test_it=source)
-    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1)
+    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1, fork=True)
     python("-m", "coverage", "run", "--branch", "--source=.", "-m", "unittest", cwd=tmp_path)
     python("-m", "coverage", "report", "--fail-under=100", cwd=tmp_path)
 

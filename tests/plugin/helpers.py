@@ -3,9 +3,9 @@ import re
 from tests.helpers import python
 
 
-def run(folder, *options, status=0, shuffle=False, **env):
+def run(folder, *options, status=0, shuffle=False, fork=True, **env):
     order = [] if shuffle else ["-p", "no:randomly"]
-    return python("-m", "pytest", "-q", *order, *options, cwd=folder, status=status, **env)
+    return python("-m", "pytest", "-q", *order, *options, cwd=folder, status=status, fork=fork, **env)
 
 
 def summary(output):

@@ -3,6 +3,8 @@ import pytest
 from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 
 def test_generators(tmp_path):
     write(
@@ -71,7 +73,7 @@ def test_generators(tmp_path):
             assert first == draw()
         """,
     )
-    assert "10 passed, 1 rerun" in run(tmp_path, "--compiler-isolate")
+    assert "10 passed, 1 rerun" in run(tmp_path, "--compiler-isolate", fork=False)
 
 
 WARM = """
@@ -142,4 +144,4 @@ def test_importing_dynamo_is_on_no_tests_clock(tmp_path):
             assert "torch._dynamo" in sys.modules and "torch._inductor.cpp_builder" in sys.modules
     """
     write(tmp_path, test_it=source, conftest=conftest)
-    assert "1 passed" in run(tmp_path)
+    assert "1 passed" in run(tmp_path, fork=False)

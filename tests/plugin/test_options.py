@@ -3,6 +3,8 @@ import pytest
 from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 
 def test_watch_packages_and_registrations_name_tests_and_fixtures(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\ncompiler_isolate = true\ncompiler_watch_packages = mylib\n")

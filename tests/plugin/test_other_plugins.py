@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 
 def test_reruns_timeouts_and_fakes(tmp_path):
     source = """
@@ -64,7 +66,7 @@ def test_reruns_timeouts_and_fakes(tmp_path):
             torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     """
     write(tmp_path, test_it=source)
-    output = run(tmp_path, "--compiler-isolate")
+    output = run(tmp_path, "--compiler-isolate", fork=False)
     assert "7 passed, 1 xfailed" in output and "4 rerun" in output
     assert summary(output) == [
         "default dtype",
@@ -94,7 +96,7 @@ def test_pytester_runs_within_a_run(tmp_path, options):
             torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     '''
     write(tmp_path, test_it=source)
-    output = run(tmp_path, "-ppytester", *options)
+    output = run(tmp_path, "-ppytester", *options, fork=False)
     assert "3 passed" in output and summary(output) == []
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 FIXTURES = {
     "conftest": """
         import pytest, torch

@@ -3,6 +3,8 @@ import pytest
 from tests.helpers import write
 from tests.plugin.helpers import run, summary
 
+pytestmark = pytest.mark.spawns
+
 LEAKY = """
     import torch
 
@@ -26,7 +28,7 @@ def test_off_it_imports_no_torch(tmp_path):
             assert "compiler_testing.pytest_plugin" in sys.modules and "torch" not in sys.modules
     """
     write(tmp_path, test_it=source)
-    run(tmp_path, "--strict-markers")
+    run(tmp_path, "--strict-markers", fork=False)
 
 
 def test_off_it_changes_nothing(tmp_path):
@@ -84,7 +86,7 @@ def test_markers(tmp_path):
             pass
         """,
     )
-    output = run(tmp_path, status=1)
+    output = run(tmp_path, status=1, fork=False)
     assert "4 passed" in output and "2 errors" in output
     assert "marker got () and {'on_leak': 'loudly'}" in output
     assert summary(output) == ["mode", "    test_it.py::TestQuiet::test_strict: 0 -> 1"]

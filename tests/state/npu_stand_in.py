@@ -4,27 +4,20 @@ import sys
 import types
 
 import torch
+from fake_device import Device
 
 options, flags, opened = {}, {"deterministic_level": 0, "fill_uninitialized_memory": False}, set()
 
 
-class Npu(types.ModuleType):
+class Npu(Device):
     def __init__(self):
         super().__init__("torch_npu.npu")
-        self.started, self.device, self._queued_calls = False, 0, []
-        self.streams, self.states = dict(enumerate(["default0", "default1"])), {0: 0, 1: 0}
+        self._queued_calls = []
 
-    def init(self):
-        if not self.started:
-            self.started = True
-            options.setdefault("ALLOW_INTERNAL_FORMAT", "disable")
-            for call, _ in self._queued_calls:
-                call()
-        return self
-
-    def draw(self):
-        self.init().states[self.device] += 1
-        return self.states[self.device]
+    def on_start(self):
+        options.setdefault("ALLOW_INTERNAL_FORMAT", "disable")
+        for call, _ in self._queued_calls:
+            call()
 
     def manual_seed_all(self, seed):
         def call():
@@ -34,23 +27,7 @@ class Npu(types.ModuleType):
 
     def current_stream(self, index):
         opened.add(self.init().device)
-        return self.streams[index]
-
-    def set_stream(self, stream):
-        self.init().device = int(stream[-1])
-        self.streams[self.device] = stream
-
-    # fmt: off
-    def is_initialized(self): return self.started
-    def is_available(self): return False  # keeps Dynamo from asking for a real device
-    def _is_in_bad_fork(self): return False
-    def device_count(self): return 2
-    def current_device(self): return self.init().device
-    def set_device(self, index): self.init().device = index
-    def default_stream(self, index): return f"default{index}"
-    def get_rng_state(self, index): return torch.tensor(self.init().states[index])
-    def set_rng_state(self, state, index): self.init().states[index] = int(state)
-    # fmt: on
+        return super().current_stream(index)
 
 
 def module(name, **members):

@@ -51,6 +51,7 @@ def test_inductor_test_case_turns_the_graph_caches_on():
     assert not torch._inductor.config.fx_graph_cache
 
 
+@pytest.mark.spawns
 def test_inductor_test_case_says_when_it_cannot(tmp_path):
     source = "from compiler_testing import InductorTestCase as T; T.setUpClass(); T.tearDownClass()"
     assert "an environment variable forces it" in script(tmp_path, source, TORCHINDUCTOR_FX_GRAPH_CACHE=0)
@@ -263,6 +264,7 @@ def test_pointing_the_cache_elsewhere_is_a_leak(tmp_path):
     assert [leak.name for leak in scope.leaks] == ["os.environ['TORCHINDUCTOR_CACHE_DIR']"]
 
 
+@pytest.mark.spawns
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_forked_child_that_exits_leaves_the_folder_and_reports_nothing(tmp_path):
     source = """

@@ -125,6 +125,7 @@ def test_backend_whose_reset_raises_fails_one_test():
     assert "in the reset" in problem
 
 
+@pytest.mark.spawns
 def test_no_device_driver_is_asked(tmp_path):
     source = """
         import os, unittest, torch, torch._dynamo
@@ -166,6 +167,7 @@ def test_leak_is_named_when_logging_is_off(silence, shown, capfd, monkeypatch):
     assert capfd.readouterr().err.count("Running test changed warn always") == shown
 
 
+@pytest.mark.spawns
 def test_leak_is_named_once_when_output_is_buffered(tmp_path):
     source = """
         import torch
@@ -184,6 +186,7 @@ def test_leak_is_named_once_when_output_is_buffered(tmp_path):
     assert output.count("Running test changed grad mode") == output.count("Running class changed warn always") == 1
 
 
+@pytest.mark.spawns
 def test_clearing_the_environment_does_not_end_fail_mode(tmp_path):
     source = """
         import os, torch, unittest

@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import needs_torchscript, python, script, write
 
+pytestmark = pytest.mark.spawns
+
 HEADER = """
         import unittest, warnings
         import torch

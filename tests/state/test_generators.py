@@ -69,10 +69,12 @@ SUITE = """
 """
 
 
+@pytest.mark.spawns
 def test_seed_none(tmp_path):
     assert "Running" not in script(tmp_path, SUITE)
 
 
+@pytest.mark.spawns
 def test_seed_from_before_the_package_was_imported(tmp_path):
     source = """
         import random

@@ -2,7 +2,11 @@
 
 import textwrap
 
+import pytest
+
 from tests.helpers import ROOT, script
+
+pytestmark = pytest.mark.spawns
 
 START = """
 import os, sys, torch
@@ -71,7 +75,7 @@ def test_seeds_given_before_the_start_and_cards_that_stay_closed(tmp_path):
 def test_device_with_no_default_stream_and_the_attention_order_of_an_xpu(tmp_path):
     source = """
         main, side = (torch.Stream(stream_id=n, device_index=0, device_type=12) for n in (0, 1))
-        del type(npu).default_stream
+        del type(npu).__base__.default_stream
         npu.streams = {0: main, 1: main}
         type(npu).set_stream = lambda self, stream: self.streams.update({0: stream})
         assert leaks_of("npu.init()") == []

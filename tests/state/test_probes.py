@@ -273,6 +273,7 @@ def test_generators_are_restored_in_silence():
     assert draws[0] == draws[1] != draws[2] == draws[3] == draw() != draw()
 
 
+@pytest.mark.spawns
 def test_state_that_cannot_be_restored_is_reported_once_as_such(tmp_path):
     output = script(
         tmp_path,
@@ -289,6 +290,7 @@ def test_state_that_cannot_be_restored_is_reported_once_as_such(tmp_path):
     assert output.count("could not be restored") == 1
 
 
+@pytest.mark.spawns
 def test_missing_private_name_costs_one_probe_and_one_warning(tmp_path):
     output = script(
         tmp_path,

@@ -50,6 +50,7 @@ def test_working_directory_that_is_gone(monkeypatch, tmp_path):
     assert [leak.restored for leak in scope.leaks] == [False]
 
 
+@pytest.mark.spawns
 def test_real_group_is_destroyed_only_if_it_has_one_rank(tmp_path):
     source = """
         import sys, torch.distributed as dist
@@ -86,6 +87,7 @@ def test_mode_for_the_cpu_is_named():
     assert torch._C._len_torch_function_stack() == 0
 
 
+@pytest.mark.spawns
 def test_config_keys_added_late_and_modules_imported_twice(tmp_path):
     (tmp_path / "settings.py").write_text(
         "import sys\nfrom torch.utils._config_module import install_config_module\n"

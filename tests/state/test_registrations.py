@@ -203,6 +203,7 @@ def test_opaque_type(space):
     assert [leak.name for leak in earlier.leaks] == [f"registered opaque type {space}"]
 
 
+@pytest.mark.spawns
 def test_every_patch_is_undone(tmp_path):
     source = """
         import torch, torch._dynamo
