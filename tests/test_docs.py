@@ -6,6 +6,7 @@ import pkgutil
 import re
 import runpy
 import shlex
+import shutil
 import textwrap
 import unittest
 from typing import NamedTuple
@@ -60,8 +61,9 @@ def test_commands_print_what_the_page_shows(page, tmp_path):
     for block in blocks(page):
         if block.file:
             (tmp_path / block.file).write_text(block.text)
+            shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)  # an edit within a second can go unseen
         for line, shown in re.findall(r"^\$ python (.*)\n((?:[^$\n].*\n|\n)*)", block.text, re.MULTILINE):
-            printed = python("-B", *shlex.split(line), cwd=tmp_path, status=None)
+            printed = python(*shlex.split(line), cwd=tmp_path, status=None, fork=True)
             # Warnings of torch's own may come first.
             assert doctest.OutputChecker().check_output(f"...{shown.strip()}", printed.strip(), LOOSELY), printed
 
