@@ -90,7 +90,7 @@ def test_public_name_has_an_example_that_works(name):
     # A type alias cannot have a docstring.
     text = (DOCS / "api.rst").read_text() if name == "FilterFn" else inspect.getdoc(getattr(compiler_testing, name))
     names = {name: getattr(compiler_testing, name) for name in compiler_testing.__all__}
-    assumed = {"__name__": "example", "torch": torch, "unittest": unittest, **names}
+    assumed = {"__name__": __name__, "torch": torch, "unittest": unittest, **names}
     example = doctest.DocTestParser().get_doctest(text, dict(assumed), name, None, 0)
     result = doctest.DocTestRunner(optionflags=LOOSELY).run(example, clear_globs=False)
     assert result.attempted and not result.failed

@@ -74,7 +74,9 @@ def test_state_that_cannot_be_seen_is_reported():
 
 def test_python_state_that_export_freezes():
     class Stepping(nn.Module):
-        steps = 0
+        def __init__(self):
+            super().__init__()
+            self.steps = 0
 
         def forward(self, x):
             self.steps += 1

@@ -9,7 +9,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from ..._compat import is_library_file, unseen_by_dynamo
@@ -17,6 +17,7 @@ from ..._findings import Finding, Line
 from ..._options import OWN_PROCESS_VARIABLE
 from ...state.model import Row
 from ...state.names import named
+from ...state.objects import is_a, namespace
 from ...state.packages import settings_with
 from ...state.report import as_finding
 from ...state.scope import open_scopes
@@ -37,10 +38,19 @@ def _can_show(row: Row, names: tuple[str, ...]) -> bool:
     return any(name in patterns for name in names)
 
 
-def _name_of(frame: FrameType) -> str:
+def _qualified_name(frame: FrameType) -> str:
     code = frame.f_code
-    name = getattr(code, "co_qualname", code.co_name).removesuffix(".__init__")
-    return f"{frame.f_globals.get('__name__')}.{name}"
+    if hasattr(code, "co_qualname"):
+        return code.co_qualname
+    for owner in list(frame.f_globals.values()):  # Python 3.10's code does not know its class
+        method: Any = namespace(owner).get(code.co_name) if is_a(owner, type) else None
+        if is_a(method, FunctionType) and method.__code__ is code:
+            return f"{owner.__qualname__}.{code.co_name}"
+    return code.co_name
+
+
+def _name_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{_qualified_name(frame).removesuffix('.__init__')}"
 
 
 class Locator(ImportObserver):
