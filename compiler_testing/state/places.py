@@ -8,6 +8,7 @@ import enum
 import functools
 import operator
 import pathlib
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,8 @@ _PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, p
 _CONTAINERS = (list, set, dict, collections.deque)
 # Python, Dynamo, TorchScript and pytest leave these on whatever they have worked with.
 _MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile")
+# Dynamo adds these to the globals of code that it compiles, and takes them away when it discards that code.
+_DYNAMOS_GLOBAL = re.compile(r"__.+_\d+(_[0-9a-f_]+)?|.*_\d{8,}_c\d+")
 _LAZY = ("__warningregistry__", "__slotnames__", "__annotations__", "__annotations_cache__", "__abstractmethods__")
 
 
@@ -155,9 +158,9 @@ class Attributes(Place):
         return objects.from_class(self.owner if self.is_class else type(self.owner), key, UNSET, skip=self.is_class)
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        if not isinstance(key, str) or key.startswith(_MARKS) or key in _LAZY:
+        if not isinstance(key, str) or key.startswith(_MARKS) or key in _LAZY or _DYNAMOS_GLOBAL.fullmatch(key):
             return True
-        if old is UNSET and key.startswith("__") and not key.endswith("__"):  # Dynamo's globals and flags
+        if old is UNSET and key.startswith("__") and not key.endswith("__"):  # Dynamo's imports and flags
             return True
         if old is UNSET and objects.is_made_by_torch(new):
             inherited = self.or_inherited(key, old)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiler_testing import CompilerTestCase, isolated
-from tests.helpers import problems, run_classes, write
+from tests.helpers import messages, problems, run_classes, write
 
 _numbers = itertools.count()
 SOURCE = """
@@ -67,6 +67,11 @@ AT_IMPORT = unbounded(0), bounded(0)
 def set_mode(mode):
     global MODE
     MODE = mode
+
+def predict(x):
+    print(end="")
+    with torch.no_grad():
+        return MODEL(x) * 2
 
 def start():
     if "started" not in globals():
@@ -226,6 +231,30 @@ def test_healthy_use_is_silent(lib, name):
         torch.compile(vars(lib).pop("fn"), backend="eager")(torch.ones(2))
     assert scope.leaks == []
     assert lib.Settings in lib.SUPPORTED_NODES
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("compiled_in", ["the test", "setUpClass", "the surroundings"])
+def test_globals_that_dynamo_adds_and_takes_away_are_no_leak(lib, name, compiled_in, reuse, caplog):
+    def predict(place):
+        if place in (compiled_in, "the test"):
+            torch.compile(lib.predict, backend="eager")(torch.ones(2))
+            assert any(key.startswith("__compiled_fn") for key in vars(lib))
+
+    class T(CompilerTestCase):
+        on_leak, watch_packages, reuse_compiled = "fail", name, reuse
+
+        @classmethod
+        def setUpClass(cls):
+            predict("setUpClass")
+
+        def test_1(self):
+            predict("the test")
+
+        test_2 = test_1
+
+    predict("the surroundings")
+    assert (problems(run_classes(T)), messages(caplog)) == ([], [])
 
 
 def test_library_that_starts_once_on_first_use_starts_again_in_each_test(lib, name):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import types
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ import torch
 from ..model import UNSET, Leak
 from ..objects import from_class, is_a, namespace
 from ..places import Attributes, Place
-
-_DYNAMOS_GLOBAL = re.compile(r".*_\d{8,}_c\d+")
 
 
 class Globals(Attributes):
@@ -29,9 +26,7 @@ class Globals(Attributes):
         return any(namespace(module).get(key) is value for module in others if module is not self.owner)
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        if super().stays(key, old, new):
-            return True
-        return old is UNSET and bool(_DYNAMOS_GLOBAL.fullmatch(key) or self._is_loaded_lazily(key, new))
+        return super().stays(key, old, new) or (old is UNSET and self._is_loaded_lazily(key, new))
 
 
 class Results(Place):
