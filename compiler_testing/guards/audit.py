@@ -17,7 +17,7 @@ from ..comparison.pairs import Tolerances
 from ..comparison.precision import NO_MODE, Variation
 from ..comparison.repeatable import repeatable
 from ..comparison.running import CallObserver
-from ..comparison.wrappers import compile_anew, uncompiled
+from ..comparison.wrappers import compile_anew, uncompiled, with_own_options
 from ..recording.cached import Sightings
 from ..recording.events import CompileRecord, Fallback
 from ..recording.recorder import recording
@@ -186,7 +186,8 @@ def audit_guard_filter(
         )
 
     tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
-    auditor = _Auditor(uncompiled(fn), calls, filter_fn, {"backend": backend, **compile_kwargs}, tolerances)
+    options = with_own_options(fn, {"backend": backend, **compile_kwargs})
+    auditor = _Auditor(uncompiled(fn), calls, filter_fn, options, tolerances)
     unfiltered, filtered = auditor.with_guards(None), auditor.with_guards(frozenset())
     if not unfiltered.compiles:
         error = next((outcome.error for outcome in unfiltered.outcomes if outcome.error), None)

@@ -22,11 +22,11 @@ class Mismatch:
 
     #: Its place among the calls.
     index: int
-    #: How it differs from eager.
+    #: The ways in which it differs from eager.
     differences: list[str]
     #: The dropped guard that, once put back, made the call right again.
     guard: DroppedGuard
-    #: How a guard failed on this call when all were kept, if the call recompiled.
+    #: The failures of guards on this call when all were kept, if it recompiled.
     reasons: list[str]
 
     def __str__(self) -> str:
@@ -84,7 +84,10 @@ class Audit:
 
     @property
     def safe(self) -> bool:
-        """Whether every call was checked and none went wrong. It speaks only for the calls given."""
+        """Whether every call was checked and the filter made none wrong. It speaks only for the calls given.
+
+        A call in ``differ_anyway`` does not count against the filter.
+        """
         return not self.mismatches and not self.unchecked
 
     @property

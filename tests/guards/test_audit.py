@@ -172,3 +172,11 @@ def test_compile_options_and_tolerances():
 def test_call_that_returns_nothing_is_judged_by_what_the_function_gave_it():
     calls = [lambda f, k=k: f(x, k) is None or None for k in (2, 3)]
     assert [found.index for found in audit_guard_filter(scale, calls, drop("k")).mismatches] == [1]
+
+
+@pytest.mark.parametrize("own, given, compiles", [(None, None, 2), (True, None, 1), (False, None, 3), (False, True, 1)])
+def test_compiled_function_keeps_its_dynamic_setting(own, given, compiles):
+    calls = [lambda f, size=size: f(torch.ones(size)) for size in (2, 3, 4)]
+    compiled = torch.compile(scale, backend="eager", dynamic=own)
+    options = {} if given is None else {"dynamic": given}
+    assert audit_guard_filter(compiled, calls, drop(), **options).compiles_unfiltered == compiles
