@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-ADVICE = 'To find the line that does it, run "python -m compiler_testing leaks" on the test.'
+ADVICE = 'To find the line that does it, run "python -m compiler_testing leaks" on the test; add --pytest for pytest.'
 
 
 class Line(NamedTuple):

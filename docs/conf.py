@@ -12,7 +12,8 @@ html_show_copyright = False
 html_static_path = ["static"]
 html_css_files = ["tables.css"]
 autodoc_member_order = "bysource"
-autodoc_typehints = "none"
+# Links to the types of Python and torch would need the network.
+nitpick_ignore_regex = [("py:class", r"(collections|contextlib|re|torch|typing|unittest)\..*")]
 python_maximum_signature_line_length = 100
 
 

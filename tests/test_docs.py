@@ -77,6 +77,13 @@ def test_readme_before_and_after(tmp_path):
     assert "ERROR: test_training" in python("-m", "unittest", cwd=tmp_path, status=1, fork=True)
 
 
+def test_readmes_policy_is_what_saves_the_recompile():
+    source = "import torch\n" + list(blocks(README))[1].text
+    exec(source, {"__name__": __name__})
+    with pytest.raises(AssertionError, match="Expected no recompile, got 1"):
+        exec(source.replace("disable_dict_version=True", ""), {"__name__": __name__})
+
+
 def test_readme_stands_alone_as_a_package_description():
     document = docutils.core.publish_doctree(README.read_text(), settings_overrides={"halt_level": 2})
     links = [link["refuri"] for link in document.findall(docutils.nodes.reference) if "refuri" in link]

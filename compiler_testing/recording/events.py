@@ -8,6 +8,8 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
+from torch.fx import GraphModule
+
 from .messages import recompile_fix
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
@@ -124,8 +126,8 @@ class CompileRecord:
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     #: The frames that Dynamo gave up on and ran eagerly.
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
-    #: The ``GraphModule`` objects that were handed to backends.
-    graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    #: The graphs that were handed to backends.
+    graphs: list[GraphModule] = dataclasses.field(default_factory=list, repr=False)
     #: The source of each Python module that Inductor generated. That of a backward graph comes with that pass.
     generated_code: list[str] = dataclasses.field(default_factory=list, repr=False)
     # Frames that Dynamo began to trace, whatever came of them.
@@ -139,7 +141,7 @@ class CompileRecord:
     _lowered: list[Any] = dataclasses.field(default_factory=list, repr=False)
 
     @property
-    def aot_graphs(self) -> list[Any]:
+    def aot_graphs(self) -> list[GraphModule]:
         """The graphs of ATen operators that AOTAutograd made: each forward graph, and then its backward."""
         traced = [item() if inspect.isfunction(item) else [item] for item in self._aot_graphs]
         self._aot_graphs[:] = [graph for graphs in traced for graph in graphs]
