@@ -17,9 +17,8 @@ _ON_THIS_THREAD = {"torch._inductor.config.compile_threads": 1}
 
 
 def _step(backend: str) -> None:
-    with torch.enable_grad(), torch.inference_mode(False):
-        x = torch.ones(2, 2, device="cpu", requires_grad=True)
-        torch.compile(lambda x: x @ x, backend=backend)(x).sum().backward()
+    """No gradients: a CUDA build with no GPU fakes devices as it compiles, and autograd starts threads for those."""
+    torch.compile(lambda x: x @ x, backend=backend)(torch.ones(2, 2, device="cpu"))
 
 
 @functools.cache
