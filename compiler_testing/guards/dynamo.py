@@ -30,10 +30,18 @@ def reset_code(code: CodeType) -> None:
     resolve(_RESET_CODE)(code)
 
 
+def _keep_off_disk(output: Any) -> None:
+    package = getattr(output, "package", None)
+    if hasattr(package, "bypass_current_compile"):
+        output.package.bypass_current_compile()
+        output.package = None  # or the code would be added to it after all
+    elif package is not None:
+        package.bypass_current_entry()
+
+
 def _confine(manager: Any, output: Any, filtering: Filtering) -> None:
     """Keep filtered code off the disk, and away from callers that are outside the policy."""
-    if getattr(output, "package", None) is not None:
-        output.package.bypass_current_entry()
+    _keep_off_disk(output)
     if filtering.is_active:
         add_guard(manager.guard_manager, filtering.is_active, "it was compiled under a guard policy that is paused")
 
