@@ -12,6 +12,7 @@ import importlib
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -64,12 +65,18 @@ def _position(thread: int) -> tuple[Any, int] | None:
     return frame and (frame, frame.f_lasti)
 
 
+def _is_starting_a_thread(position: tuple[Any, int] | None) -> bool:
+    """That is no wait for an import: the thread goes on as soon as it is given a core."""
+    frames = traceback.walk_stack(position[0]) if position else ()
+    return any(frame.f_globals is vars(threading) and frame.f_code.co_name == "start" for frame, _ in frames)
+
+
 def _settled_position(thread: int) -> tuple[Any, int] | None:
     """Where a thread is, once it has had a moment to get to where it waits for this one."""
     for _ in range(_SETTLING_ROUNDS):
         earlier = _position(thread)
         time.sleep(_SETTLING_SECONDS)
-        if earlier == _position(thread):
+        if earlier == _position(thread) and not _is_starting_a_thread(earlier):
             break
     return _position(thread)
 

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,6 +18,7 @@ DOUBLE = "import torch; torch.set_default_dtype(torch.float64)"
 REGISTER = "; torch._dynamo.register_backend(lambda gm, inputs: gm, name='from_a_package')"
 MODULES = {
     "ct_double": DOUBLE,
+    "ct_late": f"import time; time.sleep(0.1); {DOUBLE}",
     "ct_no_grad": "import torch; torch.set_grad_enabled(False)",
     "ct_broken": "import torch; torch.set_grad_enabled(False); import ct_double, no_such_package",
     "ct_tidy": "import torch; torch.set_warn_always(True); import ct_double; torch.set_warn_always(False)",
@@ -89,6 +91,17 @@ def test_import_on_a_thread_that_the_test_waits_for_stays():
     def block():
         with ThreadPoolExecutor(1) as pool:
             pool.submit(importlib.import_module, "ct_double").result()
+
+    assert outcome(block) == ([], torch.float64, True)
+
+
+def test_import_on_a_thread_stays_if_the_test_is_slow_to_wake_from_starting_it():
+    wait = threading.Event.wait
+
+    def block():
+        with mock.patch.object(threading.Event, "wait", lambda event: wait(event) and time.sleep(0.01)):
+            (thread := threading.Thread(target=importlib.import_module, args=("ct_late",))).start()
+        thread.join()
 
     assert outcome(block) == ([], torch.float64, True)
 
