@@ -27,6 +27,16 @@ _FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "p
 dict_version = torch._C._dynamo.guards.dict_version
 
 
+@functools.cache
+def versions_follow_attributes() -> bool:
+    """Early releases of Python 3.13 leave the version of an instance's dict as it was when an attribute is set."""
+    instance = type("Probe", (), {})()
+    instance.value = 0
+    version = dict_version(vars(instance))
+    instance.value = 1
+    return dict_version(vars(instance)) != version
+
+
 def is_a(value: Any, kinds: Any) -> bool:
     """``isinstance`` would ask a lazy proxy for its class, which loads it."""
     return issubclass(type(value), kinds)

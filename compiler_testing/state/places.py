@@ -25,7 +25,10 @@ _CONTAINERS = (list, set, dict, collections.deque)
 _MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile")
 # Dynamo adds these to the globals of code that it compiles, and takes them away when it discards that code.
 _DYNAMOS_GLOBAL = re.compile(r"__.+_\d+(_[0-9a-f_]+)?|.*_\d{8,}_c\d+")
-_LAZY = ("__warningregistry__", "__slotnames__", "__annotations__", "__annotations_cache__", "__abstractmethods__")
+_LAZY = (
+    *("__warningregistry__", "__slotnames__", "__abstractmethods__"),
+    *("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__"),
+)
 
 
 def is_same_value(a: Any, b: Any) -> bool:
@@ -186,13 +189,22 @@ class Attributes(Place):
         )
 
 
-class Slots(Attributes):
+class UnversionedAttributes(Attributes):
     has_version = False
 
     def __init__(self, label: str, owner: Any) -> None:
-        self._slots = objects.slots(type(owner))
         super().__init__(label, owner)
         self._seen = self.read()
+
+    def has_changed(self) -> bool:
+        seen, self._seen = self._seen, self.read()
+        return seen.keys() != self._seen.keys() or any(map(operator.is_not, seen.values(), self._seen.values()))
+
+
+class Slots(UnversionedAttributes):
+    def __init__(self, label: str, owner: Any) -> None:
+        self._slots = objects.slots(type(owner))
+        super().__init__(label, owner)
 
     def read(self) -> dict[Any, Any]:
         found = {}
@@ -206,10 +218,6 @@ class Slots(Attributes):
             self._slots[key].__delete__(self.owner)
         else:
             self._slots[key].__set__(self.owner, value)
-
-    def has_changed(self) -> bool:
-        seen, self._seen = self._seen, self.read()
-        return seen.keys() != self._seen.keys() or any(map(operator.is_not, seen.values(), self._seen.values()))
 
 
 class Items(Place):

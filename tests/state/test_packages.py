@@ -155,7 +155,11 @@ def test_leak_is_restored_and_named(lib, name, leak, see, reported):
     assert lib.loads == []
 
 
-def test_writes_by_code_that_python_has_specialised(lib, name):
+@pytest.mark.parametrize("without_versions", [False, True])
+def test_writes_by_code_that_python_has_specialised(lib, name, without_versions, monkeypatch):
+    if without_versions:
+        monkeypatch.setattr("compiler_testing.state.objects.versions_follow_attributes", lambda: False)
+
     def write_often(target, value):
         for _ in range(2000):
             target.active = value

@@ -18,7 +18,7 @@ import torch
 
 from .. import objects
 from ..objects import is_a, is_foreign, namespace
-from ..places import Attributes, Items, Place, Slots
+from ..places import Attributes, Items, Place, Slots, UnversionedAttributes
 from ..probes.shapes import lazy_object
 from ..survey import Survey
 from .kinds import Globals, Gradient, Results
@@ -115,7 +115,8 @@ class Package(Survey):
                 yield Place(label, value)
             if is_a(value, _HOLDERS) or not is_foreign(kind.__module__):
                 if objects.has_namespace(value):
-                    yield Attributes(label, value)
+                    attributes = Attributes if objects.versions_follow_attributes() else UnversionedAttributes
+                    yield attributes(label, value)
                 if objects.slots(kind):
                     yield Slots(label, value)
 
