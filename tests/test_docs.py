@@ -116,6 +116,7 @@ def test_api_beside_each_name_exists():
     for row in [*probes.catalogue().settings.rows, *probes.GENERATORS]:
         path = row.api or row.name
         is_optional = row.name.startswith(("NPU", "Triton", "scripted")) or getattr(row, "feature", None)
+        is_retired = path.startswith("torch.jit.") and not hasattr(torch.jit, "script")
         assert re.fullmatch(r"\w+(\.\w+)+", path), row.name
-        if not is_optional:
+        if not is_optional and not is_retired:
             pkgutil.resolve_name(path)

@@ -207,11 +207,16 @@ def test_both_backward_passes_raising():
     matches(lambda x: Misspelt.apply(x + 1), (data(),), raises=AttributeError)
 
 
+@torch.compiler.disable
+def made_eagerly():
+    return object()
+
+
 @pytest.mark.parametrize(
     "fn, text",
     [
         (lambda x: (-x.abs() - 1).log(), "output is all NaN"),
-        (lambda x: (x + 1, object()), r"output\[1\] is a object, which cannot be compared"),
+        (lambda x: (x + 1, made_eagerly()), r"output\[1\] is a object, which cannot be compared"),
         (lambda x: (x + 1).to("meta"), "has no values"),
     ],
 )
