@@ -26,6 +26,8 @@ def run_once(item: pytest.Item) -> None:
 def set_up_wider_fixtures(item: Any) -> None:
     if factory := getattr(item.config, "_tmp_path_factory", None):
         factory.getbasetemp()  # or each child would make its own, or empty the one that was given
+    if getattr(item, "_testcase", False) is None:  # pytest 8.0 binds a class's fixtures to what set-up puts here
+        item._testcase = item.cls(item.name)
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     for name in getattr(item, "fixturenames", ()):
         if definitions.get(name) and definitions[name][-1].scope != "function":

@@ -51,6 +51,7 @@ class _Run:
         """Takes the place of the item's own set-up."""
         __tracebackhide__ = True
         del self.item.setup
+        internals.skip_own_set_up(self.item)
         child = Child()
         if not child.check():
             internals.set_up_wider_fixtures(self.item)
@@ -65,7 +66,6 @@ class _Run:
             self._audience.forget_findings()
             internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
             return set_up()
-        internals.skip_own_set_up(self.item)
         return self._take(child)
 
     def _spawn(self, child: Child) -> None:

@@ -147,3 +147,28 @@ def test_marker_class_attribute_subtests_and_exit(tmp_path):
 def test_subtests_fixture(tmp_path):
     write(tmp_path, test_it="def test(subtests):\n    with subtests.test():\n        assert False")
     assert "contains 1 failed subtest" in run(tmp_path, "--compiler-own-process", status=1)
+
+
+def test_class_fixture_that_raises_or_skips_reads_as_it_does_in_one_process(tmp_path):
+    source = """
+        import unittest
+
+        class Broken(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls):
+                raise OSError("no model")
+
+            def test_1(self):
+                pass
+
+            test_2 = test_1
+
+        class Absent(Broken):
+            @classmethod
+            def setUpClass(cls):
+                raise unittest.SkipTest("no device")
+    """
+    write(tmp_path, test_it=source)
+    for options in ([], ["--compiler-own-process"]):
+        output = run(tmp_path, *options, status=1)
+        assert "2 skipped, 2 errors in" in output and "OSError: no model" in output, output
