@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .assertions.ops import assert_ops
     from .assertions.parity import assert_matches_eager
     from .assertions.snapshots import assert_expected_graph
+    from .assertions.verdicts import ParityError
     from .guards.audit import audit_guard_filter
     from .guards.filters import FilterFn, make_npu_guard_filter
     from .guards.findings import Audit, Mismatch, Unchecked
@@ -55,6 +56,7 @@ _MODULES = {
     "assertions.ops": "assert_ops",
     "assertions.parity": "assert_matches_eager",
     "assertions.snapshots": "assert_expected_graph",
+    "assertions.verdicts": "ParityError",
     "guards.audit": "audit_guard_filter",
     "guards.filters": "FilterFn make_npu_guard_filter",
     "guards.findings": "Audit Mismatch Unchecked",
@@ -89,6 +91,7 @@ __all__ = [
     "Leak",
     "Mismatch",
     "NpuGuardPolicy",
+    "ParityError",
     "Recompile",
     "RecordingBlock",
     "Scope",

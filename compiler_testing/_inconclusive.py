@@ -1,4 +1,4 @@
-"""The warning for a check that had nothing to go on."""
+"""The warning for a comparison that had to leave a part out."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from ._compat import user_frame
 
 
 class InconclusiveWarning(UserWarning):
-    """A check passed without comparing all that it was meant to. Make it an error, so that no test passes idly.
+    """A comparison with eager found equal numbers, beside a part that it could not compare.
+
+    Name that part in ``ignore`` to say that you know, or make this an error.
 
     >>> import warnings
+    >>> handle = torch.compiler.disable(lambda: object())
     >>> with warnings.catch_warnings():
     ...     warnings.simplefilter("error", InconclusiveWarning)
-    ...     with assert_no_recompile():
-    ...         pass
+    ...     assert_matches_eager(lambda x: (x + 1, handle()), (torch.ones(2),), backend="eager")
     Traceback (most recent call last):
-    compiler_testing._inconclusive.InconclusiveWarning: assert_no_recompile() saw no compiled code run...
+    compiler_testing._inconclusive.InconclusiveWarning: ...output[1] is a object, which cannot be compared
     """
 
 

@@ -19,6 +19,7 @@ from typing import Any
 from ._class_lifecycle import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from ._interrupts import to_the_end, uninterrupted
 from ._torch_classes import fit_beside_torchs
+from ._unentered import requiring_entry
 from .state.probes import catalogue
 from .state.probes.config import CONFIG
 from .state.watch import Aside
@@ -138,10 +139,9 @@ class _Bracket:
             self.close()
 
     def hook(self) -> None:
-        """Take the place of the three calls that only a runner makes."""
+        """Take the place of the calls that only a runner makes."""
         _unhook(self.test, "tearDown")
-        hooks = {"setUp": _set_up_for_runner, "_callSetUp": _call_set_up, "_callTearDown": _call_tear_down}
-        vars(self.test).update({name: _Hook(hook, self.test) for name, hook in hooks.items()})
+        vars(self.test).update({name: _Hook(hook, self.test) for name, hook in _RUNNERS_CALLS.items()})
 
     def unhook(self, *names: str) -> None:
         _unhook(self.test, *names)
@@ -149,7 +149,7 @@ class _Bracket:
             vars(self.test)["setUp"] = self.own_set_up
 
     def end_run(self) -> None:
-        self.unhook("setUp", "_callSetUp", "_callTearDown")
+        self.unhook(*_RUNNERS_CALLS)
         self.by_runner = False
         if self.closers and teardown_is_postponed(self.test):
             self.aside = Aside(catalogue().settings)  # pytest tears its fixtures down first
@@ -175,12 +175,25 @@ def _call_set_up(test: Any) -> None:
         raise
 
 
+def _call_test_method(test: Any, method: Callable[[], object]) -> None:
+    with requiring_entry():
+        type(test)._callTestMethod(test, method)
+
+
 def _call_tear_down(test: Any) -> None:
     try:
         type(test)._callTearDown(test)
     finally:
         if not teardown_is_postponed(test):
             _brackets[id(test)].queue_close()
+
+
+_RUNNERS_CALLS: dict[str, Callable[..., None]] = {
+    "setUp": _set_up_for_runner,
+    "_callSetUp": _call_set_up,
+    "_callTestMethod": _call_test_method,
+    "_callTearDown": _call_tear_down,
+}
 
 
 def _hook_by_hand(test: Any) -> None:
@@ -238,7 +251,7 @@ def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
             close_class(cls)
         return outcome
     except BaseException:
-        bracket.unhook("setUp", "_callSetUp", "_callTearDown")
+        bracket.unhook(*_RUNNERS_CALLS)
         bracket.abandon()
         if has_no_suite or isinstance(result, unittest.TestResult):  # unittest never comes back to the class
             close_class(cls)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 import torch._dynamo
 
-from compiler_testing.comparison.calls import Calls
+from compiler_testing.comparison.calls import Runner, all_calls
 from compiler_testing.comparison.checkpoint import Checkpoint
 from compiler_testing.comparison.copying import copy_calls
+from compiler_testing.comparison.criteria import Criteria
 from compiler_testing.comparison.judge import Judge
 from compiler_testing.comparison.outcome import is_identical
-from compiler_testing.comparison.pairs import Tolerances
 from compiler_testing.comparison.precision import Widened
 from compiler_testing.comparison.repeatable import repeatable
 
@@ -69,7 +69,7 @@ def _by_same(got, eager, precise):
 
 
 def _complaints(judge, precise, outcomes):
-    ours = [text for index, outcome in enumerate(outcomes) for text in judge.verdict(index, outcome).differences]
+    ours = [found.text for index, outcome in enumerate(outcomes) for found in judge.verdict(index, outcome).differences]
     got, eager = _tensors(outcomes), _tensors(judge.expected)
     peers = [
         next((key[1] for key in eager if not rule(got.get(key, eager[key] * 0), eager[key], precise[key])), None)
@@ -81,13 +81,13 @@ def _complaints(judge, precise, outcomes):
 def _compiled_outcomes(subjects, backend_name):
     backend, found = Backend(backend_name), {}
     compiled = torch.compile(lambda model, x: model(x), backend=backend)
-    with repeatable(Checkpoint({})):
-        for seed, calls in subjects.items():
+    with repeatable(Checkpoint([])):
+        for seed, runner in subjects.items():
             for fault in (None, *FAULTS):
                 backend.switch(fault, seed)
-                copies = copy_calls(calls.fn, calls.args, {}, keeps_regions=False)
+                copies = copy_calls(runner.fn, runner.calls)
                 torch.manual_seed(seed)
-                found[seed, fault] = calls.observe(functools.partial(compiled, copies.fn), copies, copies.state)
+                found[seed, fault] = runner.observe(functools.partial(compiled, copies.fn), copies, copies.state)
                 for outcome in found[seed, fault]:
                     if outcome.error or outcome.backward_error:  # which is no test of a tolerance
                         raise outcome.error or outcome.backward_error
@@ -103,8 +103,12 @@ def _has_effect(faulty, correct):
     return not all(is_identical(got.get(key), value) for key, value in wanted.items())
 
 
+def _runner(model, arguments):
+    return Runner(model, all_calls(arguments[0], None, arguments[1:]), Criteria())
+
+
 def trials(name, dtype, backends, seeds, device):
-    subjects = {seed: Calls(*build(name, dtype, seed, device), {}) for seed in seeds}
+    subjects = {seed: _runner(*build(name, dtype, seed, device)) for seed in seeds}
     outcomes = {}
     for backend in backends:
         try:
@@ -113,9 +117,9 @@ def trials(name, dtype, backends, seeds, device):
             print(
                 f"Left out: {backend} cannot compile {name} in {dtype}: {str(error).splitlines()[0]}", file=sys.stderr
             )
-    for seed, calls in subjects.items():
+    for seed, runner in subjects.items():
         torch.manual_seed(seed)
-        judge, precise = Judge(calls.run_eagerly, Tolerances()), _tensors(calls.run_eagerly(Widened()))
+        judge, precise = Judge(runner.run_eagerly, runner.criteria), _tensors(runner.run_eagerly(Widened()))
         for backend, found in outcomes.items():
             for fault in (None, *FAULTS):
                 if fault is None or ((seed, fault) in found and _has_effect(found[seed, fault], found[seed, None])):

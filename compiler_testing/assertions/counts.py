@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from .._inconclusive import warn_inconclusive
 from ..recording.block import RecordingBlock
 from ..recording.cached import Sightings
 from ..recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
@@ -39,30 +38,48 @@ def _limit_hits(events: Sequence[Compile]) -> list[Fallback]:
     return [event for event in events if isinstance(event, Fallback) and event.hit_recompile_limit]
 
 
-def _why_no_count_holds(record: CompileRecord, sightings: Sightings) -> str | None:
+def _why_no_count_holds(record: CompileRecord, sightings: Sightings, hidden: list[Hidden]) -> str | None:
     if sightings.why_off and not (sightings.calls or record._attempts):
         return f"Compiling is off, so there is nothing to count: {sightings.why_off}. Turn it on, or skip the test."
-    if hits := _limit_hits([*record.fallbacks, *sightings.hidden()]):
+    if hits := _limit_hits([*record.fallbacks, *hidden]):
         return listing("The count is not to be trusted, as a function is no longer compiled for new inputs:", hits)
     return None
 
 
+def _why_nothing_compiled_ran(name: str, record: CompileRecord, sightings: Sightings) -> str:
+    title = f"{name}() saw no compiled code run in its block, so it checked nothing."
+    if skipped := record.fallbacks + sightings.hidden():
+        return listing(f"{title} Dynamo gave up on these:", skipped)
+    if sightings.calls:
+        return f"{title} The function that it calls has no tensor operation for Dynamo to compile."
+    return (
+        f"{title} Call what torch.compile returned, and not the original. "
+        "To check that some code is not compiled at all, use record_compiles()."
+    )
+
+
 @contextlib.contextmanager
-def _checking(name: str, complaint: Complaint, needs_a_call: bool) -> Iterator[CompileRecord]:
+def _checking(name: str, complaint: Complaint, needs_compiled_code: bool) -> Iterator[CompileRecord]:
     sightings = Sightings()
     with recording(sightings) as record:
         yield record
-    own, general = complaint(record, sightings.hidden()), _why_no_count_holds(record, sightings)
-    if own or general:
-        raise AssertionError("\n".join(filter(None, [own, general])))
-    if needs_a_call and not (record._attempts or (sightings.calls and sightings.had_cached_code)):
-        warn_inconclusive(f"{name}() saw no compiled code run in its block, so it checked nothing.")
-    elif sightings.is_incomplete:
-        warn_inconclusive(f"{name}() cannot see cached code run while a profiler is on. {_FROM_THE_CACHE}")
+
+    def complaints(hidden: list[Hidden]) -> str:
+        return "\n".join(filter(None, [complaint(record, hidden), _why_no_count_holds(record, sightings, hidden)]))
+
+    if found := complaints(sightings.hidden()):
+        raise AssertionError(found)
+    if complaints(sightings.unseen()):
+        raise AssertionError(
+            f"{name}() cannot see which cached code runs while a profiler is on, and some of it would fail the check. "
+            f"Turn the profiler off. Or: {_FROM_THE_CACHE}"
+        )
+    if needs_compiled_code and not (record.compiles or sightings.has_run_compiled_code):
+        raise AssertionError(_why_nothing_compiled_ran(name, record, sightings))
 
 
-def _assertion(name: str, complaint: Complaint, needs_a_call: bool = True) -> RecordingBlock:
-    return RecordingBlock(name, functools.partial(_checking, name, complaint, needs_a_call))
+def _assertion(name: str, complaint: Complaint, needs_compiled_code: bool = True) -> RecordingBlock:
+    return RecordingBlock(name, functools.partial(_checking, name, complaint, needs_compiled_code))
 
 
 def _check_count(n: int) -> None:
@@ -116,7 +133,7 @@ def assert_max_compiles(n: int) -> RecordingBlock:
         title = f"Expected at most {n} compile(s), got {len(record.compiles)}:"
         return listing(title, record.compiles) if len(record.compiles) > n else None
 
-    return _assertion("assert_max_compiles", complaint, needs_a_call=n > 0)
+    return _assertion("assert_max_compiles", complaint)
 
 
 def _pattern(ignore: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
@@ -165,7 +182,8 @@ def assert_graph_break_count(n: int, ignore: str | re.Pattern[str] | None = None
             return None
         return listing(title if record._attempts else f"{title}\n{NOTHING_COMPILED}", breaks)
 
-    return _assertion("assert_graph_break_count", complaint)
+    # A break that was counted is evidence, even if it cost the whole frame.
+    return _assertion("assert_graph_break_count", complaint, needs_compiled_code=n == 0)
 
 
 def assert_compiles() -> RecordingBlock:

@@ -28,7 +28,7 @@ def _closeness(test: Any, first: Any, second: Any, given: dict[str, Any]) -> dic
     check_tolerances(rtol=options.get("rtol"), atol=options.get("atol"))
     # Only a float is a tolerance. A class may have an attribute of its own, such as precision = 16.
     floors = tuple(floor if isinstance(floor, float) else 0.0 for floor in (test.rel_tol, test.precision))
-    if options or any(floors) or holds_tensor([first, second], in_objects=first is not second):
+    if options or holds_tensor([first, second], in_objects=first is not second):
         return {"rtol": None, "atol": None, "floors": floors} | options
     return None
 
@@ -87,7 +87,11 @@ def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: A
             if not callable(msg):
                 raise
             complaint: str | None = str(error)
-    elif not _given(options) and not any(closeness["floors"]) and _holds_exactly(wants_equal, first, second):
+    elif (
+        not _given(options)
+        and (wants_equal or not any(closeness["floors"]))
+        and _holds_exactly(wants_equal, first, second)
+    ):
         return
     elif wants_equal:
         complaint = why_not_equal(first, second, **closeness)

@@ -109,25 +109,34 @@ def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tenso
     return tensor.to(dtype), exact.to(tensor.device, dtype)
 
 
-def _with_own_tolerances(first: Any, second: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Those of the tensor's dtype, or else the coarser array's, before it is widened."""
-    sides = [side for side in (first, second) if isinstance(side, torch.Tensor)]
-    sides = sides or [_from_array(side) for side in (first, second) if _is_array(side)]
-    rtol, atol = max((default_tolerances(side) for side in sides if isinstance(side, torch.Tensor)), default=(0, 0))
-    own = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value and options[name] is None}
-    return options | own
+def _is_tensor_like(value: Any) -> bool:
+    """Whether a value is a tensor or an array, or a list of nothing else, as opposed to plain numbers."""
+    if isinstance(value, _SEQUENCES):
+        return all(isinstance(item, torch.Tensor) or _is_array(item) for item in value)
+    return isinstance(value, torch.Tensor) or _is_array(value)
 
 
-def _why_numbers_differ(first: Any, second: Any, floors: tuple[float, float], options: dict[str, Any]) -> str | None:
+def _with_tolerances(first: Any, second: Any, floors: tuple[float, float], options: dict[str, Any]) -> dict[str, Any]:
+    """The options with both tolerances filled in, from the dtype of the tensor or else of the coarser array."""
+    tensors = [side for side in (first, second) if isinstance(side, torch.Tensor)]
+    typed = tensors or [_from_array(side) for side in (first, second) if _is_array(side)]
+    rtol, atol = max(map(default_tolerances, typed or (first, second)))
+    least_rtol, least_atol = floors if typed else (0.0, 0.0)
+    if not (_is_tensor_like(first) and _is_tensor_like(second)):
+        atol = least_atol = 0.0  # a plain number may be as small as a learning rate
+    if options["rtol"] is not None:
+        rtol = options["rtol"]
+    if options["atol"] is not None:
+        atol = options["atol"]
+    return options | {"rtol": max(rtol, least_rtol), "atol": max(atol, least_atol)}
+
+
+def _why_numbers_differ(first: Any, second: Any, options: dict[str, Any]) -> str | None:
+    options = dict(options)
     if not isinstance(first, torch.Tensor):
         if not hasattr(first, "shape") and not hasattr(second, "shape") and first == second:
             return None
-        options = options | {"check_dtype": False}  # 1 equals 1.0
-    if any(floors):
-        defaults = map(max, default_tolerances(first), default_tolerances(second))
-        for name, default, floor in zip(("rtol", "atol"), defaults, floors, strict=True):
-            options = options | {name: max(floor, default if options[name] is None else options[name])}
-    options = dict(options)
+        options["check_dtype"] = False  # 1 equals 1.0
     checks_coalescing = options.pop("check_is_coalesced", False)
     if checks_coalescing and all(getattr(side, "is_sparse", False) for side in (first, second)):
         states = first.is_coalesced(), second.is_coalesced()
@@ -144,8 +153,7 @@ def _why_not_equal(
 ) -> str | None:
     where = f"At {path}: " if path else ""
     first, second = _unnested(first), _unnested(second)
-    own = options if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) else None
-    own = own or _with_own_tolerances(first, second, options)
+    as_given = first, second
     if _is_array(first) or _is_array(second):
         first, second = _arrays_as_tensors(first, second, options.get("check_dtype", False))
     if isinstance(first, torch.Tensor) != isinstance(second, torch.Tensor):
@@ -162,7 +170,7 @@ def _why_not_equal(
             return f"{where}the lengths differ: {len(first)} != {len(second)}"
         pairs = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(first, second, strict=True))]
     elif is_numeric(first) and is_numeric(second):
-        complaint = _why_numbers_differ(first, second, floors, own)
+        complaint = _why_numbers_differ(first, second, _with_tolerances(*as_given, floors, options))
         return complaint and where + complaint
     elif same(first, second) or (id(first), id(second)) in seen:  # objects may refer to each other
         return None
@@ -180,6 +188,6 @@ def _why_not_equal(
 def why_not_equal(first: Any, second: Any, floors: tuple[float, float], **options: Any) -> str | None:
     """The first difference between two values, or None.
 
-    ``options`` are those of ``assert_close``, and ``floors`` the least that its ``rtol`` and ``atol`` may be.
+    ``options`` are those of ``assert_close``, and ``floors`` the least ``rtol`` and ``atol`` for tensors.
     """
     return _why_not_equal(first, second, floors, "", options, {})

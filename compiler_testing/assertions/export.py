@@ -15,17 +15,22 @@ import torch
 from torch.export import ExportedProgram
 
 from .._compat import resolve
-from ..comparison.calls import Calls, all_calls, check_call
+from ..comparison.calls import Runner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
+from ..comparison.copying import Call, copy_calls
+from ..comparison.criteria import Criteria, Ignored, Tolerances
+from ..comparison.internals import additional_inputs
 from ..comparison.judge import Judge, ending
-from ..comparison.pairs import Tolerances
+from ..comparison.outcome import Outcome
 from ..comparison.walk import parts
 from ..comparison.wrappers import uncompiled
-from .verdicts import check_outcomes, name_of, warn_of
+from .verdicts import Findings, ParityError, name_of
 
 __unittest = True
 
 Through = Callable[[ExportedProgram], Any]
+
+_IF_FOR_INFERENCE = "The model is in training mode. If the export is only for inference, call model.eval() first."
 
 
 def _save_load(program: ExportedProgram) -> ExportedProgram:
@@ -68,7 +73,7 @@ def _failing_as(step: str, eager_error: Exception | None = None) -> Iterator[Non
     except Exception as error:
         also = f"\nThe inputs may be wrong, as eager {ending(eager_error)}" if eager_error else ""
         own = getattr(error, "inner_exception", error)
-        raise AssertionError(f"{step} raised {type(own).__name__}: {own}{also}") from error
+        raise ParityError(f"{step} raised {type(own).__name__}: {own}{also}", "not compiled") from error
 
 
 def _state_of(target: Any) -> dict[str, Any]:
@@ -81,23 +86,90 @@ def _state_of(target: Any) -> dict[str, Any]:
     return {path: part for path, part in found.items() if isinstance(part, torch.Tensor)}
 
 
+def _tied_names(model: torch.nn.Module) -> list[list[str]]:
+    """All the names of each parameter that is trained."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            names.setdefault(id(parameter), []).append(name)
+    return list(names.values())
+
+
+def _parameters_of(target: Any, model: torch.nn.Module) -> dict[str, Any]:
+    """The model's parameters as the target has them, under each of their paths.
+
+    A strict export keeps one name of a tied parameter. Loading makes several parameters on one storage, of which one
+    gets the whole gradient, so those are tied again.
+    """
+    module = uncompiled(target)
+    own = dict(module.named_parameters(remove_duplicate=False)) if isinstance(module, torch.nn.Module) else {}
+    found: dict[str, Any] = {}
+    for names in _tied_names(model):
+        if own.keys().isdisjoint(names):
+            continue
+        first, *others = [name for name in names if name in own]
+        for name in others:
+            if own[name] is not own[first] and own[name].is_set_to(own[first]):
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, own[first])
+                own[name] = own[first]
+        found |= {f"model.{name}": own.get(name, own[first]) for name in names}
+    return found
+
+
+def _check_next_output(subject: str, judge: Judge, outcome: Outcome) -> None:
+    """Judge the call that follows the user's own, which shows state that the export has frozen."""
+    if judge.expected[-1].error:  # the model has no next output
+        return
+    verdict = judge.verdict(len(judge.expected) - 1, outcome)
+    for found in verdict.differences:
+        if found.kind == "values" or outcome.error:
+            raise ParityError(
+                f"{subject} differs from eager when the first call is made again: {found.text}\n"
+                "It has frozen state that decides the next output, such as a Python counter or random number. "
+                "Keep that state in a buffer, and update it in place.",
+                found.kind,
+            ) from outcome.error
+
+
+def _run(target: Any, runner: Runner, pristine: Checkpoint) -> list[Outcome]:
+    parameters = _parameters_of(target, runner.fn)
+    can_train = isinstance(uncompiled(target), torch.nn.Module) and bool(parameters or not _tied_names(runner.fn))
+    try:
+        with runner.copied() as copies:
+            return runner.observe(target, copies, _state_of(target) | parameters, can_train=can_train)
+    finally:
+        pristine.restore()
+
+
+def _check(subject: str, outcomes: list[Outcome], runner: Runner, judge: Judge) -> Findings:
+    findings = Findings(subject, judge, runner.calls[:-1], outcomes)
+    findings.check_differences(_IF_FOR_INFERENCE)
+    _check_next_output(subject, judge, outcomes[-1])
+    return findings
+
+
 def assert_export_matches_eager(
     model: torch.nn.Module,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
-    also: Iterable[tuple[Any, ...]] = (),
+    also: Iterable[tuple[Any, ...] | Mapping[str, Any]] = (),
     dynamic_shapes: Any = None,
     strict: bool = False,
     through: str | Through | None = None,
+    ignore: str | Iterable[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    grad_rtol: float | None = None,
+    grad_atol: float | None = None,
 ) -> ExportedProgram:
-    """Assert that the model's export agrees with eager on outputs and writes, and return the program.
+    """Assert that the model's export agrees with eager, and return the program.
 
-    An export can succeed and still have fixed a value or a shape that should vary. ``also`` lists further ``args``,
-    which are run in order on the program. ``through`` turns the program into the callable to compare:
-    ``"save_load"``, ``"decompose"``, ``"aoti"`` or a function. Your model and inputs are left as they were.
+    An export can succeed and still have fixed a value or a shape that should vary. Outputs and writes are compared,
+    and in training mode gradients too. ``also`` lists further ``args`` or ``kwargs``, which are run in order on the
+    program. ``through`` turns the program into the callable to compare: ``"save_load"``, ``"decompose"``, ``"aoti"``
+    or a function. ``ignore`` lists what is not promised. Your model and inputs are left as they were.
 
     >>> program = assert_export_matches_eager(torch.nn.Linear(3, 3), (torch.randn(4, 3),), through="save_load")
     """
@@ -105,28 +177,40 @@ def assert_export_matches_eager(
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
     model, lower = uncompiled(model), _lowering(through)
-    calls = Calls(model, all_calls(args, also), dict(kwargs or {}), with_gradients=False)
-    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows the caller's tensors, not our copies
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls.kwargs)
-    judge = Judge(calls.run_eagerly, Tolerances(rtol, atol), is_export=True)
+    criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore), is_export=True)
+    calls = all_calls(args, kwargs, also)
+    for index, (more_args, more_kwargs) in enumerate(additional_inputs(dynamic_shapes)):
+        calls.append(Call(more_args, more_kwargs or {}, f"additional input {index}"))
+    calls += copy_calls(None, calls[:1]).calls  # with arguments that no earlier call has written to
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls[0].kwargs)
+    runner = Runner(model, calls, criteria, with_gradients=model.training)
+    judge = Judge(runner.run_eagerly, criteria)
 
-    with calls.copied() as copies, _failing_as(f"Exporting {name_of(model)}", judge.expected[0].error):
-        program = torch.export.export(
-            copies.fn, copies.calls[0], copies.kwargs, dynamic_shapes=dynamic_shapes, strict=strict
-        )
-    pristine = Checkpoint(
+    with runner.copied() as copies, _failing_as(f"Exporting {name_of(model)}", judge.expected[0].error):
+        first = copies.calls[0]
+        program = torch.export.export(copies.fn, first.args, first.kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+    subject = f"Exported {name_of(model)}"
+    pristine = Checkpoint.of_all_in(
         {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
     )
     try:
-        with calls.copied(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
+        with runner.copied(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
             target = lower(program)
             target = target.module() if isinstance(target, ExportedProgram) else target
         if not callable(target):
             raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
-        with calls.copied() as copies:
-            outcomes = calls.observe(target, copies, _state_of(target))
+        runs = [_run(target, runner, pristine)]
     finally:
         pristine.restore()
-    subject = f"Exported {name_of(model)}"
-    warn_of(subject, check_outcomes(subject, judge, outcomes))
+    # What has been lowered for inference has no backward pass, so the program itself answers for the gradients.
+    if through is not None and any(outcome.loss_terms for outcome in judge.expected):
+        for outcome in runs[0]:
+            if outcome.backward_error or not outcome.loss_terms:
+                outcome.backward_error = outcome.loss_terms = None
+        if any(outcome.loss_terms is None for outcome in runs[0]):
+            runs.append(_run(program.module(), runner, pristine))
+    findings = [_check(subject, outcomes, runner, judge) for outcomes in runs]
+    for found in findings:
+        found.check_evidence(f"Fix the call. {_IF_FOR_INFERENCE if model.training else ''}".strip())
     return program

@@ -10,10 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from .._inconclusive import warn_inconclusive
 from ..recording.events import CompileRecord
+from ..recording.messages import may_hide_operators
 from ..recording.operators import Operator, called_by, identify
-from .counts import NOTHING_COMPILED
+from .counts import NOTHING_COMPILED, listing
 
 __unittest = True
 
@@ -81,6 +81,31 @@ def _closed_modules(graphs: list[GraphModule]) -> list[str]:
     return sorted(names - {"GuardsFn"})  # with which an exported module checks its inputs
 
 
+def _why_presence_is_unknown(wanted: list[Operator], uses: list[_Use]) -> Iterator[str]:
+    for operator in wanted:
+        overloads = {use.operator.overload for use in uses if use.matches(operator)}
+        if operator.overload not in (None, "default", *overloads):
+            yield (
+                f"The graphs do not say whether it is {operator} or another overload that they call. "
+                'Leave the overload out, or use ATen graphs, such as an export or backend="aot_eager" gives.'
+            )
+
+
+def _why_absence_is_unknown(unwanted: list[Operator], uses: list[_Use], source: Any) -> Iterator[str]:
+    captured, lowered = _graphs(source)
+    if any(use.operator.overload for use in uses) and not lowered:
+        for operator in unwanted:
+            if operator.name is None and operator.is_torchs:
+                yield f"{operator} is no operator, so ATen graphs never show it. Name those that it calls."
+    if closed := _closed_modules([graph for graph in captured if graph not in getattr(source, "_lowered", ())]):
+        yield f"assert_ops() cannot see what these modules call: {', '.join(closed)}. Export the model instead."
+    if isinstance(source, CompileRecord):
+        breaks = [found for found in source.graph_breaks if may_hide_operators(found.reason)]
+        if eager := [*source.fallbacks, *breaks]:
+            yield listing("assert_ops() cannot see what was called outside the graphs, by:", eager)
+            yield "Remove the cause. To ask about one graph alone, pass an item of record.graphs or record.aot_graphs."
+
+
 def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
     """Assert that the graphs of ``source`` call all of ``has`` and none of ``lacks``.
 
@@ -111,15 +136,8 @@ def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
         present = ", ".join(f"{name} x{count}" for name, count in sorted(counts.items())) or "nothing"
         raise AssertionError("\n".join([*lines, f"The graphs call: {present}"]))
 
-    for operator in wanted:
-        overloads = {use.operator.overload for use in uses if use.matches(operator)}
-        if operator.overload not in (None, "default", *overloads):
-            warn_inconclusive(f"The graphs do not say whether it is {operator} or another overload that they call.")
-    if any(use.operator.overload for use in uses) and not lowered:
-        for operator in unwanted:
-            if operator.name is None and operator.is_torchs:
-                warn_inconclusive(f"{operator} is no operator, so ATen graphs never show it. Name those that it calls.")
-    if unwanted and not lowered and (closed := _closed_modules(captured)):
-        warn_inconclusive(
-            f"assert_ops() cannot see what these modules call: {', '.join(closed)}. Export the model instead."
-        )
+    unknown = list(_why_presence_is_unknown(wanted, uses))
+    if unwanted:
+        unknown += _why_absence_is_unknown(unwanted, uses, source)
+    if unknown:
+        raise AssertionError("\n".join(unknown))

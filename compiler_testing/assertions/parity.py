@@ -6,56 +6,103 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from ..comparison import wrappers
-from ..comparison.calls import Calls, all_calls, check_call
-from ..comparison.judge import Judge, Raises, ending
+from ..comparison.calls import Runner, all_calls, check_call
+from ..comparison.checkpoint import Checkpoint
+from ..comparison.copying import Copies
+from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types
+from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
-from ..comparison.pairs import Tolerances
+from ..comparison.walk import Converted, edges
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
+from ..state.probes import catalogue
+from ..state.probes.saved_generators import SavedGenerators
 from .counts import NOTHING_COMPILED, listing
-from .verdicts import check_outcomes, name_of, warn_of
+from .verdicts import Findings, ParityError, name_of
 
 __unittest = True
 
+#: Gives what is to be called in place of a run's own copy, and what leads to its state.
+Compiler = Callable[[Copies], tuple[Any, Mapping[str, Any]]]
 
-def _check_raises(raises: Any) -> None:
-    kinds = raises if isinstance(raises, tuple) else (raises,)
-    if raises is not None and not (kinds and all(isinstance(k, type) and issubclass(k, Exception) for k in kinds)):
-        raise TypeError(f"raises must be an exception type, such as ValueError, or a tuple of them; got {raises!r}.")
+_IF_BOTH_RAISE = "Fix the call. If the error is meant to happen, pass its type as raises=."
+_IF_ANOTHER_ERROR = (
+    "That is not the error that raises= stands for, which for each type is the first line to raise it. "
+    "Fix the call, or give this error an assertion of its own."
+)
 
 
-def _check_raised(raises: Raises, eager: list[Outcome]) -> None:
+def _check_raised(raises: tuple[type[BaseException], ...], eager: list[Outcome]) -> None:
     errors = [outcome.error or outcome.backward_error for outcome in eager]
     if not any(isinstance(error, raises) for error in errors):
         error = next(filter(None, errors), None)
-        wanted = " or ".join(kind.__name__ for kind in (raises if isinstance(raises, tuple) else (raises,)))
-        raise AssertionError(f"Expected both sides to raise {wanted}, but eager {ending(error)}") from error
+        wanted = " or ".join(kind.__name__ for kind in raises)
+        raise ParityError(f"Expected both sides to raise {wanted}, but eager {ending(error)}", "exception") from error
 
 
-def _as_it_is(fn: Any) -> Any:
-    return fn
+def _as_it_is(copies: Copies) -> tuple[Any, Mapping[str, Any]]:
+    return copies.fn, copies.state
 
 
-def _check_compiled(
-    subject: str, calls: Calls, judge: Judge, wrap: Callable[[Any], Any]
-) -> tuple[list[str], CompileRecord]:
-    with calls.copied() as copies, recording() as record:
-        outcomes = calls.observe(wrap(copies.fn), copies, copies.state)
-    doubts = check_outcomes(subject, judge, outcomes)
+def _with_torch_compile(options: dict[str, Any], copies: Copies) -> tuple[Any, Mapping[str, Any]]:
+    return wrappers.compile_anew(copies.fn, options), copies.state
+
+
+def _with_function(
+    compile_with: Callable[[Any], Any], eager: list[Outcome], copies: Copies
+) -> tuple[Any, Mapping[str, Any]]:
+    # A tracer runs the code, which draws random numbers and updates buffers.
+    written = {entry.path for outcome in eager for entry in outcome.entries.values() if entry.is_written}
+    buffers = {path: part for path, part in edges(copies.state) if path in written and isinstance(part, torch.Tensor)}
+    checkpoint, generators = Checkpoint(buffers.values()), SavedGenerators(catalogue().generators)
+    try:
+        target = compile_with(copies.fn)
+    except Exception as error:
+        raise ParityError(f"compile_with {ending(error)}", "not compiled") from error
+    checkpoint.restore()
+    generators.restore(rewind=True)
+    if not callable(target):
+        raise TypeError(f"compile_with must return the compiled function or module, got {target!r}.")
+    if target is copies.fn and not wrappers.reaches_compiled(target):
+        raise ParityError(
+            "Nothing was compiled: compile_with returned what it was given. Check that compiling is not disabled, "
+            "as by PYTORCH_JIT=0, and that you pass the code before it is compiled.",
+            "not compiled",
+        )
+    if isinstance(copies.fn, torch.nn.Module) and not wrappers.is_compiled(target):
+        return target, {"model": Converted(copies.fn, target)}
+    return target, copies.state
+
+
+def _dynamos_compilers(fn: Any, options: dict[str, Any]) -> tuple[Any, list[Compiler], bool]:
+    """What to run eagerly, the ways to compile it, and whether its compiled parts have to stay so."""
+    is_replaced = "backend" in options or (bool(options) and wrappers.is_compiled(fn))
+    keeps_regions = not is_replaced and wrappers.reaches_compiled(fn)
+    if keeps_regions and not options and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):
+        return fn, [_as_it_is], True
+    compilers: list[Compiler] = [functools.partial(_with_torch_compile, wrappers.with_own_options(fn, options))]
+    if keeps_regions:  # compiling a caller traces through the compiled functions in it, past their backends
+        compilers.insert(0, _as_it_is)
+    return wrappers.uncompiled(fn), compilers, keeps_regions
+
+
+def _check_fallbacks(subject: str, record: CompileRecord, outcomes: list[Outcome]) -> None:
     # An error that ended a call on both sides may have come from the backend too.
     swallowed = [] if any(outcome.error for outcome in outcomes) and not record.fallbacks else record._rejections
     if fell_back := swallowed + [event for event in record.fallbacks if event.hit_recompile_limit]:
-        raise AssertionError(listing(f"{subject} fell back to eager, so it was compared with itself:", fell_back))
-    return doubts, record
+        title = f"{subject} fell back to eager, so it was compared with itself:"
+        raise ParityError(listing(title, fell_back), "not compiled")
 
 
-def _check_evidence(record: CompileRecord, eager: list[Outcome]) -> None:
+def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
     # Code that raises may leave no graph, but Dynamo must at least have got to it.
     error = eager[0].error if all(outcome.error for outcome in eager) else None
     if not (record._attempts if error else record.graphs):
-        raised = f"\nBoth sides raised {error!r}." if error else ""
-        raise AssertionError(listing(NOTHING_COMPILED + raised, record.fallbacks)) from error
+        raised = f"\nBoth sides raised {error!r}. Fix the call." if error else ""
+        raise ParityError(listing(NOTHING_COMPILED + raised, record.fallbacks), "not compiled") from error
 
 
 def assert_matches_eager(
@@ -63,8 +110,10 @@ def assert_matches_eager(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
-    also: Iterable[tuple[Any, ...]] = (),
+    also: Iterable[tuple[Any, ...] | Mapping[str, Any]] = (),
     raises: Raises | None = None,
+    ignore: str | Iterable[str] = (),
+    compile_with: Callable[..., Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -74,33 +123,41 @@ def assert_matches_eager(
     """Assert that ``torch.compile(fn, **compile_kwargs)`` does what ``fn`` does eagerly.
 
     Comparing outputs by hand misses wrong gradients, lost writes and aliasing, and needs tuned tolerances.
-    ``also`` lists further ``args``, which are run in order on the same compiled callable. ``raises`` is an
-    exception type that both sides must raise. With no tolerance, floats are judged against a run in float64.
+    ``also`` lists further ``args`` or ``kwargs``, which are run in order on the same compiled callable. ``raises``
+    is an exception type that both sides must raise. ``ignore`` lists what is not promised. ``compile_with`` takes
+    the place of ``torch.compile``. With no tolerance, floats are judged against a run in float64.
     Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
 
     >>> model = torch.nn.BatchNorm1d(3)
     >>> assert_matches_eager(model, (torch.randn(4, 3),), also=[(torch.randn(9, 3),)], backend="aot_eager")
     """
     check_call(fn, args, kwargs)
-    _check_raises(raises)
-    tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
+    if not (compile_with is None or callable(compile_with)):
+        raise TypeError(f"compile_with must be a function, such as torch.jit.script; got {compile_with!r}.")
+    criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore), exception_types(raises))
+    calls = all_calls(args, kwargs, also)
     subject = f"Compiled {name_of(wrappers.uncompiled(fn))}"
-    is_replaced = "backend" in compile_kwargs or (bool(compile_kwargs) and wrappers.is_compiled(fn))
-    keeps_regions = not is_replaced and wrappers.reaches_compiled(fn)
-    if keeps_regions and not compile_kwargs and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):
-        wraps: list[Callable[[Any], Any]] = [_as_it_is]
-    else:
-        wraps = [functools.partial(wrappers.compile_anew, options=wrappers.with_own_options(fn, compile_kwargs))]
-        if keeps_regions:  # compiling a caller traces through the compiled functions in it, past their backends
-            wraps.insert(0, _as_it_is)
-        fn = wrappers.uncompiled(fn)
 
-    calls = Calls(fn, all_calls(args, also), dict(kwargs or {}), keeps_regions)
-    judge = Judge(calls.run_eagerly, tolerances, raises or ())
-    if raises:
-        _check_raised(raises, judge.expected)
-    for wrap in wraps:
-        doubts, record = _check_compiled(subject, calls, judge, wrap)
-    _check_evidence(record, judge.expected)
-    has_raised = any("both sides raised" in doubt for doubt in doubts)
-    warn_of(subject, doubts, "\nIf the error is meant to happen, pass its type as raises=." if has_raised else "")
+    if compile_with is None:
+        fn, compilers, keeps_regions = _dynamos_compilers(fn, compile_kwargs)
+        runner = Runner(fn, calls, criteria, keeps_regions)
+        judge = Judge(runner.run_eagerly, criteria)
+    else:
+        runner = Runner(wrappers.uncompiled(fn), calls, criteria)
+        judge = Judge(runner.run_eagerly, criteria)
+        compilers = [
+            functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), judge.expected)
+        ]
+    if criteria.raises:
+        _check_raised(criteria.raises, judge.expected)
+
+    for compiler in compilers:
+        with runner.copied() as copies, recording() as record:
+            target, state = compiler(copies)
+            outcomes = runner.observe(target, copies, state)
+        findings = Findings(subject, judge, calls, outcomes)
+        findings.check_differences()
+        _check_fallbacks(subject, record, outcomes)
+    if compile_with is None or record._attempts or wrappers.is_compiled(target):
+        _check_was_compiled(record, judge.expected)
+    findings.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)

@@ -13,7 +13,8 @@ from ..comparison.calls import check_call
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.repeatable import repeatable
 from ..comparison.wrappers import compile_anew, uncompiled
-from ..recording.recorder import record_compiles
+from ..recording.recorder import recording
+from .accepting import accepting_faithfully
 from .counts import NOTHING_COMPILED, listing
 
 __unittest = True
@@ -30,7 +31,7 @@ def graph_text(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None 
     """The graphs that Dynamo captures for one call, from empty caches."""
     check_call(fn, args, kwargs)
     fn = uncompiled(fn)
-    with repeatable(Checkpoint({"fn": fn, "args": args, "kwargs": kwargs})), record_compiles() as record:
+    with repeatable(Checkpoint.of_all_in({"fn": fn, "args": args, "kwargs": kwargs})), recording() as record:
         compiled = compile_anew(fn, {"backend": "eager"} | options) if options else torch.compile(fn, backend="eager")
         compiled(*args, **kwargs or {})
     if not record.graphs:
@@ -57,7 +58,9 @@ def assert_expected_graph(
     AssertionError: ...l_x_.sin()...
     """
     check_snapshot(expect)
-    expecttest.assert_expected_inline(graph_text(fn, args, kwargs, **compile_kwargs), expect, skip=skip + 1)
+    text = graph_text(fn, args, kwargs, **compile_kwargs)
+    with accepting_faithfully():
+        expecttest.assert_expected_inline(text, expect, skip=skip + 1)
 
 
 def check_snapshot(expect: Any) -> None:

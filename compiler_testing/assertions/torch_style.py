@@ -12,6 +12,8 @@ from typing import Any
 import expecttest
 import torch
 
+from .accepting import accepting_faithfully
+
 __unittest = True
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -69,7 +71,7 @@ def with_message(test: unittest.TestCase, msg: Any, standard: str) -> str:
 
 
 class TorchStyleAssertions(expecttest.TestCase):
-    #: Floors for the absolute and the relative tolerance of ``assertEqual``.
+    #: Floors for the absolute and the relative tolerance of ``assertEqual`` on tensors.
     precision: Any = _unless_inherited(0.0)
     rel_tol: Any = _unless_inherited(0.0)
 
@@ -81,7 +83,8 @@ class TorchStyleAssertions(expecttest.TestCase):
         if not _COLOUR.search(expect):  # a snapshot that has colours is about them
             text = _COLOUR.sub("", text)
         text, expect = (_trimmed(side, ignore_comments, ignore_empty_lines) for side in (text, expect))
-        super().assertExpectedInline(text, expect, skip + 1)
+        with accepting_faithfully():
+            super().assertExpectedInline(text, expect, skip + 1)
 
     @_unless_inherited
     @contextlib.contextmanager

@@ -2,16 +2,48 @@
 
 from __future__ import annotations
 
+import re
+import typing
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .._inconclusive import warn_inconclusive
-from ..comparison.judge import Judge
+from ..comparison import evidence, walk
+from ..comparison.copying import Call
+from ..comparison.criteria import IGNORABLE_KINDS, Kind
+from ..comparison.judge import Difference, Judge, Verdict
 from ..comparison.outcome import Outcome
 
 __unittest = True
 
 _MAX_LISTED = 10
+_AUTOCAST_ADVICE = (
+    "The backward pass ran outside autocast, as in a training step. AOTAutograd compiles it as if it ran inside, "
+    'unless torch._functorch.config.backward_pass_autocast is "off".'
+)
+
+
+class ParityError(AssertionError):
+    """A comparison with eager has failed. Catch it to sort failures, as when you count what a backend gets wrong.
+
+    >>> def doubling(graph, example_inputs):
+    ...     return lambda x: [2 * result for result in graph(x)]
+    >>> try:
+    ...     assert_matches_eager(torch.sin, (torch.ones(2),), backend=doubling)
+    ... except ParityError as error:
+    ...     print(error.kind)
+    values
+    """
+
+    #: The first that applies of ``"not compiled"``, ``"exception"``, ``"values"``, ``"writes"``, ``"gradients"``,
+    #: ``"aliasing"`` and ``"strides"``. Shapes and dtypes count as values.
+    kind: str
+
+    def __init__(self, message: str, kind: str = "values") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 def name_of(fn: Any) -> str:
@@ -23,22 +55,93 @@ def _numbered(title: str, items: Sequence[str]) -> str:
     return "\n".join([title, *lines])
 
 
-def check_outcomes(subject: str, judge: Judge, outcomes: Sequence[Outcome]) -> list[str]:
-    """Fail on any difference, and return the doubts."""
-    differences, doubts, errors = [], [], []
-    for index, (actual, expected) in enumerate(zip(outcomes, judge.expected, strict=True)):
-        verdict, call = judge.verdict(index, actual), f"also[{index - 1}]: " if index else ""
-        differences += [call + text for text in verdict.differences]
-        doubts += [call + text for text in verdict.doubts]
-        if verdict.differences:
-            errors += [actual.error, actual.backward_error, expected.error, expected.backward_error]
-    if differences:
-        title = f"{subject} differs from eager in {len(differences)} place(s):"
-        raise AssertionError(_numbered(title, differences)) from next(filter(None, errors), None)
-    return doubts
+def _of(call: Call, text: str) -> str:
+    return f"{call.label}: {text}" if call.label else text
 
 
-def warn_of(subject: str, doubts: Sequence[str], advice: str = "") -> None:
-    if doubts:
-        title = f"{subject} shows no difference from eager, but not all of it was compared:"
-        warn_inconclusive(_numbered(title, list(dict.fromkeys(doubts))) + advice)
+def _outermost(paths: Sequence[str]) -> list[str]:
+    """The fewest paths that cover these. An attribute stands for its items, if several of them are listed."""
+    attributes = [re.sub(r"(?<=\w)(?:\[[^][]*\])+$", "", path) if "." in path else path for path in paths]
+    chosen = [whole if attributes.count(whole) > 1 else path for path, whole in zip(paths, attributes, strict=True)]
+    chosen = list(dict.fromkeys(chosen))
+    return [path for path in chosen if not path.startswith(tuple(other + step for other in chosen for step in ".[:"))]
+
+
+def _patterns(differences: Sequence[Difference]) -> list[str]:
+    """What ``ignore`` would have to list, or nothing if the failure is not one to ignore."""
+    if any(found.path == "" or (found.kind, found.path) == ("values", "output") for found in differences):
+        return []
+    patterns = []
+    for kind in dict.fromkeys(found.kind for found in differences):
+        paths = list(dict.fromkeys(found.path for found in differences if found.kind == kind))
+        paths = _outermost(paths) if len(paths) <= _MAX_LISTED**2 else paths
+        if kind != "aliasing" and len(paths) <= _MAX_LISTED:
+            patterns += paths
+        elif kind in IGNORABLE_KINDS:
+            patterns.append(kind)
+        else:
+            return []
+    return patterns
+
+
+def _advice(differences: Sequence[Difference]) -> list[str]:
+    lines = []
+    if patterns := _patterns(differences):
+        lines.append(f"If that is not promised, pass ignore={patterns!r}.")
+    devices = ["cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")]
+    if {found.kind for found in differences} == {"gradients"} and any(map(torch.is_autocast_enabled, devices)):
+        lines.append(_AUTOCAST_ADVICE)
+    return lines
+
+
+class Findings:
+    """The verdicts on the calls of one run, of which ``subject`` says what was run."""
+
+    def __init__(self, subject: str, judge: Judge, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> None:
+        self._subject, self._judge, self._calls, self._outcomes = subject, judge, calls, outcomes
+        self._verdicts: list[Verdict] = [judge.verdict(index, outcomes[index]) for index in range(len(calls))]
+
+    def _error_of(self, index: int) -> Exception | None:
+        actual, expected = self._outcomes[index], self._judge.expected[index]
+        return actual.error or actual.backward_error or expected.error or expected.backward_error
+
+    def check_differences(self, advice: str = "") -> None:
+        """Fail on any difference. ``advice`` is for one in the gradients."""
+        differences, lines, cause = [], [], None
+        for index, (call, verdict) in enumerate(zip(self._calls, self._verdicts, strict=True)):
+            differences += verdict.differences
+            lines += [_of(call, found.text) for found in verdict.differences]
+            if verdict.differences:
+                cause = cause or self._error_of(index)
+        if not differences:
+            return
+        kind = min((found.kind for found in differences), key=typing.get_args(Kind).index)
+        message = [_numbered(f"{self._subject} differs from eager in {len(lines)} place(s):", lines)]
+        message += _advice(differences)
+        if advice and (kind == "gradients" or any(outcome.backward_error for outcome in self._outcomes)):
+            message.append(advice)
+        raise ParityError("\n".join(message), kind) from cause
+
+    def check_evidence(self, advice_on_errors: str) -> None:
+        """Fail if agreement with eager shows nothing, and warn of parts that could not be compared."""
+        title = f"{self._subject} was not checked:"
+        for index, (call, verdict) in enumerate(zip(self._calls, self._verdicts, strict=True)):
+            if verdict.unasked_error:
+                message = f"{title} {_of(call, verdict.unasked_error)}\n{advice_on_errors}"
+                raise ParityError(message, "exception") from self._error_of(index)
+        has_evidence = any(verdict.has_evidence for verdict in self._verdicts)
+        for call, verdict in zip(self._calls, self._verdicts, strict=True):
+            if not verdict.not_finite:
+                continue
+            if not (has_evidence and evidence.has_non_finite_input(walk.reachable({"call": call}))):
+                raise ParityError(f"{title} {_of(call, verdict.not_finite)}.")
+        doubts = [
+            _of(call, text)
+            for call, verdict in zip(self._calls, self._verdicts, strict=True)
+            for text in verdict.doubts
+        ]
+        if not has_evidence:
+            raise ParityError(_numbered(f"{title} {evidence.NO_NUMBERS}.", doubts))
+        if doubts:
+            title = f"{self._subject} shows no difference from eager, but not all of it was compared:"
+            warn_inconclusive(_numbered(title, list(dict.fromkeys(doubts))))

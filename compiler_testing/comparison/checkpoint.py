@@ -8,13 +8,14 @@ import inspect
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from .._values import CONTAINERS, is_array, refill, same
+from ..state.objects import is_foreign
 from . import internals, walk
 
 Step = Callable[[], object]
@@ -113,7 +114,7 @@ def _saved_instance(value: Any) -> Iterator[Step]:
 def _saved_function(fn: Any) -> Iterator[Step]:
     for _, namespace, name in walk.global_variables(fn):
         yield partial(operator.setitem, namespace, name, namespace[name])
-    if walk.captured(fn)[1:]:  # or it is torch's or Python's own
+    if not is_foreign(fn.__globals__.get("__name__")):
         yield _saved_container(vars(fn))
         yield from (partial(setattr, cell, "cell_contents", cell.cell_contents) for cell in walk.closure(fn).values())
 
@@ -144,11 +145,15 @@ def _saved(value: Any, storages: dict[int, Any]) -> Iterator[Step]:
 
 
 class Checkpoint:
-    """The tensors, containers, attributes and variables that can be reached from some roots."""
+    """The contents of some tensors, containers, instances and functions at one moment."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, values: Iterable[Any]) -> None:
         storages: dict[int, Any] = {}
-        self._steps = [step for value in walk.reachable(roots) for step in _saved(value, storages)]
+        self._steps = [step for value in values for step in _saved(value, storages)]
+
+    @classmethod
+    def of_all_in(cls, roots: Mapping[str, Any]) -> Checkpoint:
+        return cls(walk.reachable(roots))
 
     def restore(self) -> None:
         with contextlib.ExitStack() as stack:  # so that one step that fails does not stop the others

@@ -18,6 +18,7 @@ _TOLERANCES = {
     torch.complex32: (1e-3, 1e-5),
     torch.complex64: (1.3e-6, 1e-5),
     torch.complex128: (1e-7, 1e-7),
+    **dict.fromkeys((torch.quint8, torch.quint2x4, torch.quint4x2, torch.qint8, torch.qint32), (1.3e-6, 1e-5)),
 }
 
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,13 +20,19 @@ from .wrappers import is_compiled
 Memo = dict[int, Any]
 
 
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: How a failure refers to it. The first has no label.
+    label: str = ""
+
+
 @dataclasses.dataclass
 class Copies:
     """One run's own callable and arguments."""
 
     fn: Any
-    calls: Sequence[tuple[Any, ...]]
-    kwargs: dict[str, Any]
+    calls: Sequence[Call]
     #: The objects that are the caller's own, and have to be put back.
     shared: list[Any]
     #: By the id of each copy that is not a leaf, the leaf that collects its gradient.
@@ -36,13 +42,21 @@ class Copies:
     def state(self) -> dict[str, Any]:
         return {_name(self.fn): self.fn}
 
+    @property
+    def roots(self) -> dict[str, Any]:
+        return _roots(self.fn, self.calls)
+
 
 def _name(fn: Any) -> str:
     is_model = isinstance(getattr(fn, "__self__", fn), torch.nn.Module) or isinstance(fn, functools.partial)
     return "model" if is_model else "fn"
 
 
-def _shared(roots: Mapping[str, Any], keeps_regions: bool) -> list[Any]:
+def _roots(fn: Any, calls: Sequence[Call]) -> dict[str, Any]:
+    return {"args": [call.args for call in calls], "kwargs": [call.kwargs for call in calls], _name(fn): fn}
+
+
+def _shared(roots: Mapping[str, Any], everything: list[Any], keeps_regions: bool) -> list[Any]:
     def is_tied(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
             return value.is_leaf and bool(internals.hooks(value))
@@ -55,7 +69,6 @@ def _shared(roots: Mapping[str, Any], keeps_regions: bool) -> list[Any]:
             id(tensor): tensor.untyped_storage().data_ptr() for tensor in plain if tensor.is_leaf and tensor.numel()
         }
 
-    everything = walk.reachable(roots)
     tied = walk.reachable({"tied": list(filter(is_tied, everything))})
     in_use, places = set(storages(tied).values()), storages(everything)
     return tied + [value for value in everything if places.get(id(value)) in in_use]
@@ -102,27 +115,31 @@ def _copy_tensor(tensor: torch.Tensor, memo: Memo, leaves: dict[int, torch.Tenso
     return result
 
 
-def copy_calls(fn: Any, calls: Sequence[tuple[Any, ...]], kwargs: dict[str, Any], keeps_regions: bool) -> Copies:
+def copy_calls(fn: Any, calls: Sequence[Call], keeps_regions: bool = False) -> Copies:
     """With ``keeps_regions``, modules that are compiled on their own stay so."""
-    roots = {"args": calls, "kwargs": kwargs, _name(fn): fn}
-    shared = _shared(roots, keeps_regions)
+    roots = _roots(fn, calls)
+    everything = walk.reachable(roots)
+    shared = _shared(roots, everything, keeps_regions)
     memo: Memo = {id(value): value for value in shared}
-    for tensor in walk.tensors({"args": [item for args in calls for item in args if isinstance(item, torch.Tensor)]}):
-        if not tensor.is_leaf:  # a run must not write to the caller's graph, or free it
-            memo.pop(id(tensor), None)
+    for call in calls:
+        for argument in (*call.args, *call.kwargs.values()):
+            if isinstance(argument, torch.Tensor) and not argument.is_leaf:
+                memo.pop(id(argument), None)  # a run must not write to the caller's graph, or free it
     leaves: dict[int, torch.Tensor] = {}
     with torch.enable_grad():
-        for tensor in walk.tensors(roots):
-            if torch.nn.parameter.is_lazy(tensor):
-                continue
-            _copy_tensor(tensor, memo, leaves)
+        for value in everything:
+            if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+                _copy_tensor(value, memo, leaves)
     copied = {}
     for name, value in roots.items():
         try:
             copied[name] = copy.deepcopy(value, memo)
+        except RecursionError:
+            raise walk.too_deep(name) from None
         except Exception as error:
             raise TypeError(
                 f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
                 "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
             ) from error
-    return Copies(copied[_name(fn)], copied["args"], copied["kwargs"], shared, leaves)
+    own_calls = list(map(Call, copied["args"], copied["kwargs"], [call.label for call in calls]))
+    return Copies(copied[_name(fn)], own_calls, shared, leaves)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from .half_precision import Deviation, Suspect, deviation, nearest
 from .nudging import Nudged
 from .outcome import Outcome
-from .precision import Variation, Widened
+from .precision import Widened
 from .tolerance import Error, Yardstick, rms, unit_roundoff
+from .variations import Variation
 
 RunEagerly = Callable[[Variation], list[Outcome]]
 Key = tuple[int, str]  # the call, and the path in its outcome
 
-_USUAL_RUNS, _RARE_RUNS = 3, 9
+# The seeds of some nudged runs, and how far they move a result in 32 bits and in 16.
+_USUAL = range(3), 1, 0.5
+_MORE_OF_THE_USUAL = range(12, 21), 1, 0.5
+_RARE = range(3, 12), 4, 0.75
 # Eager's error as a share of the scale, beyond which the float64 run has probably computed something else.
 _TRUSTED_ERROR = {False: 1e-4, True: 0.25}
 _BACKWARD_ROUNDINGS = 16
@@ -38,6 +43,11 @@ def as_floats(value: Any) -> torch.Tensor | None:
         return torch.as_tensor(value.copy(), device="cpu")
     is_float = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
     return value if is_float else None
+
+
+def flat_values(value: Any) -> torch.Tensor | None:
+    """The floats of a value in a row, in float64 on the CPU, or None if it has none."""
+    return _flat(value, value)
 
 
 def _flat(value: Any, like: Any) -> torch.Tensor | None:
@@ -63,13 +73,23 @@ class _Basis(NamedTuple):
     is_coarse: bool
 
 
+class _Sample(NamedTuple):
+    """What one nudged run made of one tensor."""
+
+    error: Error
+    #: Only for a tensor that was computed in 16 bits.
+    deviation: Deviation | None
+
+
 class FloatJudge:
     def __init__(self, run_eagerly: RunEagerly, expected: list[Outcome]) -> None:
         self._run_eagerly = run_eagerly
         entries = {(index, path): entry for index, seen in enumerate(expected) for path, entry in seen.entries.items()}
         self._expected = {key: entry.value for key, entry in entries.items() if as_floats(entry.value) is not None}
         self._written = [key for key in self._expected if entries[key].is_written]
+        self._gradients = {key for key in self._expected if entries[key].kind == "gradients"}
         self._widened = Widened()
+        self._samples = functools.cache(self._run_nudged)
 
     def _run(self, variation: Variation) -> dict[Key, Any] | str:
         """The values of a further eager run, or why there are none."""
@@ -141,28 +161,23 @@ class FloatJudge:
         yardstick = Yardstick(eager, eager, dtype, nil_floor if is_nil else None)
         return _Basis(yardstick, [], f"eager by scale, as {why}", may_be_coarse)
 
-    def _nudged(self, seeds: range, *steps: float) -> Iterator[tuple[Key, Error]]:
+    def _run_nudged(self, seeds: range, *steps: float) -> dict[Key, list[_Sample]]:
         """Only the errors are kept, as the runs may be large."""
-        bases = {key: self._basis(key).yardstick for key in self._written}
+        bases = {key: self._basis(key) for key in self._written}
+        found: dict[Key, list[_Sample]] = {}
         for seed in seeds:
             values = self._run(Nudged(seed, *steps))
-            for key, yardstick in bases.items():
+            for key, basis in bases.items():
                 if not isinstance(values, str) and (flat := _flat(values.get(key), self._expected[key])) is not None:
-                    yield key, yardstick.error_of(flat)
-
-    def _grouped(self, seeds: range, *steps: float) -> dict[Key, list[Error]]:
-        found: dict[Key, list[Error]] = {}
-        for key, error in self._nudged(seeds, *steps):
-            found.setdefault(key, []).append(error)
+                    closer = deviation(flat, basis.yardstick.baseline) if basis.is_coarse else None
+                    found.setdefault(key, []).append(_Sample(basis.yardstick.error_of(flat), closer))
         return found
 
-    @functools.cached_property
-    def _usual(self) -> dict[Key, list[Error]]:
-        return self._grouped(range(_USUAL_RUNS), 1, 0.5)
+    def _errors(self, key: Key, runs: tuple[Any, ...]) -> list[Error]:
+        return [sample.error for sample in self._samples(*runs).get(key, [])]
 
-    @functools.cached_property
-    def _rare(self) -> dict[Key, list[Error]]:
-        return self._grouped(range(_USUAL_RUNS, _USUAL_RUNS + _RARE_RUNS), 4, 0.75)
+    def _deviations(self, key: Key, runs: tuple[Any, ...]) -> list[Deviation]:
+        return [sample.deviation for sample in self._samples(*runs).get(key, []) if sample.deviation]
 
     def complaint(self, key: Key, actual: Any) -> str | None:
         value, dtype = self._expected[key], self._dtype(key)
@@ -170,21 +185,46 @@ class FloatJudge:
         if got is None or eager is None:
             return "other elements are stored"
         by_scale = Yardstick(eager, eager, dtype, None).complaint(got, [], [], _is_coarse(dtype))
-        if not by_scale:
+        if not by_scale and not (dtype.itemsize == 2 and self._suspect(key, deviation(got, eager), dtype).complaint()):
             return None
         if not self._is_repeatable(key, eager):
-            return f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
+            return by_scale and f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
         basis = self._basis(key)
+        found = by_scale and self._beyond_eagers_error(key, basis, got, eager)
+        found = found or self._beyond_half_precision(key, basis, got, eager)
+        return found and f"{found}. Judged against {basis.description}"
+
+    def _beyond_eagers_error(self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor) -> str | None:
         check = functools.partial(basis.yardstick.complaint, got, is_coarse=basis.is_coarse)
         if not check(basis.eagers_error, []) or self._is_better_than_eager(key, got, eager):
             return None
-        usual = basis.eagers_error + self._usual.get(key, [])
+        usual = basis.eagers_error + self._errors(key, _USUAL)
         unseen = []
-        if not basis.eagers_error and key[1].startswith("gradient"):  # only a reference shows a backward's rounding
-            size = _BACKWARD_ROUNDINGS * unit_roundoff(dtype) * basis.yardstick.scale
+        if not basis.eagers_error and key in self._gradients:  # only a reference shows a backward's rounding
+            size = _BACKWARD_ROUNDINGS * unit_roundoff(self._dtype(key)) * basis.yardstick.scale
             unseen = [Error(size, 3 * size)]
-        found = check(usual, unseen) and check(usual, unseen + self._rare.get(key, []))
-        return found and f"{found}. Judged against {basis.description}"
+        return check(usual, unseen) and check(usual, unseen + self._errors(key, _RARE))
+
+    def _suspect(self, key: Key, found: Deviation, dtype: torch.dtype) -> Suspect:
+        count = max(as_floats(self._expected[key]).numel(), 1)  # type: ignore[union-attr]
+        return Suspect(found, count, unit_roundoff(dtype), key in self._gradients)
+
+    def _beyond_half_precision(self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor) -> str | None:
+        coarsest = max(self._dtype(key), self._widened.coarsest, key=unit_roundoff)
+        if not (basis.is_coarse and basis.eagers_error) or coarsest.itemsize != 2:
+            return None
+        reference = basis.yardstick.baseline
+        suspect = self._suspect(key, nearest(deviation(got, eager), deviation(got, reference)), coarsest)
+        if not suspect.complaint():
+            return None
+        usual = [
+            deviation(eager, reference),
+            *self._deviations(key, _USUAL),
+            *self._deviations(key, _MORE_OF_THE_USUAL),
+        ]
+        if len(usual) == 1:  # no nudged run gave this value
+            return None
+        return suspect.complaint(usual) and suspect.complaint(usual, self._deviations(key, _RARE))
 
     def has_missed_write(self, key: Key, unchanged: Any) -> bool:
         """Whether eager's write is a real one, which a small update is even if it could pass for rounding."""

@@ -1,4 +1,4 @@
-"""The private attributes of tensors, modules and distributions that comparison needs."""
+"""The private attributes of tensors, modules, distributions, pytrees and exports that comparison needs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
+from torch.utils import _pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -53,6 +54,25 @@ def without_cached_values(value: Any, attributes: dict[str, Any]) -> dict[str, A
     first_lazy = [name for name in data if name not in given][:1]
     has_tensor = any(isinstance(item, torch.Tensor) for name, item in given.items() if name != "_param")
     return given if has_tensor else given | {name: data[name] for name in first_lazy}
+
+
+def pytree_contents(value: Any) -> list[tuple[str, Any]] | None:
+    """The children and the context of a registered pytree node, each with the text that leads to it, or else None."""
+    node = _pytree.SUPPORTED_NODES.get(type(value))
+    if node is None:
+        return None
+    if node.flatten_with_keys_fn:
+        children, context = node.flatten_with_keys_fn(value)
+        found = [(str(key), child) for key, child in children]
+    else:
+        children, context = node.flatten_fn(value)
+        found = [(f"[{index}]", child) for index, child in enumerate(children)]
+    return [*found, (":context", context)]
+
+
+def additional_inputs(dynamic_shapes: Any) -> list[tuple[tuple[Any, ...], dict[str, Any] | None]]:
+    """The ``args`` and ``kwargs`` of each call that has been added to an ``AdditionalInputs``."""
+    return list(dynamic_shapes._examples) if isinstance(dynamic_shapes, torch.export.AdditionalInputs) else []
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -5,33 +5,51 @@ from __future__ import annotations
 import dataclasses
 import functools
 import textwrap
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from .._compat import is_compiler_error, is_tracing_error
 from .._values import is_array
 from ..recording.messages import own_error
-from . import internals
-from .floats import FloatJudge, Key, RunEagerly, as_floats
-from .outcome import Entry, Outcome, Role, is_identical
-from .pairs import Doubt, PairJudge, Tolerances
-from .precision import Variation
+from . import evidence
+from .criteria import Criteria, Kind
+from .floats import FloatJudge, Key, RunEagerly
+from .outcome import Entry, Outcome, is_identical, paired_outputs
+from .pairs import Doubt, PairJudge
+from .variations import ToldCompiling, Variation
 
-Raises = type[BaseException] | tuple[type[BaseException], ...]
+
+class Difference(NamedTuple):
+    kind: Kind
+    text: str
+    #: What ``ignore`` would call it. An exception has none.
+    path: str = ""
 
 
 @dataclasses.dataclass
 class Verdict:
-    differences: list[str]
-    #: What could not be compared, and so is no evidence either way.
-    doubts: list[str]
+    """What one call showed."""
+
+    differences: list[Difference] = dataclasses.field(default_factory=list)
+    #: The parts that could not be compared.
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    #: Whether a finite number was compared, or an error that is meant to happen.
+    has_evidence: bool = False
+    #: Set if both sides raised an error that is not meant to happen.
+    unasked_error: str | None = None
+    #: Set if the result has no finite number.
+    not_finite: str | None = None
 
 
 def _same_error(actual: Exception, expected: Exception) -> bool:
+    # Dynamo and TorchScript report an error in the user's code as one of their own, and quote it.
     if is_compiler_error(actual) and not is_compiler_error(expected):
-        # Dynamo reports an error that it meets while tracing as one of its own, and quotes it.
         return is_tracing_error(actual) and type(expected).__name__ in str(actual)
+    if isinstance(actual, getattr(torch.jit, "Error", ())):
+        return type(expected).__name__ in str(actual)
     return type(actual) is type(expected)
 
 
@@ -44,45 +62,112 @@ def ending(error: Exception | None) -> str:
     return f"raised {type(error).__name__}: {text}"
 
 
-def _is_all_nan(entry: Entry) -> bool:
-    values = as_floats(entry.value)
-    if entry.role is Role.STATE or not entry.is_written or values is None or not internals.is_plain(values):
-        return False
-    return bool(values.numel()) and bool(values.isnan().all())
+def _has_gradients(outcome: Outcome) -> bool:
+    return outcome.loss_terms is not None and not outcome.backward_error
+
+
+class _Reference:
+    """An eager run, and the means to compare a value with one of its own."""
+
+    def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
+        self.outcomes = run(Variation())
+        floats = FloatJudge(run, self.outcomes)
+        self.pairs = PairJudge(floats, criteria.tolerances, checks_requires_grad=_checks_requires_grad(criteria))
+
+
+def _checks_requires_grad(criteria: Criteria) -> bool:
+    return not (criteria.is_export or criteria.ignored.covers("gradients"))
 
 
 class Judge:
-    """Holds an eager run, and compares others with it. Errors of the types in ``raises`` are meant to happen.
+    """Holds an eager run, and compares others with it."""
 
-    An export keeps no promise about autograd, views or the model's untouched state, so ``is_export`` drops those.
-    """
-
-    def __init__(self, run: RunEagerly, tolerances: Tolerances, raises: Raises = (), is_export: bool = False) -> None:
-        self.expected = run(Variation())
-        self._run, self._raises, self._is_export = run, raises, is_export
-        self._pairs = PairJudge(FloatJudge(run, self.expected), tolerances, checks_requires_grad=not is_export)
-        self._side = "exported" if is_export else "compiled"
+    def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
+        self._run, self.criteria = run, criteria
+        self._eager = _Reference(run, criteria)
+        self.expected = self._eager.outcomes
+        self._meant_errors = evidence.meant_errors(self.expected, criteria.raises)
 
     def verdict(self, index: int, actual: Outcome) -> Verdict:
-        expected = self.expected[index]
-        found = list(self._errors("call", actual.error, expected.error))
-        if not (actual.error or expected.error):
-            found += self._entries(index, actual)
-            found += self._sharing(index, actual)
-            found += self._errors("backward pass", actual.backward_error, expected.backward_error)
-            found += [Doubt(f"{path} is all NaN") for path, entry in expected.entries.items() if _is_all_nan(entry)]
-        doubts: list[str] = [text for text in found if isinstance(text, Doubt)]
-        return Verdict([text for text in found if not isinstance(text, Doubt)], doubts)
+        expected, verdict = self.expected[index], Verdict()
+        if actual.error or expected.error:
+            self._judge_errors(verdict, "call", actual.error, expected.error)
+            return verdict
+        for found in (*self._outputs(index, actual), *self._state(index, actual), *self._aliasing(index, actual)):
+            if isinstance(found.text, Doubt):
+                verdict.doubts.append(str(found.text))
+            else:
+                verdict.differences.append(found)
+        self._weigh_evidence(verdict, actual, expected)
+        if actual.loss_terms is not None and (actual.backward_error or expected.backward_error):
+            self._judge_errors(verdict, "backward pass", actual.backward_error, expected.backward_error)
+        return verdict
 
-    def _errors(self, what: str, actual: Exception | None, expected: Exception | None) -> Iterator[str]:
+    def _judge_errors(self, verdict: Verdict, step: str, actual: Exception | None, expected: Exception | None) -> None:
+        side = "exported" if self.criteria.is_export else "compiled"
         if not (actual and expected and _same_error(actual, expected)):
-            if actual or expected:
-                label = "exception" if what == "call" else f"exception in the {what}"
-                yield f"{label}: {self._side} {ending(actual)}, but eager {ending(expected)}"
-        elif not isinstance(expected, self._raises):
-            is_repeat = str(actual).startswith(str(expected)) or is_compiler_error(actual)
-            other = "" if is_repeat else f", and {self._side} {ending(actual)}"
-            yield Doubt(f"both sides raised in the {what}: eager {ending(expected)}{other}")
+            label = "exception" if step == "call" else f"exception in the {step}"
+            text = f"{label}: {side} {ending(actual)}, but eager {ending(expected)}"
+            verdict.differences.append(Difference("exception", text))
+        elif expected in self._meant_errors:
+            verdict.has_evidence = True
+        else:
+            verdict.unasked_error = f"both sides raised in the {step}: eager {ending(expected)}"
+
+    def _weigh_evidence(self, verdict: Verdict, actual: Outcome, expected: Outcome) -> None:
+        compared = [
+            entry
+            for label, entry in expected.entries.items()
+            if not self.criteria.ignored.covers(entry.kind, label)
+            and (label in actual.entries or entry.kind == "values")
+        ]
+        results = evidence.results_of(compared)
+        verdict.not_finite = evidence.why_not_finite(results)
+        verdict.has_evidence = bool(results) and not verdict.not_finite
+        if not verdict.not_finite:
+            verdict.doubts += [f"{entry.path} is all NaN" for entry in compared if evidence.is_all_nan(entry)]
+
+    def _outputs(self, index: int, actual: Outcome) -> Iterator[Difference]:
+        def is_promised(path: str) -> bool:
+            return not self.criteria.ignored.covers("values", path)
+
+        for path, got, wanted in paired_outputs(actual, self.expected[index], is_promised):
+            if got and wanted:
+                found = self._eager.pairs.difference((index, wanted.path), got, wanted)
+            else:
+                found = "is missing" if wanted else "is not there in eager"
+            if found:
+                yield Difference("values", type(found)(f"{path} {found}"), path)
+
+    def _state(self, index: int, actual: Outcome) -> Iterator[Difference]:
+        """The differences in writes and in gradients."""
+        expected, seen = self.expected[index], set()
+        has_gradients = _has_gradients(actual) and _has_gradients(expected)
+        for label, entry in (actual.entries | expected.entries).items():
+            got, wanted = actual.entries.get(label), expected.entries.get(label)
+            if entry.kind == "values" or (entry.is_from_backward and not has_gradients):
+                continue
+            if self.criteria.ignored.covers(entry.kind, label) or not self._matters((index, label), got, wanted):
+                continue
+            if got and wanted:
+                pair = id(got.value), id(wanted.value), got.requires_grad, wanted.requires_grad
+                is_repeat = pair in seen and isinstance(wanted.value, torch.Tensor)  # by another path, or unchanged
+                found = None if is_repeat else self._eager.pairs.difference((index, label), got, wanted)
+                seen.add(pair)
+            else:
+                found = self._one_sided(entry, is_eagers=wanted is not None)
+            if found and (isinstance(found, Doubt) or not self._is_excused((index, label), entry, actual)):
+                yield Difference(entry.kind, type(found)(f"{label} {found}"), entry.path)
+
+    def _one_sided(self, entry: Entry, is_eagers: bool) -> str | None:
+        if entry.is_from_backward and not entry.is_written:
+            return None
+        if not self.criteria.is_export or (entry.kind == "writes" and not entry.path.startswith("model")):
+            return "is missing" if is_eagers else "is not there in eager"
+        # An export has its own names for some tensors. The next output shows whether it needed a Python value.
+        if not (is_eagers and isinstance(entry.value, torch.Tensor)):
+            return None
+        return Doubt("is written in eager, but cannot be seen after export")
 
     @functools.cached_property
     def _second_run(self) -> list[Outcome]:
@@ -91,9 +176,7 @@ class Judge:
     def _matters(self, key: Key, got: Entry | None, wanted: Entry | None) -> bool:
         """Whether a piece of state is the call's to answer for."""
         entries = [entry for entry in (got, wanted) if entry]
-        if entries[0].role is Role.OUTPUT:
-            return True
-        if self._is_export and (entries[0].role is Role.GRADIENT or not any(entry.is_written for entry in entries)):
+        if self.criteria.is_export and not any(entry.is_written for entry in entries):
             return False
         if any(isinstance(entry.value, torch.Tensor) or is_array(entry.value) for entry in entries):
             return True
@@ -103,35 +186,54 @@ class Judge:
         again = self._second_run[key[0]].entries.get(key[1])
         return again is not None and is_identical(again.value, wanted.value)
 
-    def _entries(self, index: int, actual: Outcome) -> Iterator[str]:
-        expected, seen = self.expected[index], set()
-        has_both_gradients = not (actual.backward_error or expected.backward_error)
-        for path in expected.entries | actual.entries:
-            got, wanted = actual.entries.get(path), expected.entries.get(path)
-            is_from_backward = path.startswith("gradient of ") or path.endswith("(after the backward pass)")
-            if not self._matters((index, path), got, wanted) or (is_from_backward and not has_both_gradients):
-                continue
-            if got and wanted:
-                pair = id(got.value), id(wanted.value), got.requires_grad, wanted.requires_grad
-                is_repeat = pair in seen and isinstance(wanted.value, torch.Tensor)  # by another path, or unchanged
-                found = None if is_repeat else self._pairs.difference((index, path), got, wanted)
-                seen.add(pair)
-            elif self._is_export and path.startswith("model"):
-                found = Doubt("is written in eager, but cannot be seen after export") if wanted else None
-            elif is_from_backward and not any(entry and entry.is_written for entry in (got, wanted)):
-                continue
-            else:
-                found = "is missing" if wanted else "is not there in eager"
-            if found:
-                yield type(found)(f"{path} {found}")
+    @functools.cached_property
+    def _told(self) -> _Reference:
+        """The eager run of code that believes that it is being compiled, and so may skip a cache or a log."""
 
-    def _sharing(self, index: int, actual: Outcome) -> Iterator[str]:
-        for path, wanted in self.expected[index].sharing.items():
+        def run(variation: Variation) -> list[Outcome]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self._run(ToldCompiling(variation, self.criteria.is_export))
+
+        return _Reference(run, self.criteria)
+
+    def _is_excused(self, key: Key, entry: Entry, actual: Outcome) -> bool:
+        """Whether eager does the same, once it is told that it is being compiled."""
+        index, label = key
+        expected, got = self.expected[index], actual.entries.get(label)
+        # A gradient is held to true eager, unless what the call stored has given the two sides another loss.
+        if entry.kind == "gradients" and got and label in expected.entries and actual.loss_terms == expected.loss_terms:
+            return False
+        told = self._told.outcomes[index]
+        if told.error or (entry.is_from_backward and told.loss_terms != actual.loss_terms):
+            return False
+        wanted = told.entries.get(label)
+        if got and wanted:
+            return not self._told.pairs.difference(key, got, wanted)
+        return got is wanted
+
+    def _aliasing(self, index: int, actual: Outcome) -> Iterator[Difference]:
+        expected, ignored = self.expected[index], self.criteria.ignored
+
+        def is_promised(path: str) -> bool:
+            if ignored.covers("aliasing", path):
+                return False
+            if path not in expected.stored | actual.stored:
+                return True
+            was_skipped = (
+                (path in actual.stored) == (path in self._told.outcomes[index].stored) != (path in expected.stored)
+            )
+            return not (was_skipped or ignored.covers("writes"))
+
+        for path, wanted in expected.sharing.items():
             got = actual.sharing.get(path, wanted)
-            extra, lost = got.paths - wanted.paths, wanted.paths - got.paths
-            if self._is_export and wanted.paths:  # a model's state may have other names there
-                extra = frozenset(other for other in extra if not other.startswith("model"))
+            if got.paths == wanted.paths or not is_promised(path):
+                continue
+            extra = list(filter(is_promised, got.paths - wanted.paths))
+            lost = list(filter(is_promised, wanted.paths - got.paths))
+            if self.criteria.is_export and wanted.paths:  # a model's state may have other names there
+                extra = [other for other in extra if not other.startswith("model")]
             if extra:
-                yield f"{path} shares memory with {min(extra)}, but does not in eager"
-            elif lost and not (self._is_export or wanted.is_same_object):  # torch may copy for a no-op
-                yield f"{path} is a copy, but in eager is a view of {min(lost)}"
+                yield Difference("aliasing", f"{path} shares memory with {min(extra)}, but does not in eager", path)
+            elif lost and not (self.criteria.is_export or wanted.is_same_object):  # torch may copy for a no-op
+                yield Difference("aliasing", f"{path} is a copy, but in eager is a view of {min(lost)}", path)

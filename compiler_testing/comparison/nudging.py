@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from .._decorating import Manager
 from . import internals
-from .precision import Variation, shortcut
+from .precision import shortcut
+from .variations import Variation
 
 # Operations that only move or choose values. Both sides get those exactly alike.
 _EXACT = re.compile(

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .._values import detached_copy, has_only_identity, is_array, same
 from . import internals
-from .walk import edges, leaves
+from .criteria import Kind
+from .walk import Node, edges
 
+_DATA = (int, float, str, type(None), torch.Tensor)
 _EARLIER = "what an earlier call returned"
 
 
-class Role(enum.Enum):
-    OUTPUT = enum.auto()
-    STATE = enum.auto()
-    GRADIENT = enum.auto()
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One output, piece of state or gradient."""
 
-
-class Entry(NamedTuple):
-    role: Role
+    #: That of a difference in it: "values" for an output, "writes" or "gradients".
+    kind: Kind
+    path: str
     value: Any
     requires_grad: bool = False
     #: For state: whether the call changed it.
     is_written: bool = True
+    is_from_backward: bool = False
+    #: For an output that has parts: the path of the entry that each step leads to.
+    links: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +55,16 @@ class Sharing(NamedTuple):
 
 @dataclasses.dataclass
 class Outcome:
+    #: By the label that a failure gives each, which for state says when it was read.
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
     sharing: dict[str, Sharing] = dataclasses.field(default_factory=dict)
+    #: The paths at which the call put another tensor into the state.
+    stored: frozenset[str] = frozenset()
     #: What ended the call, or else the backward pass.
     error: Exception | None = None
     backward_error: Exception | None = None
+    #: The paths of the tensors that the backward pass started from, or None if gradients were not asked for.
+    loss_terms: frozenset[str] | None = None
 
 
 def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -71,7 +81,16 @@ def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_data(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | int | float | str | None) or is_array(value)
+    return isinstance(value, _DATA) or is_array(value)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) or (type(value) is tuple and all(map(_is_name, value)))
+
+
+def _is_private_list_of_names(path: str, value: Any) -> bool:
+    """Such a list is often made from a set, whose order changes with the hash seed, and is another under Dynamo."""
+    return type(value) is list and bool(value) and all(map(_is_name, value)) and bool(re.search(r"\._\w+$", path))
 
 
 def is_identical(a: Any, b: Any) -> bool:
@@ -89,9 +108,14 @@ class State:
     """The data that can be reached from some roots at one moment. It shares unchanged copies with ``earlier``."""
 
     def __init__(self, roots: Mapping[str, Any], earlier: State | None = None) -> None:
-        self.objects = dict(edges(roots))
+        self.objects = dict(edges(roots, is_leaf=_is_private_list_of_names))
         self.tensors = {path: value for path, value in self.objects.items() if isinstance(value, torch.Tensor)}
         data = {path: value for path, value in self.objects.items() if _is_data(value)}
+        data |= {
+            path: sorted(value, key=repr)
+            for path, value in self.objects.items()
+            if _is_private_list_of_names(path, value)
+        }
         self.grads = {f"{path}.grad": tensor.grad for path, tensor in self.tensors.items() if tensor.is_leaf}
         self.values: dict[str, Any] = {}
         self.grad_paths: set[str] = set()
@@ -111,26 +135,55 @@ class State:
                 if whole in self.grads:
                     self.grad_paths.add(path)
 
-    def entries(self, earlier: State, moment: str) -> dict[str, Entry]:
+    def entries(self, earlier: State, is_from_backward: bool) -> dict[str, Entry]:
+        moment = "after the backward pass" if is_from_backward else "after the call"
         found = {}
         for path, value in self.values.items():
             is_written = path not in earlier.values or earlier.values[path] is not value
-            role = Role.GRADIENT if path in self.grad_paths else Role.STATE
+            kind: Kind = "gradients" if path in self.grad_paths else "writes"
             requires_grad = path in self.tensors and self.tensors[path].requires_grad
-            found[f"{path} ({moment})"] = Entry(role, value, requires_grad, is_written)
+            found[f"{path} ({moment})"] = Entry(kind, path, value, requires_grad, is_written, is_from_backward)
         return found
 
 
-def output_entries(output: Any, state: State) -> dict[str, Entry]:
+def output_entries(nodes: Mapping[str, Node], state: State) -> dict[str, Entry]:
+    """A container appears as its type, so that structure is compared too."""
     known = {id(value): path for path, value in reversed(state.objects.items())}
     found = {}
-    for whole, leaf in leaves(output, "output"):
+    for whole, (leaf, links) in nodes.items():
+        if links is not None:
+            found[whole] = Entry("values", whole, type(leaf), links=links)
+            continue
         if has_only_identity(leaf) and id(leaf) in known and not isinstance(leaf, type | None):
             leaf = Passed(known[id(leaf)])
         requires_grad = isinstance(leaf, torch.Tensor) and leaf.requires_grad
-        for path, piece in pieces(whole, leaf):
-            found[path] = Entry(Role.OUTPUT, detached_copy(piece), requires_grad)  # later code may change it
+        parts = dict(pieces(whole, leaf))
+        for path, piece in parts.items():
+            inner = {other.removeprefix(whole): other for other in parts if path == whole != other}
+            copied = detached_copy(piece)  # later code may change it
+            found[path] = Entry("values", path, copied, requires_grad, links=inner)
     return found
+
+
+def paired_outputs(
+    actual: Outcome, expected: Outcome, is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+    """The parts of two outputs side by side, each pair once, with a path that leads to it.
+
+    One side may have returned a container twice where the other has two equal ones, so their own paths can differ.
+    """
+    queue: deque[tuple[str, str | None, str | None]] = deque([("output", "output", "output")])
+    seen = set()
+    while queue:
+        path, ours, theirs = queue.popleft()
+        if ((ours, theirs) in seen and ours and theirs) or not is_wanted(path):
+            continue
+        seen.add((ours, theirs))
+        got, wanted = actual.entries.get(ours or ""), expected.entries.get(theirs or "")
+        yield path, got, wanted
+        if got and wanted:
+            steps = {**wanted.links, **got.links}
+            queue.extend((path + step, got.links.get(step), wanted.links.get(step)) for step in steps)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -145,9 +198,10 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def sharing(output: Any, before: State, after: State, returned_earlier: list[torch.Tensor]) -> dict[str, Sharing]:
+def sharing(
+    returned: Mapping[str, torch.Tensor], before: State, after: State, returned_earlier: list[torch.Tensor]
+) -> dict[str, Sharing]:
     """For each tensor that the call returned or stored, the earlier ones that it overlaps."""
-    returned = {path: leaf for path, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}
     kept = {path: tensor for path, tensor in after.tensors.items() if before.tensors.get(path) is tensor}
     stored = {path: tensor for path, tensor in sorted(after.tensors.items()) if path not in kept}
     by_storage: dict[int, list[tuple[str, torch.Tensor]]] = {}
@@ -160,6 +214,7 @@ def sharing(output: Any, before: State, after: State, returned_earlier: list[tor
         if path not in kept and path != _EARLIER:
             start, end = _span(tensor)
             others = {name: other for name, other in neighbours if _span(other)[0] < end and start < _span(other)[1]}
-            found[path] = Sharing(frozenset(others), any(other is tensor for other in others.values()))
+            is_same_object = any(other is tensor for other in others.values())
+            found[path] = Sharing(frozenset(others), is_same_object)
         neighbours.append((path, tensor))
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from .._decorating import Manager
 from . import internals
+from .variations import Variation
 from .walk import tensors as tensors_in
 
-NO_MODE = contextlib.nullcontext()
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64) | {
     torch.complex64: torch.complex128
 }
@@ -51,14 +50,6 @@ def _replace_values(tensors: Iterable[torch.Tensor], change: Callable[[torch.Ten
                 whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
                 changed[key] = whole, change(whole)  # the old memory is held, so that its address is not used again
             tensor.data = changed[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-class Variation:
-    """The run as it is. A subclass may change the tensors that can be reached, which a checkpoint has to undo."""
-
-    def applied(self, roots: Any) -> Manager:
-        """Make the change, and give the mode that each call is to run under."""
-        return NO_MODE
 
 
 class Widened(Variation, TorchFunctionMode):

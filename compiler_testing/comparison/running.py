@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +12,17 @@ import torch
 from .._decorating import Manager
 from .._values import detached_copy
 from . import internals
-from .outcome import Entry, Outcome, Role, State, output_entries, pieces, sharing
-from .precision import NO_MODE
-from .walk import leaves
+from .criteria import Criteria
+from .outcome import Entry, Outcome, State, output_entries, paired_outputs, pieces, sharing
+from .variations import NO_MODE
+from .walk import output_nodes
 
 _GRAPH_IS_USED_UP = "backward through the graph a second time"
 
 
-def _weights(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _weights(like: torch.Tensor, path: str) -> torch.Tensor:
     """Uneven, as the gradient of a plain sum is zero for softmax and the like, and the same in every precision."""
+    generator = torch.Generator().manual_seed(zlib.crc32(path.encode(errors="replace")))
 
     def draw(shape: Any) -> torch.Tensor:
         return (torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32) + 0.5).bfloat16().float()
@@ -42,27 +46,49 @@ def _has_history(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is not None
 
 
-class CallObserver:
-    """Notes the calls of one run. ``leaves`` has the leaf that collects the gradient of a copy, by the copy's id.
+@contextlib.contextmanager
+def _outside_autocast(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """A training step leaves autocast before its backward pass."""
+    with contextlib.ExitStack() as stack:
+        for device in {"cpu", *(tensor.device.type for tensor in tensors)}:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                torch.set_autocast_enabled(device, False)
+                stack.callback(torch.set_autocast_enabled, device, True)
+        yield
 
-    With ``may_need_graphs``, the caller or a later call may go through the graphs that the state holds.
-    A backward pass then frees nothing.
+
+class CallObserver:
+    """Notes the calls of one run.
+
+    ``expected`` is the eager run, unless this is it. ``leaves`` has the leaf that collects the gradient of a copy,
+    by the copy's id. With ``may_need_graphs``, the caller or a later call may go through the graphs that the state
+    holds. A backward pass then frees nothing.
     """
 
     def __init__(
         self,
+        criteria: Criteria,
+        expected: Sequence[Outcome] = (),
         leaves: Mapping[int, torch.Tensor] | None = None,
         with_gradients: bool = True,
         may_need_graphs: bool = True,
     ) -> None:
-        self._leaves, self._with_gradients, self._may_need_graphs = leaves or {}, with_gradients, may_need_graphs
+        self._criteria, self._expected, self._leaves = criteria, iter(expected), leaves or {}
+        self._with_gradients = with_gradients and not criteria.ignored.covers("gradients")
+        self._may_need_graphs = may_need_graphs
         self.keeps_graphs = False
         self._state: State | None = None
         self._returned: list[torch.Tensor] = []
 
+    def note_new_roots(self, roots: Mapping[str, Any]) -> None:
+        """Read roots that the running call is adding, so that a write to them can be told."""
+        assert self._state is not None
+        self._state.values |= State(roots).values
+
     def observe(self, call: Callable[[], Any], roots: Mapping[str, Any], mode: Manager = NO_MODE) -> Outcome:
         """``roots`` lead to the state, and the call may add to them. ``mode`` is on during the call alone."""
-        before = State(roots, self._state)
+        expected = next(self._expected, None)
+        before = self._state = State(roots, self._state)
         histories = {id(tensor): tensor.grad_fn for tensor in before.tensors.values()}
         try:
             with mode:
@@ -70,26 +96,39 @@ class CallObserver:
         except Exception as error:
             return Outcome(error=error)
         after = self._state = State(roots, before)
-        entries = output_entries(output, after) | after.entries(before, "after the call")
-        outcome = Outcome(entries, sharing(output, before, after, self._returned))
-        results = [leaf for _, leaf in leaves(output, "") if isinstance(leaf, torch.Tensor)]
-        self._returned += [tensor.detach() for tensor in results if internals.is_plain(tensor)]
+        nodes = output_nodes(output)
+        outcome = Outcome(output_entries(nodes, after) | after.entries(before, is_from_backward=False))
+
+        returned: dict[str, torch.Tensor] = {}  # under eager's paths, so that both sides have the same loss
+        for _, got, wanted in paired_outputs(outcome, expected or outcome, self._is_promised):
+            if got and wanted and got.path in nodes and isinstance(nodes[got.path].value, torch.Tensor):
+                returned.setdefault(wanted.path, nodes[got.path].value)
+        outcome.stored = frozenset(path for path, t in after.tensors.items() if before.tensors.get(path) is not t)
+        outcome.sharing = sharing(returned, before, after, self._returned)
+        self._returned += [tensor.detach() for tensor in returned.values() if internals.is_plain(tensor)]
+
         if self._with_gradients:
-            kept = [tensor for _, tensor in sorted((before.tensors | after.tensors).items())]
-            results += [tensor for tensor in kept if tensor.grad_fn is not histories.get(id(tensor))]
-            self.keeps_graphs |= self._may_need_graphs and any(map(_has_history, kept))
+            kept = before.tensors | after.tensors
+            self.keeps_graphs |= self._may_need_graphs and any(map(_has_history, kept.values()))
+            stored = {path: tensor for path, tensor in kept.items() if tensor.grad_fn is not histories.get(id(tensor))}
+            terms = returned | {path: t for path, t in stored.items() if self._criteria.is_in_loss(path)}
             new_leaves = {path: tensor for path, tensor in after.tensors.items() if tensor.is_leaf}
             inputs = {path: self._leaves.get(id(t), t) for path, t in (new_leaves | before.tensors).items()}
-            if self._backward(outcome, results, {path: t for path, t in inputs.items() if t.requires_grad}):
+            if self._backward(outcome, terms, {path: t for path, t in inputs.items() if t.requires_grad}):
                 self._state = State(roots, after)
-                outcome.entries |= self._state.entries(after, "after the backward pass")
+                outcome.entries |= self._state.entries(after, is_from_backward=True)
         return outcome
 
-    def _gradients(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor | None]:
-        with torch.enable_grad():
-            dense = [part for tensor in results for part in _dense_parts(tensor)]
-        generator = torch.Generator().manual_seed(0)
-        weights = [_weights(tensor, generator) for tensor in dense]
+    def _is_promised(self, path: str) -> bool:
+        return not self._criteria.ignored.covers("values", path)
+
+    def _gradients(self, terms: dict[str, torch.Tensor], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        dense, weights = [], []
+        for path, tensor in sorted(terms.items()):
+            with torch.enable_grad():
+                parts = _dense_parts(tensor)
+            dense += parts
+            weights += [_weights(part, f"{path} {index}") for index, part in enumerate(parts)]
         if any(map(_has_history, inputs)):
             return torch.autograd.grad(dense, inputs, weights, retain_graph=self.keeps_graphs, allow_unused=True)
         existing = [tensor.grad for tensor in inputs]  # re-entrant checkpointing and some hooks work only this way
@@ -102,19 +141,22 @@ class CallObserver:
             for tensor, grad in zip(inputs, existing, strict=True):
                 tensor.grad = grad
 
-    def _backward(self, outcome: Outcome, results: list[torch.Tensor], inputs: dict[str, torch.Tensor]) -> bool:
+    def _backward(self, outcome: Outcome, terms: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> bool:
         """Add the gradients to the outcome, and leave each ``.grad`` as it was."""
         unique = {id(tensor): tensor for tensor in inputs.values()}
-        results = [tensor for tensor in results if tensor.requires_grad]
-        if not results or not inputs:
+        terms = {path: tensor for path, tensor in terms.items() if tensor.requires_grad}
+        outcome.loss_terms = frozenset(terms)
+        if not terms or not inputs:
             return False
         try:
-            grads = dict(zip(unique, map(detached_copy, self._gradients(results, list(unique.values()))), strict=True))
+            with _outside_autocast([*terms.values(), *inputs.values()]):
+                found = self._gradients(terms, list(unique.values()))
         except Exception as error:
             if _GRAPH_IS_USED_UP not in str(error):  # or the code has run its own, whose results are state
                 outcome.backward_error = error
             return False
+        grads = dict(zip(unique, map(detached_copy, found), strict=True))
         for whole, tensor in inputs.items():
-            found = pieces(f"gradient of {whole}", grads[id(tensor)])
-            outcome.entries |= {path: Entry(Role.GRADIENT, piece) for path, piece in found}
+            for path, piece in pieces(f"gradient of {whole}", grads[id(tensor)]):
+                outcome.entries[path] = Entry("gradients", path, piece, is_from_backward=True)
         return True

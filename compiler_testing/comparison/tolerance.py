@@ -50,14 +50,14 @@ class Yardstick:
         self, eager: torch.Tensor, baseline: torch.Tensor, dtype: torch.dtype, nil_floor: float | None
     ) -> None:
         self._eager, self._dtype, self._unit, self._nil_floor = eager, dtype, unit_roundoff(dtype), nil_floor
-        self._all_of_baseline = baseline
+        self.baseline = baseline
         self._finite = eager.isfinite() & (baseline.abs() <= torch.finfo(dtype).max)
-        self._baseline = baseline[self._finite]
-        self._sizes = self._baseline.abs()
+        self._finite_baseline = baseline[self._finite]
+        self._sizes = self._finite_baseline.abs()
         self.scale = rms(self._sizes)
 
     def _errors(self, values: torch.Tensor) -> torch.Tensor:
-        return (values[self._finite] - self._baseline).abs()
+        return (values[self._finite] - self._finite_baseline).abs()
 
     def error_of(self, values: torch.Tensor) -> Error:
         errors = self._errors(values).nan_to_num(0.0, 0.0)
@@ -80,7 +80,7 @@ class Yardstick:
         return min(_LOOSE, max(_TIGHT, _LOOSE_UP_TO * self.scale / noise))
 
     def _agrees_where_not_finite(self, values: torch.Tensor) -> bool:
-        got, eager, baseline = (tensor[~self._finite] for tensor in (values, self._eager, self._all_of_baseline))
+        got, eager, baseline = (tensor[~self._finite] for tensor in (values, self._eager, self.baseline))
         options = {"rtol": _TIGHT * self._unit, "atol": 0.0, "equal_nan": True}
         return bool((got.isclose(eager, **options) | got.isclose(baseline, **options)).all())  # type: ignore[arg-type]
 

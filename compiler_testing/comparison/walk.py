@@ -11,8 +11,8 @@ import sys
 import types
 import unittest
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,11 +22,40 @@ from . import internals
 
 Parts = list[tuple[str, Any]]
 
+MAX_DEPTH = 200
+
 _DATA_IN_TORCH = ("torch.amp.", "torch.distributions.", "torch.nn.", "torch.optim.")
 _DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
 _NEVER_HOLDERS = (torch.Tensor, type, types.ModuleType, enum.Enum, str, bytes, int, float)
 _PLAIN_KEYS = (str, bytes, int, float, type(None), enum.Enum, torch.dtype, torch.device)
+_CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_TEST = frozenset(vars(unittest.TestCase()))
+
+
+class Converted:
+    """Stands for a model whose state another module may have taken over, as ``torch.jit.script`` makes one do."""
+
+    def __init__(self, model: torch.nn.Module, result: Any, made: dict[int, Converted] | None = None) -> None:
+        self.model, self._result = model, result
+        self._made = {} if made is None else made  # a submodule that is used twice stays one object
+
+    def attributes(self) -> dict[str, Any]:
+        """The model's attributes, each with the value that the result has for it now."""
+        found = internals.module_attributes(self.model)
+        for name, own in found.items():
+            theirs = getattr(self._result, name, own)
+            if isinstance(own, torch.nn.Module):
+                found[name] = self._made.setdefault(id(own), Converted(own, theirs, self._made))
+            elif type(theirs) is type(own) or isinstance(own, torch.Tensor | int | float | dict | None):
+                found[name] = theirs
+        return found
+
+
+def too_deep(path: str) -> ValueError:
+    return ValueError(
+        f"{path[:60]}... is nested too deeply to compare: the limit is {MAX_DEPTH} levels, and what copy.deepcopy can "
+        "follow within Python's recursion limit. Check a function that takes and returns only the tensors."
+    )
 
 
 def is_users(module: object) -> bool:
@@ -43,7 +72,7 @@ def slots(value: Any) -> dict[str, Any]:
 def has_own_attributes(value: Any) -> bool:
     """Whether a value is an instance whose attributes are the user's data."""
     module = type(value).__module__
-    if isinstance(value, _DATA_HOLDERS):
+    if isinstance(value, (*_DATA_HOLDERS, Converted)):
         return True
     if isinstance(value, _NEVER_HOLDERS) or (is_foreign(module) and not str(module).startswith(_DATA_IN_TORCH)):
         return False
@@ -51,6 +80,8 @@ def has_own_attributes(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, Converted):
+        return value.attributes()
     if isinstance(value, torch.nn.Module):
         return internals.module_attributes(value)
     found = dict(getattr(value, "__dict__", {}))
@@ -82,18 +113,21 @@ def parts(value: Any) -> Parts | None:
     return None
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.lru_cache(maxsize=2**14)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that some code names, with that of the functions in it."""
+    names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            names += _names(constant)
+    return tuple(dict.fromkeys(names))
 
 
 def global_variables(fn: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], str]]:
     """A label, the namespace and the name of each global that a function may use, also as ``module.name``."""
     if not is_users(fn.__globals__.get("__name__")):
         return
-    names = list(dict.fromkeys(_names(fn.__code__)))
+    names = _names(fn.__code__)
     for name in names:
         if name in fn.__globals__:
             yield name, fn.__globals__, name
@@ -130,13 +164,14 @@ def _of_function(fn: types.FunctionType) -> Parts:
         *((f":{name}", cell.cell_contents) for name, cell in closure(fn).items()),
         *((f":{label}", namespace[name]) for label, namespace, name in global_variables(fn)),
         *((f".{name}", item) for name, item in vars(fn).items()),
-        (".__defaults__", fn.__defaults__),
-        (".__kwdefaults__", fn.__kwdefaults__),
+        *((f".{name}", defaults) for name in ("__defaults__", "__kwdefaults__") if (defaults := getattr(fn, name))),
     ]
 
 
 def captured(value: Any) -> Parts:
     """What a callable reaches without being passed it."""
+    if isinstance(value, Converted):
+        return captured(value.model)
     if inspect.ismethod(value):
         return [("", value.__self__), (f".{getattr(value, '__name__', '__func__')}", value.__func__)]
     if inspect.isbuiltin(value):  # such as the add_ of a tensor
@@ -156,16 +191,23 @@ def captured(value: Any) -> Parts:
     return internals.hooks(value) + ([(".__class__", type(value))] if is_users_class(type(value)) else [])
 
 
-def edges(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def edges(roots: Mapping[str, Any], is_leaf: Callable[[str, Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
     """Each way to each object that can be reached from the roots, shortest first. An object is entered once."""
     seen: dict[int, Any] = {}
-    queue = deque(roots.items())
+    queue = deque((path, value, 0) for path, value in roots.items())
     while queue:
-        path, value = queue.popleft()
+        path, value, depth = queue.popleft()
+        if depth > MAX_DEPTH:
+            raise too_deep(path)
         yield path, value
-        if id(value) not in seen and not isinstance(value, _PLAIN_KEYS):
-            seen[id(value)] = value
-            queue.extend((path + step, part) for step, part in (parts(value) or []) + captured(value))
+        if id(value) in seen or isinstance(value, _PLAIN_KEYS) or (is_leaf and is_leaf(path, value)):
+            continue
+        seen[id(value)] = value
+        inside = _of_function(value) if inspect.isfunction(value) else (parts(value) or []) + captured(value)
+        for step, part in inside:
+            # Most edges of a large project lead to a function or a class that has been entered, and add nothing.
+            if not (id(part) in seen and isinstance(part, _CODE)):
+                queue.append((path + step, part, depth + 1))
 
 
 def reachable(roots: Mapping[str, Any]) -> list[Any]:
@@ -177,7 +219,7 @@ def tensors(roots: Mapping[str, Any]) -> list[torch.Tensor]:
 
 
 def _as_returned(value: Any) -> Parts | None:
-    """A function that a call returns is made anew by each run, so only what it holds can be compared."""
+    """The parts by which an output is judged. A function is made anew by each run, so those are what it holds."""
     if inspect.isfunction(value) and value.__closure__ and not is_foreign(value.__globals__.get("__name__")):
         held = [(f":{name}", cell.cell_contents) for name, cell in closure(value).items()]
         return [(".__code__", value.__code__), *held]
@@ -185,15 +227,36 @@ def _as_returned(value: Any) -> Parts | None:
         return [(".__func__", value.__func__), (".__self__", value.__self__)]
     if isinstance(value, functools.partial):
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    return parts(value)
+    if isinstance(value, dict | list | tuple | deque | torch.Tensor):
+        return parts(value)
+    return internals.pytree_contents(value) or parts(value)
 
 
-def leaves(value: Any, path: str, _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The leaves of a value by path. A container appears as its type, so that structure is compared too."""
-    inside = _as_returned(value)
-    if inside is None:
-        yield path, value
-    elif id(value) not in _parents:
-        yield path, type(value)
-        for step, part in inside:
-            yield from leaves(part, path + step, (*_parents, id(value)))
+class Node(NamedTuple):
+    """A part of an output."""
+
+    value: Any
+    #: For each step into a container, the path of the node that it leads to. A leaf has None.
+    links: dict[str, str] | None
+
+
+def output_nodes(output: Any) -> dict[str, Node]:
+    """The parts of an output by path. An object is entered once, at its shortest path."""
+    nodes: dict[str, Node] = {}
+    entered: dict[int, str] = {id(output): "output"}
+    queue = deque([("output", output, _as_returned(output), 0)])
+    while queue:
+        path, value, inside, depth = queue.popleft()
+        if depth > MAX_DEPTH:
+            raise too_deep(path)
+        links = {}
+        for step, part in inside or ():
+            if id(part) in entered:
+                links[step] = entered[id(part)]
+                continue
+            links[step], further = path + step, _as_returned(part)
+            queue.append((path + step, part, further, depth + 1))
+            if further is not None:
+                entered[id(part)] = path + step
+        nodes[path] = Node(value, None if inside is None else links)
+    return nodes

@@ -5,18 +5,19 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..comparison.checkpoint import Checkpoint
+from ..comparison.criteria import Criteria, Ignored, Tolerances
+from ..comparison.evidence import NO_NUMBERS
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
-from ..comparison.pairs import Tolerances
-from ..comparison.precision import NO_MODE, Variation
-from ..comparison.repeatable import repeatable
+from ..comparison.repeatable import BackendLeaks, repeatable
 from ..comparison.running import CallObserver
+from ..comparison.variations import NO_MODE, ToldCompiling, Variation
 from ..comparison.wrappers import compile_anew, uncompiled, with_own_options
 from ..recording.cached import Sightings
 from ..recording.events import CompileRecord, Fallback
@@ -54,26 +55,32 @@ def _escape(record: CompileRecord, sightings: Sightings) -> str | None:
 
 class _Auditor:
     def __init__(
-        self, fn: Any, calls: Sequence[Call], filter_fn: FilterFn, options: dict[str, Any], tolerances: Tolerances
+        self, fn: Any, calls: Sequence[Call], filter_fn: FilterFn, options: dict[str, Any], criteria: Criteria
     ) -> None:
         self.fn, self.calls, self.filter_fn, self.options = fn, calls, filter_fn, options
-        self.checkpoint = Checkpoint({"fn": fn, "calls": calls})
+        self.checkpoint = Checkpoint.of_all_in({"fn": fn, "calls": calls})
         self.filter_error: Exception | None = None
         self.misuses: dict[int, str | None] = {}
         self.with_guards = functools.cache(self._with_guards)
-        self.by_eager = Judge(self._eager, tolerances)
-        self.by_guarded = Judge(self._guarded, tolerances)
+        self.criteria, self.leaks = criteria, BackendLeaks()
+        self.expected: list[Outcome] = []
+        self.by_eager = Judge(self._eager, criteria)
+        self.expected = self.by_eager.expected
+        self.by_guarded = Judge(self._guarded, criteria)
 
     def _observe(self, index: int, spy: Spy, observer: CallObserver, mode: Any = NO_MODE) -> Outcome:
         name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
-        spy.begin_call({name: self.fn, "call": self.calls[index]})
+        spy.begin_call({name: self.fn, "call": self.calls[index]}, observer.note_new_roots)
         return observer.observe(functools.partial(spy.run, self.calls[index]), spy.roots, mode)
 
     def _eager(self, variation: Variation) -> list[Outcome]:
         outcomes = []
-        with repeatable(self.checkpoint, keeps_graphs=True), torch.compiler.set_stance("force_eager"):
+        with (
+            repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.excuse),
+            torch.compiler.set_stance("force_eager"),
+        ):
             mode = variation.applied({"fn": self.fn, "calls": self.calls})
-            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), CallObserver()
+            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), CallObserver(self.criteria, self.expected)
             with spy.watching(self.fn):
                 for index in range(len(self.calls)):
                     outcomes.append(self._observe(index, spy, observer, mode))
@@ -81,7 +88,7 @@ class _Auditor:
         return outcomes
 
     def _guarded(self, variation: Variation) -> list[Outcome]:
-        if type(variation) is not Variation:
+        if type(variation) not in (Variation, ToldCompiling):
             raise NotImplementedError("compiled code is run in its own precision only")
         return self.with_guards(None).outcomes
 
@@ -99,8 +106,11 @@ class _Auditor:
             return [kept or DroppedGuard.of(e) in put_back for e, kept in zip(entries, decisions, strict=True)]
 
         found = _Pass()
-        with repeatable(self.checkpoint, keeps_graphs=True), NpuGuardPolicy(filter_fn=keep) as policy:
-            spy, observer = Spy(compile_anew(self.fn, self.options)), CallObserver()
+        with (
+            repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.report),
+            NpuGuardPolicy(filter_fn=keep) as policy,
+        ):
+            spy, observer = Spy(compile_anew(self.fn, self.options)), CallObserver(self.criteria, self.expected)
             for index in range(len(self.calls)):
                 sightings = Sightings()
                 with recording(sightings) as record:
@@ -114,7 +124,7 @@ class _Auditor:
 
     def filters_fault(self, index: int, outcome: Outcome) -> list[str]:
         """How a call differs from eager, unless it does just that with all guards too."""
-        found = self.by_eager.verdict(index, outcome).differences
+        found = [difference.text for difference in self.by_eager.verdict(index, outcome).differences]
         return found if found and self.by_guarded.verdict(index, outcome).differences else []
 
     def culprit(self, index: int, dropped: list[DroppedGuard]) -> DroppedGuard:
@@ -138,8 +148,12 @@ class _Auditor:
         outcome = filtered.outcomes[index]
         if error := outcome.error or outcome.backward_error:
             return f"{'it' if outcome.error else 'its backward pass'} {ending(error)}"
-        doubts = self.by_eager.verdict(index, outcome).doubts
-        return self.misuses[index] or filtered.escapes[index] or "; ".join(doubts) or None
+        if reason := self.misuses[index] or filtered.escapes[index]:
+            return reason
+        if found := self.by_eager.verdict(index, self.with_guards(None).outcomes[index]).differences:
+            return f"it differs from eager with every guard kept, which hides what the filter does: {found[0].text}"
+        verdict = self.by_eager.verdict(index, outcome)
+        return verdict.not_finite or "; ".join(verdict.doubts) or (None if verdict.has_evidence else NO_NUMBERS)
 
     def findings(self) -> Iterator[Mismatch | Unchecked]:
         unfiltered, filtered = self.with_guards(None), self.with_guards(frozenset())
@@ -157,6 +171,7 @@ def audit_guard_filter(
     filter_fn: FilterFn,
     backend: Any = "aot_eager",
     *,
+    ignore: str | Iterable[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -185,9 +200,9 @@ def audit_guard_filter(
             "options has a guard_filter_fn, which would replace the filter to audit. Pass it as filter_fn."
         )
 
-    tolerances = Tolerances(rtol, atol, grad_rtol, grad_atol)
+    criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore))
     options = with_own_options(fn, {"backend": backend, **compile_kwargs})
-    auditor = _Auditor(uncompiled(fn), calls, filter_fn, options, tolerances)
+    auditor = _Auditor(uncompiled(fn), calls, filter_fn, options, criteria)
     unfiltered, filtered = auditor.with_guards(None), auditor.with_guards(frozenset())
     if not unfiltered.compiles:
         error = next((outcome.error for outcome in unfiltered.outcomes if outcome.error), None)

@@ -46,7 +46,8 @@ class Unchecked:
 
     #: Its place among the calls.
     index: int
-    #: It raised, did not go through the compiled function, ran eagerly or gave what cannot be compared.
+    #: It raised, did not go through the compiled function, ran eagerly, gave no finite number or something that
+    #: cannot be compared, or is wrong with all guards too.
     reason: str
 
     def __str__(self) -> str:
@@ -78,16 +79,14 @@ class Audit:
     #: The distinct guards that the filter dropped.
     dropped: list[DroppedGuard]
     #: The indices of calls that differ from eager with every guard kept, which is not the filter's doing.
+    #: They cannot show that it is safe either.
     differ_anyway: list[int]
     #: The calls that are no evidence either way.
     unchecked: list[Unchecked] = dataclasses.field(default_factory=list)
 
     @property
     def safe(self) -> bool:
-        """Whether every call was checked and the filter made none wrong. It speaks only for the calls given.
-
-        A call in ``differ_anyway`` does not count against the filter.
-        """
+        """Whether every call was checked and the filter made none wrong. It speaks only for the calls given."""
         return not self.mismatches and not self.unchecked
 
     @property

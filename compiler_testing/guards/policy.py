@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .._decorating import F, decorate
 from .._patching import POLICIES, Patch
 from ..recording.entries import note_discard
+from ..state.secrets import shown
 from . import dynamo
 from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from_switches
 
@@ -146,7 +147,7 @@ class NpuGuardPolicy:
         self._entries: list[_Activation] = []
 
     def __repr__(self) -> str:
-        return f"NpuGuardPolicy({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
+        return f"NpuGuardPolicy({', '.join(f'{key}={shown(key, value)}' for key, value in self._arguments.items())})"
 
     def _activation(self) -> _Activation:
         return _Activation(self)

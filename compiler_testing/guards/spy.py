@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ class Spy:
 
     def __init__(self, compiled: Any) -> None:
         self.roots: dict[str, Any] = {}
+        self._on_new_roots: Callable[[dict[str, Any]], None] | None = None
         self._results: list[Any] = []
         self.uses, self.was_bypassed, self._depth = 0, False, 0
         if isinstance(compiled, torch.nn.Module):  # a wrapper, which passes all else on to the model
@@ -27,7 +28,10 @@ class Spy:
         @functools.wraps(compiled)
         def noted(*args: Any, **kwargs: Any) -> Any:
             use = f" of use {self.uses}" if self.uses else ""
-            self.roots |= {f"args{use}": args, f"kwargs{use}": kwargs}
+            arguments = {f"args{use}": args, f"kwargs{use}": kwargs}
+            self.roots |= arguments
+            if self._on_new_roots:
+                self._on_new_roots(arguments)
             self.uses += 1
             self._depth += 1
             try:
@@ -38,8 +42,9 @@ class Spy:
 
         return noted
 
-    def begin_call(self, roots: dict[str, Any]) -> None:
+    def begin_call(self, roots: dict[str, Any], on_new_roots: Callable[[dict[str, Any]], None]) -> None:
         self.roots, self.uses, self.was_bypassed = roots, 0, False
+        self._on_new_roots = on_new_roots
 
     def run(self, call: Any) -> Any:
         """What a call returns, or if that is nothing, what the function returned to it."""

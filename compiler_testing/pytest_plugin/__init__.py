@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._options import ON_LEAK_CHOICES
+from .._unentered import requiring_entry
 from .audience import PytestAudience
 from .options import FLAGS, MARKER, NAME_LISTS, has_own_process, is_isolated, is_subclass_of_ours
 from .summary import Summary
@@ -80,6 +81,13 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
     if item.get_closest_marker(MARKER) or not item.config.pluginmanager.has_plugin(_ISOLATION):  # it may be new
         _load_what_is_needed(item.config, [item])
     return (yield)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call() -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    with requiring_entry():
+        return (yield)
 
 
 def _load_what_is_needed(config: pytest.Config, items: Sequence[pytest.Item]) -> None:

@@ -1,7 +1,7 @@
 """What Dynamo's events cannot show: calls with compiling off, and the breaks and fallbacks of earlier compiles.
 
-Dynamo says nothing when it runs cached code, or skips code that it gave up on. If there is such code with
-something to hide, a profile function looks out for it, only while Dynamo is in charge of the thread.
+Dynamo says nothing when it runs cached code, or skips code that it gave up on. A profile function looks out for
+such code while Dynamo is in charge of the thread: until compiled code has run, or throughout if some has a break.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from .._compat import exists, load_dynamo, observing, resolve, unseen_by_dynamo
 from .._patching import OpenBlocks, Patch
-from .history import Hidden, cached_code, suspects
+from .history import Hidden, suspects
 
 _FRAMES = "torch._dynamo.eval_frame"
 _UNDER_A_MODE = "torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals"
@@ -38,17 +38,21 @@ class Sightings:
     #: Calls that Dynamo was free to compile, and why it was not for the others.
     calls: int = 0
     why_off: str | None = None
-    had_cached_code: bool = False
+    has_run_compiled_code: bool = False
     #: Whether another profiler was in the way.
     is_incomplete: bool = False
+    _cached: dict[int, CodeType] = dataclasses.field(default_factory=dict)
     _suspects: dict[int, tuple[CodeType, CodeType, list[Hidden]]] = dataclasses.field(default_factory=dict)
     _ran: dict[int, None] = dataclasses.field(default_factory=dict)
     _retraced: set[int] = dataclasses.field(default_factory=set)
 
     def open(self) -> None:
         self.why_off = why_compiling_is_off()
-        self.had_cached_code = any(entries for _, entries in cached_code())
-        self._suspects = {id(suspect[0]): suspect for suspect in suspects() if suspect[2]}
+        for code, source, events in suspects():
+            if code is not source:
+                self._cached[id(code)] = code
+            if events:
+                self._suspects[id(code)] = code, source, events
         _open.enter(self, _patches)
 
     def close(self) -> None:
@@ -58,9 +62,22 @@ class Sightings:
 
     def hidden(self) -> list[Hidden]:
         """The breaks and fallbacks of the code that ran. A new trace of a function speaks for itself."""
-        ran = [self._suspects[key] for key in self._ran]
-        found = [events for code, source, events in ran if not (code is source and id(source) in self._retraced)]
-        return list(dict.fromkeys(event for events in found for event in events))
+        return self._events(self._ran)
+
+    def unseen(self) -> list[Hidden]:
+        """The breaks and fallbacks of code that may have run while another profiler was in the way."""
+        return self._events(self._suspects) if self.is_incomplete else []
+
+    def _events(self, keys: Iterable[int]) -> list[Hidden]:
+        found: list[Hidden] = []
+        for key in keys:
+            code, source, events = self._suspects[key]
+            if not (code is source and id(source) in self._retraced):
+                found += events
+        return list(dict.fromkeys(found))
+
+    def _needs_profile(self) -> bool:
+        return bool(self._suspects) or (bool(self._cached) and not self.has_run_compiled_code)
 
 
 _open: OpenBlocks[Sightings] = OpenBlocks()
@@ -70,17 +87,19 @@ _open: OpenBlocks[Sightings] = OpenBlocks()
 def _profile(frame: FrameType, event: str, _: object) -> None:
     if event == "call":
         for sightings in _open:
+            sightings.has_run_compiled_code |= id(frame.f_code) in sightings._cached
             if id(frame.f_code) in sightings._suspects:
                 sightings._ran[id(frame.f_code)] = None
 
 
 def _look_out(is_wanted: bool) -> None:
-    watching = [sightings for sightings in _open if sightings._suspects] if is_wanted else []
+    watching = [sightings for sightings in _open if sightings._needs_profile()] if is_wanted else []
     if sys.getprofile() in (None, _profile):
         sys.setprofile(_profile if watching else None)
     else:
         for sightings in watching:
             sightings.is_incomplete = True
+            sightings.has_run_compiled_code |= bool(sightings._cached)  # a compiled function is being called
 
 
 def _on_call(original: Any, callback: Any) -> Any:
@@ -104,7 +123,10 @@ def _on_compile(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any
         sightings._retraced.add(id(code))
     _look_out(False)  # it would slow the compiler down several times
     try:
-        return original(code, *args, **kwargs)
+        result = original(code, *args, **kwargs)
+        for sightings in _open:
+            sightings.has_run_compiled_code |= getattr(result, "guarded_code", None) is not None
+        return result
     finally:
         _look_out(True)
 

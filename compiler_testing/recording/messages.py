@@ -10,12 +10,23 @@ LIMIT_FIX = "remove the cause of the recompiles, or raise torch._dynamo.config.r
 
 _DYNAMIC = "mark the dimension with torch._dynamo.mark_dynamic, or pass dynamic=True"
 _ALWAYS_STATIC = "sizes 0 and 1 always get code of their own; warm them up too, or use mark_unbacked"
+_AUTOCAST = (
+    "call it under the same autocast each time, or enter autocast inside the compiled function. "
+    "disable_runtime_state does not help, as each tensor's TENSOR_MATCH guard checks autocast too"
+)
+# Breaks at which Python runs no tensor code that the graphs lack.
+_HIDES_NO_OPERATOR = re.compile(r"Data-dependent branching|Call to `torch._dynamo.graph_break|builtin operator `print`")
 # Dynamo adds these to many breaks, whatever their cause.
 _NO_FIX = re.compile(r"issue|is fundamental|may be difficult|caused by an earlier graph break", re.IGNORECASE)
 
 # A pattern in a guard failure, and its cure. The first match counts.
 _RECOMPILE_FIXES = [
+    (r"dispatch key set mismatch.*Autocast|GLOBAL_STATE.*autocast", _AUTOCAST),
     (r"GLOBAL_STATE", "call it under the same grad mode, autocast and other global settings each time"),
+    (
+        r"dispatch key set mismatch.*ADInplaceOrView",
+        "call it, and make its inputs, under the same inference mode each time",
+    ),
     (r"BACKEND_MATCH", "create the backend once, and compile with the same one each time"),
     (r"guard policy ended", "enter the policy once, around all the calls"),
     (r"\._parameters\[|\._buffers\[", None),
@@ -46,6 +57,11 @@ def explain(message: str) -> tuple[str, str | None]:
 def headline(reason: str) -> str:
     """The part of a reason that is the same each time that a break is traced."""
     return reason.partition(": ")[0]
+
+
+def may_hide_operators(reason: str) -> bool:
+    """Whether the call that caused a graph break, which ran eagerly, may have called operators."""
+    return not _HIDES_NO_OPERATOR.search(reason)
 
 
 def guard_failure(reason: str) -> str:

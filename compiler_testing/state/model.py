@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._values import Held, detached_copy, same
+from .secrets import shown
 
 
 class _Unset(enum.Enum):
@@ -40,6 +41,10 @@ class Leak(NamedTuple):
     def restored(self) -> bool:
         """False if the change could be seen but not undone."""
         return True
+
+    def __repr__(self) -> str:  # a failed assert prints this
+        before, after = shown(self.name, self.before), shown(self.name, self.after)
+        return f"{type(self).__name__}(name={self.name!r}, before={before}, after={after})"
 
 
 class LastingLeak(Leak):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from .._compat import load_dynamo
 from . import probes
 from .model import Restored, Row
-from .probes import config, monkeypatches
+from .probes import config, modules, monkeypatches
 from .table import Snapshot, Table
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
@@ -48,6 +48,13 @@ class Names:
 
 named = functools.lru_cache(maxsize=256)(Names)
 NOTHING = named(())
+
+
+def is_torchs_setting(name: str) -> bool:
+    """Whether a leak is of a setting that we know, as opposed to an object that a test has put somewhere."""
+    rows = [row for row in probes.all_settings() if row not in (modules.MODULES, monkeypatches.MONKEYPATCHES)]
+    patterns = tuple(row.entry_names or row.name for row in rows)
+    return name in named(patterns) or (name.startswith("torch.") and name in config.key_names())
 
 
 def spare(table: Table, target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:

@@ -17,7 +17,7 @@ from .._values import same
 from . import objects
 from .model import UNSET, Leak, differing
 from .objects import bare, is_a
-from .secrets import hidden_if_suspect
+from .secrets import shown_key
 
 _PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, pathlib.PurePath, types.MethodType)
 _CONTAINERS = (list, set, dict, collections.deque)
@@ -36,14 +36,15 @@ def is_same_value(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and (same(a, b) if is_a(a, _PLAIN) else bare(a) is bare(b)))
 
 
-def _shown(key: Any) -> str:
+def _shown(container: str, key: Any) -> str:
     """Other keys, such as tensors, print at length, or differently in each run."""
     if type(key) is tuple:
-        return f"({', '.join(map(_shown, key))})"
+        return f"({', '.join(_shown(container, item) for item in key)})"
     if is_a(key, type):
         return str(key.__qualname__)
-    is_plain = key is None or is_a(key, (str, bytes, int, float, enum.Enum))
-    return repr(key) if is_plain else f"<{type(key).__name__}>"
+    if is_a(key, (str, bytes)):
+        return shown_key(container, key)
+    return repr(key) if key is None or is_a(key, (int, float, enum.Enum)) else f"<{type(key).__name__}>"
 
 
 class Ref:
@@ -82,7 +83,7 @@ class Place:
             kind.__delitem__(self.entries, key)
 
     def name(self, key: Any) -> str:
-        return f"{self.label}[{_shown(key)}]"
+        return f"{self.label}[{_shown(self.label, key)}]"
 
     def has_changed(self) -> bool:
         return True
@@ -134,7 +135,7 @@ class Place:
         for key in differing(before, after):
             old, new = self.value(key, before.get(key)), self.value(key, after.get(key))
             if not self.is_quiet(key, old, new):
-                yield Leak(self.name(key), hidden_if_suspect(str(key), old), hidden_if_suspect(str(key), new))
+                yield Leak(self.name(key), old, new)
 
 
 class Attributes(Place):

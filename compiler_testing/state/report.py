@@ -12,17 +12,16 @@ from typing import Any
 from .._audience import audience
 from .._findings import ADVICE, Finding
 from .model import Leak, Restored, differing
+from .names import is_torchs_setting
+from .secrets import shown
 
 _MAX_VALUE_WIDTH = 200
 
 log = logging.getLogger("compiler_testing")
 
 
-def _show(value: Any) -> str:
-    try:
-        text = " ".join(repr(value).splitlines())
-    except Exception:
-        text = f"<{type(value).__name__}>"
+def _show(name: str, value: Any) -> str:
+    text = " ".join(shown(name, value, is_torchs_setting(name)).splitlines())
     return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 3] + "..."
 
 
@@ -31,7 +30,7 @@ def as_finding(owner: str, kind: str, leak: Leak) -> Finding:
     if isinstance(before, dict) and isinstance(after, dict):
         keys = differing(before, after)
         before, after = ({key: side[key] for key in keys if key in side} for side in (before, after))
-    return Finding(owner, kind, leak.name, _show(before), _show(after), leak.restored)
+    return Finding(owner, kind, leak.name, _show(leak.name, before), _show(leak.name, after), leak.restored)
 
 
 def _handlers() -> Iterator[logging.Handler]:

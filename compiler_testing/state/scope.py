@@ -51,6 +51,14 @@ def open_scopes() -> Sequence[Scope]:
     return _open
 
 
+def report_undone(leaks: list[Leak]) -> None:
+    """Report leaks that have been undone already, with those of the innermost scope or else at once."""
+    if _open:
+        _open[-1].undone += leaks
+    elif leaks and choose_on_leak(None) != "ignore":
+        report("a comparison with eager", "test", Restored(leaks), "warn")
+
+
 def prepare() -> None:
     """Do the imports that the first scope would, which take seconds."""
     catalogue()
@@ -85,6 +93,7 @@ class Scope:
     ) -> None:
         #: A :class:`Leak` for each piece of state that was left changed. It is filled in when the block ends.
         self.leaks: list[Leak] = []
+        self.undone: list[Leak] = []
         self.owner, self.kind, self.on_leak = owner, kind, choose_on_leak(options.on_leak)
         if kind in _WIDER_THAN_A_TEST and self.on_leak == "fail":
             self.on_leak = "warn"
@@ -151,6 +160,10 @@ class Scope:
             restored.add(self.extra.restore(target, now, spared))
         restored.add(self._generators.restore(self._rewind))
         restored.add(self._clear())
+        still_changed = {leak.name for leak in restored.leaks}
+        undone = {leak.name: leak for leak in self.undone if leak.name not in still_changed}
+        restored.add(named(self._keep_state).without(Restored(list(undone.values()))))
+        self.undone = []
         restored = self.allowed.without(restored)
         self.leaks += restored.leaks
         return restored

@@ -96,6 +96,19 @@ class Result:
         ({"a": [torch.Size([2, 3])]}, {"a": [[2, 3]]}, {}, True),
         (torch.Size([2, 3]), [3, 2], {}, False),
         (numpy.float32(0.1), 0.1 + 1e-7, {}, False),
+        # A plain number gets no absolute tolerance, unless one is given.
+        (tensor(1e-6), tensor(1e-5), {}, True),
+        (tensor([1e-6]), [tensor(1e-5)], {}, True),
+        (tensor(1e-6), 1e-5, {}, False),
+        (tensor(1e-6), 1e-5, {"rtol": 0.1}, False),
+        (tensor(1e-6), 1e-5, {"atol": 1e-4}, True),
+        (tensor([1e-6, 1.0]), [1e-5, 1.0], {}, False),
+        (tensor(0), 1e-9, {}, False),
+        (tensor(1e-6), numpy.float64(1e-5), {}, False),
+        (numpy.array([1e-9, 1.0]), [1e-8, 1.0], {}, False),
+        ({"w": tensor(1.0), "eps": 1e-8}, {"w": tensor(1.0), "eps": 1e-7}, {}, False),
+        ([tensor(1.0), 0.1 + 0.2], [tensor(1.0), 0.3], {}, True),
+        (1e-8, 1e-7, {"rtol": 0.1}, False),
         # With no tensor and no tolerance, unittest's exact rules hold.
         (0.1 + 0.2, 0.3, {}, False),
         ([1], (1,), {}, False),
@@ -146,13 +159,30 @@ def test_unittest_keeps_its_own_messages_and_cycles():
     [({}, False), ({"precision": 1e-2}, True), ({"rel_tol": 1e-2}, True), ({"precision": 1e-4}, False)]
     + [({"precision": own}, False) for own in (16, "bf16", None)],
 )
-@pytest.mark.parametrize("make", [tensor, float])
-def test_precision(attributes, equal, make):
+def test_precision(attributes, equal):
     test = CompilerTestCase()
     vars(test).update(attributes)
-    (test.assertEqual if equal else test.assertNotEqual)(make(1.0), make(1.001))
+    (test.assertEqual if equal else test.assertNotEqual)(tensor(1.0), tensor(1.001))
     with pytest.raises(AssertionError):
-        (test.assertNotEqual if equal else test.assertEqual)(make(1.0), make(1.001))
+        (test.assertNotEqual if equal else test.assertEqual)(tensor(1.0), tensor(1.001))
+
+
+@pytest.mark.parametrize(
+    "name, first, second",
+    [
+        ("precision", 0.25, 0.9),
+        ("precision", [tensor(1), 0.25], [tensor(1), 0.9]),
+        ("precision", tensor(0.25), 0.9),
+        ("rel_tol", 0.25, 0.9),
+        ("rel_tol", {"x": tensor(1), "recall": 0.25}, {"x": tensor(1), "recall": 0.9}),
+    ],
+)
+def test_attribute_of_the_test_is_no_tolerance_for_plain_numbers(name, first, second):
+    test = CompilerTestCase()
+    setattr(test, name, 0.75)
+    test.assertNotEqual(first, second)
+    with pytest.raises(AssertionError):
+        test.assertEqual(first, second)
 
 
 @pytest.mark.parametrize(

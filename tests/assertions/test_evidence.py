@@ -1,8 +1,8 @@
 """A counting assertion does not pass for lack of anything to count."""
 
 import asyncio
+import concurrent.futures
 import functools
-import gc
 import sys
 import unittest
 
@@ -11,6 +11,7 @@ import torch
 
 import compiler_testing as ct
 from tests.assertions.test_counts import call
+from tests.helpers import problems, python, run_classes, write
 from tests.recording.test_recorder import branches, double, first_line, in_loop, nested
 
 no_breaks = functools.partial(ct.assert_graph_break_count, 0)
@@ -59,7 +60,7 @@ def test_break_in_cached_code(fn):
     call(fn, 2)
     expected = pytest.raises(AssertionError, match=r"(?s)cached code with breaks.*torch.compiler.reset")
     if fn is in_loop and not torch._dynamo.utils.get_compilation_metrics()[-1].fail_reason:
-        expected = pytest.warns(ct.InconclusiveWarning)  # this torch keeps no note of why it skipped a frame
+        expected = pytest.raises(AssertionError, match="no compiled code run")  # this torch keeps no note of why
     with expected, no_breaks():
         call(fn, 2)
     assert sys.getprofile() is None
@@ -78,24 +79,87 @@ def test_says_when_a_profiler_is_in_the_way():
     profiler = lambda *_: None  # noqa: E731
     sys.setprofile(profiler)
     try:
-        with pytest.warns(ct.InconclusiveWarning, match="profiler"), no_breaks():
+        with pytest.raises(AssertionError, match="while a profiler is on"), no_breaks():
+            call(first_line, 2)
+        with ct.assert_no_recompile():  # which a break in the cached code would not fail
             call(first_line, 2)
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
 
 
-def test_block_that_calls_nothing_compiled():
-    with pytest.warns(ct.InconclusiveWarning, match="no compiled code run"), ct.assert_no_recompile():
+@pytest.mark.parametrize("assertion", [*COUNTING, functools.partial(ct.assert_max_compiles, 0)])
+@pytest.mark.parametrize("warm_up", [(), (2,)])
+def test_block_that_calls_the_original(assertion, warm_up):
+    call(double, *warm_up)
+    with pytest.raises(AssertionError, match=r"no compiled code run|Nothing was compiled"), assertion():
         double(torch.ones(2))
 
 
-@pytest.mark.parametrize("assertion", [*COUNTING, ct.record_compiles])
-def test_never_entered(assertion):
-    with pytest.warns(ct.InconclusiveWarning, match="never entered") as caught:
+@pytest.mark.parametrize("was_called_before", [False, True])
+@pytest.mark.parametrize("fn", [in_loop, lambda x: x])
+def test_block_whose_compiled_function_runs_eagerly(fn, was_called_before):
+    call(double, 2)
+    if was_called_before:
+        call(fn, 2)
+    with pytest.raises(AssertionError, match="no compiled code run"), ct.assert_no_recompile():
+        call(fn, 2)
+
+
+def test_cached_code_on_another_thread_is_evidence():
+    call(double, 2)
+    with ct.assert_no_recompile(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(call, double, 2).result()
+
+
+@pytest.mark.parametrize("assertion", [*COUNTING, ct.record_compiles, ct.CompilerTestCase().assertNoRecompile])
+def test_check_that_is_thrown_away_fails_at_once(assertion):
+    with pytest.raises(AssertionError, match=r"test_evidence.py:\d+ was never entered"):
         assertion()
-        gc.collect(0)
-    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("base", [(), (unittest.IsolatedAsyncioTestCase,)])
+def test_check_that_is_kept_and_never_entered_fails_its_test(base):
+    class Test(ct.CompilerTestCase, *base):
+        made_for_all = ct.assert_no_recompile()
+
+        def test_forgets(self):
+            self.check = self.assertNoRecompile()
+
+        def test_asserts_on_it(self):
+            assert ct.assert_no_recompile()
+
+        def test_skips(self):
+            self.check = self.assertNoRecompile()
+            self.skipTest("before the block")
+
+        def test_enters_later(self):
+            check = self.assertNoRecompile()
+            with check:
+                call(double, 2)
+
+    with Test.made_for_all:
+        call(double, 2)
+    result = run_classes(Test)
+    assert sorted(test._testMethodName for test, _ in result.failures) == ["test_asserts_on_it", "test_forgets"]
+    assert all("never entered" in text for text in problems(result))
+    assert len(result.skipped) == 1
+
+
+@pytest.mark.spawns
+def test_check_that_is_never_entered_fails_a_pytest_function(tmp_path):
+    source = """
+        from compiler_testing import assert_no_recompile
+        for_other_tests = assert_no_recompile()
+        def test_forgets():
+            check = assert_no_recompile()
+        def test_healthy():
+            pass
+        """
+    write(tmp_path, test_it=source)
+    output = python("-m", "pytest", cwd=tmp_path, status=1, fork=True)
+    assert "1 failed, 1 passed" in output
+    assert "test_it.py:5 was never entered" in output
 
 
 def test_as_a_decorator():

@@ -1,3 +1,6 @@
+import functools
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -72,18 +75,120 @@ def test_state_that_cannot_be_seen_is_reported():
         assert_export_matches_eager(Counter(), data(), through=lambda program: program.module().__call__)
 
 
-def test_python_state_that_export_freezes():
-    class Stepping(nn.Module):
+class Stepping(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.steps, self.factor = 0, factor
+
+    def forward(self, x):
+        self.steps += 1
+        return x * self.factor(self.steps)
+
+
+@pytest.mark.parametrize("factor", [lambda steps: steps, lambda steps: random.random()])
+def test_frozen_state_that_decides_the_next_output(factor):
+    with pytest.raises(AssertionError, match=r"also\[0\]: output values differ"):
+        assert_export_matches_eager(Stepping(factor), data(), also=[data()])
+    with pytest.raises(AssertionError, match=r"(?s)first call is made again.*frozen state"):
+        assert_export_matches_eager(Stepping(factor), data())
+
+
+@pytest.mark.parametrize("factor", [lambda steps: 2, lambda steps: [2][steps - 1]])
+def test_frozen_state_that_decides_no_output(factor):
+    assert_export_matches_eager(Stepping(factor), data())
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Quantised(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, StraightThrough.apply(self.weight * 8) / 8, self.bias)
+
+
+def for_inference(program):
+    return torch.no_grad()(program.module().__call__)
+
+
+@pytest.mark.parametrize("through", [None, "save_load", "decompose", for_inference])
+def test_gradients_are_compared_in_training_mode(through):
+    check = functools.partial(assert_export_matches_eager, args=data(), through=through)
+    check(nn.Linear(3, 3))
+    with pytest.raises(ct.ParityError, match=r"(?s)gradient of model.weight.*model.eval\(\)") as caught:
+        check(Quantised(3, 3))
+    assert caught.value.kind == "gradients"
+    check(Quantised(3, 3).eval())
+    check(Quantised(3, 3), ignore="gradients")
+
+
+def test_lowering_that_can_train_answers_for_its_own_gradients():
+    def doubling_gradients(program):
+        module = program.module()
+        module.register_forward_hook(lambda module, args, y: 2 * y - y.detach())
+        return module
+
+    with pytest.raises(ct.ParityError, match=r"gradient of model\.weight"):
+        assert_export_matches_eager(nn.Linear(3, 3), data(), through=doubling_gradients)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("through", [None, "save_load", "decompose"])
+def test_tied_unused_and_frozen_parameters(through, strict):
+    class Tied(nn.Module):
         def __init__(self):
             super().__init__()
-            self.steps = 0
+            self.first, self.second, self.unused = (nn.Linear(3, 3) for _ in range(3))
+            self.second.weight, self.again = self.first.weight, self.first
+            self.first.bias.requires_grad = False
 
         def forward(self, x):
-            self.steps += 1
-            return x * self.steps
+            return self.again(self.second(self.first(x)))
 
-    with pytest.raises(AssertionError, match=r"also\[0\]: output values differ"):
-        assert_export_matches_eager(Stepping(), data(), also=[data()])
+    model = Tied()
+    assert_export_matches_eager(model, data(), through=through, strict=strict)
+    model.first.register_forward_hook(lambda module, args, y: StraightThrough.apply(y * 8))
+    if not strict:  # which keeps the custom backward
+        with pytest.raises(ct.ParityError, match=r"gradient of model\.first\.weight"):
+            assert_export_matches_eager(model, data(), through=through)
+
+
+def test_additional_inputs_are_verified_and_compared():
+    class BySize(nn.Module):
+        def forward(self, x):
+            return x * 2 if len(x) < 6 else x * 3
+
+    def inputs(rows):
+        given = torch.export.AdditionalInputs()
+        given.add(data(rows))
+        return given
+
+    def wrong_for_five(program):
+        return lambda x: program.module()(x) + (len(x) == 5)
+
+    assert_export_matches_eager(net(), data(), dynamic_shapes=inputs(5))
+    with pytest.raises(AssertionError, match="Exporting BySize raised"):
+        assert_export_matches_eager(BySize(), data(), dynamic_shapes=inputs(7))
+    with pytest.raises(AssertionError, match="additional input 0: output values differ"):
+        assert_export_matches_eager(nn.ReLU(), data(), dynamic_shapes=inputs(5), through=wrong_for_five)
+
+
+def test_also_varies_keyword_arguments():
+    shapes = {"input": BATCH[0]}
+    assert_export_matches_eager(net(), (), {"input": data()[0]}, also=[{"input": data(9)[0]}], dynamic_shapes=shapes)
+    with pytest.raises(AssertionError, match=r"also\[0\]: exception: exported raised"):
+        assert_export_matches_eager(net(), (), {"input": data()[0]}, also=[{"input": data(9)[0]}])
+
+
+def test_no_finite_number_is_no_pass():
+    with pytest.raises(AssertionError, match="all NaN"):
+        assert_export_matches_eager(net(), (torch.full((4, 3), torch.nan),))
 
 
 def test_wrong_lowering_and_tolerances():

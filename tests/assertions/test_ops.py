@@ -50,7 +50,7 @@ def test_every_spelling_is_found_in_every_source(name):
 
 def test_overloads_are_told_apart_where_the_graph_does():
     assert_ops(exported(Model()), has=[aten.add.Tensor], lacks=[aten.add.Scalar])
-    with pytest.warns(ct.InconclusiveWarning, match="another overload"):
+    with pytest.raises(AssertionError, match="another overload"):
         assert_ops(recorded(Model(), "eager"), has=[aten.add.Scalar])
 
 
@@ -77,7 +77,7 @@ def test_functions_whose_operator_has_another_name():
 
     assert_ops(exported(Loss()), has=[nn.functional.cross_entropy])
     assert_ops(exported(Loss()).run_decompositions(), has=[torch.softmax])
-    with pytest.warns(ct.InconclusiveWarning, match="interpolate is no operator"):
+    with pytest.raises(AssertionError, match="interpolate is no operator"):
         assert_ops(exported(Loss()), lacks=[nn.functional.interpolate])
 
 
@@ -104,8 +104,41 @@ def test_subgraphs_and_wrapped_custom_operators():
 def test_no_pass_without_a_graph_to_look_at():
     with pytest.raises(AssertionError, match="Nothing was compiled"):
         assert_ops(recorded(lambda x: x, "eager"), lacks=[aten.sin])
-    with pytest.warns(ct.InconclusiveWarning, match="cannot see what these modules call: ReLU"):
+    with pytest.raises(AssertionError, match="cannot see what these modules call: ReLU"):
         assert_ops(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), lacks=[aten.relu])
+
+
+def in_a_skipped_frame(x):
+    for _ in range(2):
+        x = x.sin()
+        if x.sum() > 0:
+            x = torch.nn.functional.softmin(x, 0)
+    return x
+
+
+def in_a_disabled_function(x):
+    return torch.compiler.disable(lambda x: x.sin())(x + 1)
+
+
+@pytest.mark.parametrize("fn", [in_a_skipped_frame, in_a_disabled_function])
+def test_lacks_cannot_speak_for_what_ran_eagerly(fn):
+    with ct.record_compiles() as record:
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+        torch.compile(fn, backend="eager")(torch.ones(2))
+    assert_ops(record, has=[aten.add])
+    assert_ops(record.graphs[0], lacks=[aten.sin])
+    with pytest.raises(AssertionError, match="cannot see what was called outside the graphs"):
+        assert_ops(record, lacks=[aten.sin])
+
+
+def test_break_that_hides_no_operator():
+    def fn(x):
+        x = x + 1
+        print(end="")
+        torch._dynamo.graph_break()
+        return x * 2 if x.sum() > 0 else x
+
+    assert_ops(recorded(fn, "eager"), lacks=[aten.sin])
 
 
 @pytest.mark.parametrize(

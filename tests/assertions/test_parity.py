@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from compiler_testing import CompilerTestCase, InconclusiveWarning, assert_matches_eager
+import compiler_testing as ct
+from compiler_testing import CompilerTestCase, InconclusiveWarning, ParityError, assert_matches_eager
+from tests.helpers import problems, run_classes
 
 matches = functools.partial(assert_matches_eager, backend="aot_eager")
 GLOBAL_MODEL = nn.BatchNorm1d(3)
@@ -126,7 +128,7 @@ def test_fails_when_one_thing_is_corrupted(change, only, captured):
     model = nn.BatchNorm1d(3)
     with pytest.raises(AssertionError) as caught:
         assert_matches_eager((lambda x: model(x)) if captured else model, (data(),), backend=corrupt(change))
-    _, *listed = str(caught.value).splitlines()
+    listed = [line for line in str(caught.value).splitlines() if line[0].isdigit()]
     assert listed and all(only in line for line in listed)
 
 
@@ -154,10 +156,9 @@ def raises(x):
 
 
 @pytest.mark.parametrize("fn", [raises, lambda x: x @ x, lambda x: x[9]])
-def test_both_sides_raising_is_agreement_but_no_evidence(fn):
-    with pytest.warns(InconclusiveWarning, match="both sides raised in the call.*\n.*raises=") as caught:
+def test_both_sides_raising_is_no_evidence(fn):
+    with pytest.raises(ParityError, match=r"both sides raised in the call.*\n.*raises="):
         matches(fn, (data(),))
-    assert caught[0].filename == __file__
     matches(fn, (data(),), raises=(ValueError, RuntimeError, IndexError))
 
 
@@ -202,7 +203,7 @@ class Misspelt(torch.autograd.Function):
 
 
 def test_both_backward_passes_raising():
-    with pytest.warns(InconclusiveWarning, match="backward pass.*scael"):
+    with pytest.raises(ParityError, match=r"backward pass.*scael"):
         matches(lambda x: Misspelt.apply(x + 1), (data(),))
     matches(lambda x: Misspelt.apply(x + 1), (data(),), raises=AttributeError)
 
@@ -215,14 +216,98 @@ def made_eagerly():
 @pytest.mark.parametrize(
     "fn, text",
     [
-        (lambda x: (-x.abs() - 1).log(), "output is all NaN"),
+        (lambda x: (x + 1, (-x).log()), r"output\[1\] is all NaN"),
         (lambda x: (x + 1, made_eagerly()), r"output\[1\] is a object, which cannot be compared"),
-        (lambda x: (x + 1).to("meta"), "has no values"),
+        (lambda x: (x + 1, (x + 1).to("meta")), "has no values"),
     ],
 )
-def test_what_cannot_be_compared_is_reported(fn, text):
-    with pytest.warns(InconclusiveWarning, match=text):
+def test_opaque_part_beside_numbers_is_a_warning(fn, text):
+    with pytest.warns(InconclusiveWarning, match=text) as caught:
         matches(fn, (torch.ones(2),))
+    assert caught[0].filename == __file__
+    matches(fn, (torch.ones(2),), ignore="output[1]")
+
+
+def forgets_to_return(x):
+    x.relu()
+
+
+@pytest.mark.parametrize(
+    "fn, text",
+    [
+        (lambda x: (-x.abs()).log(), "output is all NaN or infinite"),
+        (lambda x: (x.abs() + 1e3).exp().sum().item(), "output is all NaN or infinite"),
+        (lambda x: {"loss": x * torch.nan, "steps": 3}, "all NaN or infinite"),
+        (lambda x: GLOBAL_MODEL(x) * torch.nan, "all NaN or infinite"),
+        (lambda x: GLOBAL_MODEL(x * torch.nan) is None or None, "running_mean is all NaN"),
+        (forgets_to_return, "returned no number and wrote to no tensor"),
+        (lambda x: (x + 1)[:0], "returned no number"),
+        (lambda x: (x + 1).detach().to("meta"), "(?s)returned no number.*has no values"),
+        (lambda x: (x + 1).requires_grad and made_eagerly(), "(?s)returned no number.*cannot be compared"),
+    ],
+)
+def test_no_finite_number_is_no_pass(fn, text):
+    with pytest.raises(ParityError, match=text):
+        matches(fn, (data(),))
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.add_(1) is None or None, lambda x: int(x.argmax()), lambda x: x > 0])
+def test_write_or_whole_number_is_evidence(fn):
+    matches(fn, (torch.ones(2),))
+
+
+def test_further_call_may_be_about_nan_or_an_empty_batch_but_not_by_accident():
+    x = torch.ones(2)
+    matches(torch.log, (x,), also=[(x * torch.nan,), (x[:0],)])
+    with pytest.raises(ParityError, match=r"also\[0\]: output is all NaN"):
+        matches(torch.log, (x,), also=[(-x,)])
+    with pytest.raises(ParityError, match="output is all NaN"):
+        matches(torch.log, (x * torch.nan,))
+
+
+def checked_product(x):
+    if x.ndim != 2:
+        raise RuntimeError(f"{x.ndim} dimensions")
+    return x @ x
+
+
+@pytest.mark.parametrize("slip", [(torch.ones(2, 3),), (), {"mask": None}])
+def test_raises_does_not_excuse_another_error(slip):
+    meant = [(torch.ones(2),), (torch.ones(2, 2, 2),)]
+    matches(checked_product, (torch.ones(2, 2),), also=meant, raises=RuntimeError)
+    with pytest.raises(ParityError, match=r"(?s)also\[2\]: both sides raised.*not the error that raises="):
+        matches(checked_product, (torch.ones(2, 2),), also=[*meant, slip], raises=RuntimeError)
+
+
+def test_backward_pass_runs_outside_autocast():
+    class Island(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x)
+
+    model, x = Island(48, 8), torch.randn(16, 48)
+    with torch.autocast("cpu", torch.bfloat16):
+        with pytest.raises(ParityError, match=r"(?s)gradient of model.weight.*backward_pass_autocast"):
+            matches(model, (x,))
+        with torch._functorch.config.patch(backward_pass_autocast="off"):
+            matches(model, (x,))
+        matches(nn.Linear(48, 8), (x,))
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_also_varies_keyword_arguments():
+    def wrong_for_three(graph, inputs):
+        return lambda *args: [out + (len(out) == 3) for out in graph(*args)]
+
+    def fn(x, *, mask, scale=1):
+        return x * mask * scale
+
+    first, also = {"mask": torch.ones(2), "scale": 2}, [{"mask": torch.ones(3)}, (torch.ones(2),)]
+    matches(fn, (torch.ones(1),), first, also=also)
+    with pytest.raises(ParityError, match=r"1 place\(s\):\n1\. also\[0\]: output values differ: 2 against 1"):
+        assert_matches_eager(fn, (torch.ones(1),), first, also=also, backend=wrong_for_three)
+    with pytest.raises(TypeError, match="but is a dict"):
+        matches(fn, (torch.ones(1),), first, also=first)
 
 
 def test_error_of_the_backend_is_shown_whole():
@@ -319,3 +404,50 @@ def test_bad_input():
     model.lock = threading.Lock()
     with pytest.raises(TypeError, match="model cannot be copied"):
         matches(model, (data(),))
+
+
+def leaking_backend(graph, inputs):
+    torch.set_float32_matmul_precision("medium")
+    torch._dynamo.config.recompile_limit = 99
+    return graph
+
+
+class Leaking(nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda: assert_matches_eager(Leaking(), (data(),), backend=leaking_backend),
+        lambda: ct.assert_export_matches_eager(Leaking(), (data(),), through=lambda p: leaking_backend(p, ())),
+        lambda: ct.audit_guard_filter(Leaking(), [lambda f: f(data())], ct.make_npu_guard_filter(), leaking_backend),
+    ],
+)
+def test_what_a_backend_leaves_is_undone_and_is_a_leak_of_the_test(check):
+    with ct.isolated(on_leak="ignore", allowed_leaks="*.recompile_limit") as scope:
+        check()
+        assert torch.get_float32_matmul_precision() == "highest"
+    assert [leak.name for leak in scope.leaks] == ["float32 precision"]
+
+
+def test_leak_of_a_backend_fails_its_test():
+    class Test(CompilerTestCase):
+        on_leak, keep_state = "fail", "float32 precision"
+
+        def test_backend(self):
+            self.assertMatchesEager(Leaking(), (data(),), backend=leaking_backend)
+
+    (problem,) = problems(run_classes(Test))
+    assert "test_backend leaked state:\n  torch._dynamo.config.recompile_limit: 8 -> 99\nUndo" in problem
+
+
+def test_what_the_code_itself_changes_is_no_leak():
+    def fn(x):
+        torch.set_grad_enabled(False)
+        return x * 2
+
+    with ct.isolated(on_leak="fail"):
+        matches(fn, (data(),))
+        assert torch.is_grad_enabled()

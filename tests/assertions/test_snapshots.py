@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 
@@ -109,3 +111,46 @@ def test_munged_text_is_what_suites_written_for_torchs_class_expect(tmp_path):
                 CompilerTestCase().assertExpectedInlineMunged(Exception, again, expected, suppress_suffix=suppress)
         """,
     )
+
+
+SOURCE = "from compiler_testing import CompilerTestCase\n# é\ndef check(text):\n    {call}\n    {call}\n"
+CALL = 'CompilerTestCase().assertExpectedInline(text, {prefix}"""old""")'
+
+
+def accepted(file, text, monkeypatch):
+    """Accept ``text`` into a file, check that the file then passes, and return its bytes."""
+    with monkeypatch.context() as patch:
+        patch.setenv("EXPECTTEST_ACCEPT", "1")
+        runpy.run_path(str(file))["check"](text)
+    runpy.run_path(str(file))["check"](text)
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize("prefix", ["", "r"])
+@pytest.mark.parametrize("text", ["3\u00d73", "a\\b\n\u4e2d\n", 'ends with "', 'a """" b', "\x00\r\n\u2028", "\\"])
+def test_accept_writes_any_text(tmp_path, monkeypatch, text, prefix):
+    file = tmp_path / "it.py"
+    file.write_text(SOURCE.format(call=CALL.format(prefix=prefix)), encoding="utf-8")
+    assert b"old" not in accepted(file, text, monkeypatch)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "encoding, head, written",
+    [("utf-8", "", "\u4e2d"), ("utf-8-sig", "", "\u4e2d"), ("latin-1", "# coding: latin-1\n", "\\u4e2d")],
+)
+def test_accept_keeps_line_ends_and_encoding(tmp_path, monkeypatch, line_end, encoding, head, written):
+    def saved(call):
+        return (head + SOURCE.format(call=call)).replace("\n", line_end).encode(encoding)
+
+    file, call = tmp_path / "it.py", CALL.format(prefix="")
+    file.write_bytes(saved(call))
+    assert accepted(file, "é\n\u4e2d", monkeypatch) == saved(call.replace("old", f"\\\né\n{written}"))
+    assert (tmp_path / "it.py.bak").read_bytes() == saved(call)
+
+
+def test_accept_needs_a_triple_quoted_string(tmp_path, monkeypatch):
+    file = tmp_path / "it.py"
+    file.write_text(SOURCE.format(call=CALL.format(prefix="").replace('"""', '"')), encoding="utf-8")
+    with pytest.raises(AssertionError, match="as a triple-quoted string"):
+        accepted(file, "new", monkeypatch)

@@ -93,11 +93,11 @@ def test_python_state_is_compared_and_put_back():
 
     def step(x):
         history.append(1)
-        counter.steps += 2 if torch.compiler.is_compiling() else 1
+        counter.steps += int(x.sum())
         return x + 1
 
-    with pytest.raises(AssertionError, match=r"counter.steps \(after the call\) is 2, expected 1"):
-        matches(step, (torch.ones(2),))
+    with pytest.raises(AssertionError, match=r"counter.steps \(after the call\) is 4, expected 2"):
+        assert_matches_eager(step, (torch.ones(2),), backend=rewriting(lambda out, args: out * 2))
     assert (list(history), counter.steps) == ([0], 0)
 
 

@@ -138,3 +138,52 @@ def test_small_write_has_to_happen(value, step):
     assert_matches_eager(update, (value,), backend="aot_eager")
     with pytest.raises(AssertionError, match="eager has written to it"):
         assert_matches_eager(update, (value,), backend=drops_writes)
+
+
+def replacing(old, new):
+    def backend(graph, inputs):
+        (node,) = graph.graph.find_nodes(op="call_function", target=old)
+        node.target = new
+        graph.recompile()
+        return graph
+
+    return backend
+
+
+F = nn.functional
+HALF_PRECISION_FAULTS = {
+    "lost bias": (lambda: nn.Linear(4096, 64), 4096, replacing(F.linear, lambda x, weight, bias: F.linear(x, weight))),
+    "lost slope": (
+        lambda: nn.Sequential(nn.Linear(64, 64), nn.LeakyReLU()),
+        64,
+        replacing(F.leaky_relu, lambda x, *_: F.relu(x)),
+    ),
+    "scaled output": (lambda: nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), 64, off_by(0.012)),
+    "scaled gradient": (lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh()), 64, scaling_gradients(1.012)),
+    "one element": (
+        lambda: nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.LayerNorm(64)),
+        64,
+        rewriting(lambda out, args: out.where(out.abs() > out.abs().min(), out + 0.1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast"])
+@pytest.mark.parametrize("name", HALF_PRECISION_FAULTS)
+def test_plain_fault_in_half_precision(name, precision, seed):
+    make, width, backend = HALF_PRECISION_FAULTS[name]
+    torch.manual_seed(seed)
+    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
+    model, x = make().to(dtype).requires_grad_("gradient" in name), torch.randn(32, width).to(dtype)
+    with torch.autocast("cpu", enabled=precision == "autocast"):
+        assert_matches_eager(model, (x,), backend="aot_eager_decomp_partition")
+        with pytest.raises(AssertionError, match="values differ"):
+            assert_matches_eager(model, (x,), backend=backend)
+
+
+def test_scalar_factor_that_is_rounded_the_other_way_is_no_bias():
+    def with_rounded_factor(graph, inputs):
+        return lambda x: [x * torch.tensor(1.0039).bfloat16()]
+
+    assert_matches_eager(lambda x: x * 1.0039, (torch.randn(64, 64).bfloat16(),), backend=with_rounded_factor)

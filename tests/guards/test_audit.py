@@ -87,7 +87,24 @@ def test_every_pass_starts_from_the_same_state():
 
 def test_fault_of_the_backend_is_not_blamed_on_the_filter():
     audit = audit_guard_filter(scale, [lambda f: f(x)], drop("k"), backend=lambda gm, _: lambda *a: (x * 9,))
-    assert (audit.safe, audit.differ_anyway) == (True, [0])
+    assert (audit.safe, audit.mismatches, audit.differ_anyway) == (False, [], [0])
+    assert "with every guard kept" in audit.unchecked[0].reason
+
+
+def test_ignore_says_what_is_not_promised():
+    def copying(graph, inputs):
+        return lambda *args: [out.clone() for out in graph(*args)]
+
+    for ignore, is_safe in [((), False), ("aliasing", True)]:
+        assert audit_guard_filter(lambda x: x[1:], [lambda f: f(x)], drop(), copying, ignore=ignore).safe == is_safe
+
+
+@pytest.mark.parametrize("step, is_safe", [(torch.Tensor.add, False), (torch.Tensor.add_, True)])
+def test_function_that_returns_nothing_has_to_write(step, is_safe):
+    def fn(x):
+        step(x, 1)
+
+    assert audit_guard_filter(fn, [lambda f: f(torch.ones(2))], drop()).safe == is_safe
 
 
 def test_calls_that_cannot_be_repeated():
@@ -151,6 +168,7 @@ def eagerly(f):
         (lambda f: (f(x, 2), f.generate(x, 3)), "without the compiled wrapper"),
         (eagerly, "compiling was off"),
         (lambda f: [f(torch.ones([1] * rank), 2) for rank in range(12)], "recompile limit"),
+        (lambda f: f(x * torch.inf, 2), "no finite number"),
         (lambda f: (f(x, 2), object()), "cannot be compared"),
     ],
 )

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import compile as imported_compile
 
-from compiler_testing import NpuGuardPolicy, get_installed_guard_filter
-from tests.helpers import Counting, cached
+from compiler_testing import NpuGuardPolicy, get_installed_guard_filter, record_compiles
+from tests.helpers import Counting, cached, needs_global_state_filter
 
 x = torch.ones(1)
 
@@ -202,3 +202,19 @@ def test_filtered_code_stays_out_of_the_precompile_cache():
     finally:
         DynamoCache.clear()
         PrecompileContext.clear()
+
+
+@needs_global_state_filter
+def test_autocast_still_recompiles_and_the_advice_says_what_does_not():
+    def double(x):
+        return x * 2
+
+    x = torch.ones(2)
+    with NpuGuardPolicy(disable_runtime_state=True), record_compiles() as record:
+        compiled = torch.compile(double, backend="eager")
+        compiled(x)
+        with torch.autocast("cpu"):
+            compiled(x)
+    (recompile,) = record.recompiles
+    assert "autocast" in recompile.fix
+    assert "disable_runtime_state does not help" in recompile.fix

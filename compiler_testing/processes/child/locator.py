@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from ..._compat import is_library_file, unseen_by_dynamo
 from ..._findings import Finding, Line
 from ..._options import OWN_PROCESS_VARIABLE
-from ...state.model import Row
+from ..._values import same
+from ...state.model import Leak, Row
 from ...state.names import named
 from ...state.objects import is_a, namespace
 from ...state.packages import settings_with
@@ -29,7 +30,7 @@ _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
 
 
 class _Write(NamedTuple):
-    change: Finding
+    change: Leak
     line: Line
 
 
@@ -80,18 +81,20 @@ class Locator(ImportObserver):
                 self._rows[row] = now = row.get()
                 for leak in row.leaks(before, now) if self._line and now is not before else ():
                     if leak.name in self.job.names:
-                        self._note(as_finding("", "", leak), call)
+                        self._note(leak, call)
 
-    def _note(self, change: Finding, call: str | None) -> None:
+    def _note(self, change: Leak, call: str | None) -> None:
         assert self._line is not None
         file, number = self._line
         shown = file.removeprefix(self._directory + os.sep)
         line = Line(shown, number, linecache.getline(file, number).strip(), call)
-        earlier = [index for index, write in enumerate(self._writes) if write.change.state == change.state]
+        earlier = [index for index, write in enumerate(self._writes) if write.change.name == change.name]
         last = self._writes[earlier[-1]] if earlier else None
         # A with statement has ended, or a value that an earlier line had written has been saved and put back.
-        is_paired = last and (last.line[:2] == line[:2] or self._writes[earlier[0]].change.before != change.after)
-        if last and is_paired and last.change.before == change.after:
+        is_paired = last and (
+            last.line[:2] == line[:2] or not same(self._writes[earlier[0]].change.before, change.after)
+        )
+        if last and is_paired and same(last.change.before, change.after):
             del self._writes[earlier[-1]]
         else:
             self._writes.append(_Write(change, line))
@@ -143,6 +146,6 @@ class Locator(ImportObserver):
         self._of_body = 0, 0
 
     def located(self, finding: Finding) -> Finding:
-        writes = [write for write in self._writes if write.change.state == finding.state]
-        exact = [write for write in writes if write.change.after == finding.after]
+        writes = [write for write in self._writes if write.change.name == finding.state]
+        exact = [write for write in writes if as_finding("", "", write.change).after == finding.after]
         return dataclasses.replace(finding, where=(exact or writes)[-1].line) if writes else finding

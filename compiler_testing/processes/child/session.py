@@ -76,7 +76,7 @@ class Session:
         """torch reads them on import, and we have imported it before the suite could set them."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
             return False
-        from ...state.probes.environment import is_torch_variable
+        from ...state.secrets import is_torch_variable
 
         return any(is_torch_variable(name) for name, _ in os.environ.items() ^ self._environment.items())
 

@@ -9,15 +9,8 @@ from typing import Any
 
 from ..inductor.folder import is_ours
 from ..model import Row, differing
-from ..secrets import Hidden, hidden_if_suspect
 from .shapes import labelled
 
-_PREFIXES = (
-    *("TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH"),
-    *("INDUCTOR_", "AOTINDUCTOR_", "AOT_", "AOTI_", "DYNAMO_", "TRITON_", "ATEN_"),
-    *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
-    *("ASCEND_", "ACL_", "HCCL_", "NPU_", "ANIR_", "CATLASS_", "INF_NAN_MODE_", "TASK_QUEUE_ENABLE", "COMBINED_ENABLE"),
-)
 # torch writes these itself, once, and does not expect them to go away. The last four are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
@@ -31,10 +24,6 @@ _environ = os.environ
 _getcwd, _chdir = functools.partial(os.getcwd), functools.partial(os.chdir)
 _encoded: dict[Any, Any] = vars(_environ)["_data"]  # decoding it all would take most of an empty test's time
 _SKIPPED = [_environ.encodekey(name) for name in _NOT_THE_TESTS]
-
-
-def is_torch_variable(name: str) -> bool:
-    return name.startswith(_PREFIXES)
 
 
 def _environment() -> dict[Any, Any]:
@@ -55,11 +44,7 @@ def _set_environment(wanted: dict[Any, Any]) -> None:
 
 def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
     variables = {_environ.decodekey(name): _environ.decodevalue(value) for name, value in encoded.items()}
-    shown = {
-        name: hidden_if_suspect(name, value) if is_torch_variable(name) else Hidden(value)
-        for name, value in variables.items()
-    }
-    return labelled("os.environ")({name: value for name, value in shown.items() if not is_ours(name, value)})
+    return labelled("os.environ")({name: value for name, value in variables.items() if not is_ours(name, value)})
 
 
 def _directory() -> str:

@@ -1,0 +1,50 @@
+"""Failing a check that was made and never entered. Imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import types
+from collections.abc import Iterator
+
+__unittest = True
+
+# For each test that is running, the checks that it has made and not yet entered.
+_waiting: list[list[Unentered]] = []
+
+
+def _discards_result(frame: types.FrameType) -> bool:
+    """Whether the call that a frame is making is a statement by itself."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti:
+            return instruction.opname == "POP_TOP"
+    return False
+
+
+class Unentered:
+    """A check that ``caller`` is making. If the caller throws it away, that fails at once, under any runner."""
+
+    def __init__(self, name: str, caller: types.FrameType) -> None:
+        self.is_used = False
+        self.message = (
+            f"{name}() at {caller.f_code.co_filename}:{caller.f_lineno} was never entered, so it saw nothing. "
+            "Put the code that it is about in a with statement."
+        )
+        if _discards_result(caller):
+            raise AssertionError(self.message)
+        if _waiting:
+            _waiting[-1].append(self)
+
+
+@contextlib.contextmanager
+def requiring_entry() -> Iterator[None]:
+    """Fail if the block makes a check and ends, with no error of its own, before it has used it."""
+    __tracebackhide__ = True
+    made: list[Unentered] = []
+    _waiting.append(made)
+    try:
+        yield
+    finally:
+        _waiting[:] = [other for other in _waiting if other is not made]
+    if unused := [check.message for check in made if not check.is_used]:
+        raise AssertionError("\n".join(unused))
