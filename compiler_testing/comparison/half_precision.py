@@ -18,11 +18,11 @@ from .tolerance import rms
 
 # The figures come from benchmarks/calibration, and docs/tolerances.rst says how close correct code gets to each.
 # What is always allowed, in roundings of the dtype. Two roundings of one factor can scale a whole tensor.
-_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 1.75
+_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.15
 # Times the worst nudged run. A gradient gets more, as its backward pass may be summed in another way.
 _WORST_FACTOR, _GRADIENTS_FACTOR = 1.3, 1.5
 # Times the median nudged run.
-_PEAK_FACTOR = 1.1
+_PEAK_FACTOR = 0.9
 # Times the standard deviation of the nudged runs' slopes, for a large tensor.
 _SLOPE_FACTOR = 3.75
 # A result that scatters less than the nudged runs is held to a smaller slope, down to this share.
@@ -42,6 +42,8 @@ class Deviation(NamedTuple):
     slope: float
     #: The error that no scaling explains.
     scatter: float
+    #: The error in those elements that are exactly zero.
+    zeroed: float
 
 
 def _slope(errors: torch.Tensor, baseline: torch.Tensor) -> float:
@@ -61,11 +63,12 @@ def deviation(values: torch.Tensor, baseline: torch.Tensor) -> Deviation:
     baseline = baseline[finite]
     scale = rms(baseline)
     if not scale:
-        return Deviation(0.0, 0.0, 0.0, 0.0)
+        return Deviation(0.0, 0.0, 0.0, 0.0, 0.0)
     errors = values[finite] - baseline
     slope = _slope(errors, baseline)
     peak = float((errors.abs() / (baseline.abs() + scale)).max())
-    return Deviation(rms(errors) / scale, peak, slope, rms(errors - slope * baseline) / scale)
+    scatter, zeroed = rms(errors - slope * baseline), rms(errors * (values[finite] == 0))
+    return Deviation(rms(errors) / scale, peak, slope, scatter / scale, zeroed / scale)
 
 
 def nearest(from_eager: Deviation, from_reference: Deviation) -> Deviation:
@@ -111,6 +114,9 @@ class Suspect:
             return f"it is {abs(found.slope):.2%} too {direction} throughout, and rounding explains {slope:.2%}"
         if found.rms > allowed_rms:
             return f"the RMS error is {found.rms:.2%} of the scale, and rounding explains {allowed_rms:.2%}"
+        zeroed = max([_LEAST_RMS * self.unit, *(2 * run.zeroed for run in (*usual, *rare))])
+        if found.zeroed > zeroed:
+            return f"elements that make up {found.zeroed:.2%} of the scale are zero, and rounding explains {zeroed:.2%}"
         if found.peak > peak and not self.is_gradient:  # one ReLU that tips changes an element of a gradient wholly
             return f"an element is off by {found.peak:.2%}, and rounding explains {peak:.2%}"
         return None

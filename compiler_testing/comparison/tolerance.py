@@ -12,7 +12,7 @@ from .closeness import default_tolerances
 
 # How many times eager's error is allowed. Another order of summation alone has given 17 in float32.
 # In 16 bits nearly all error is the rounding of results, which is alike for any implementation.
-_LOOSE, _TIGHT, _TIGHTEST = 64.0, 4.0, 2.0
+_LOOSE, _TIGHT, _TIGHTEST = 48.0, 4.0, 2.0
 # With 16 bits in play, the loose factor holds only until it would allow this share of a tensor's scale.
 _LOOSE_UP_TO = 6.4e-3
 # What assert_close passes, passes, if the error is also below this share of the scale. That admits the

@@ -52,11 +52,9 @@ def open_scopes() -> Sequence[Scope]:
 
 
 def report_undone(leaks: list[Leak]) -> None:
-    """Report leaks that have been undone already, with those of the innermost scope or else at once."""
+    """Report leaks that have been undone already with those of the innermost scope, if one is open."""
     if _open:
         _open[-1].undone += leaks
-    elif leaks and choose_on_leak(None) != "ignore":
-        report("a comparison with eager", "test", Restored(leaks), "warn")
 
 
 def prepare() -> None:

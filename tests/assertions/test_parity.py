@@ -451,3 +451,8 @@ def test_what_the_code_itself_changes_is_no_leak():
     with ct.isolated(on_leak="fail"):
         matches(fn, (data(),))
         assert torch.is_grad_enabled()
+
+
+def test_inductor_leaves_nothing():
+    with ct.isolated(on_leak="fail"):
+        assert_matches_eager(nn.Linear(3, 3), (data(),))

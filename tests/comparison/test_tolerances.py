@@ -187,3 +187,19 @@ def test_scalar_factor_that_is_rounded_the_other_way_is_no_bias():
         return lambda x: [x * torch.tensor(1.0039).bfloat16()]
 
     assert_matches_eager(lambda x: x * 1.0039, (torch.randn(64, 64).bfloat16(),), backend=with_rounded_factor)
+
+
+def test_zeroed_row_of_a_gradient_in_which_rounding_is_large():
+    def zeroing(graph, inputs):
+        def run(*args):
+            views = [arg.view_as(arg) if arg.requires_grad else arg for arg in args]
+            (weight,) = [view for view in views if view.requires_grad]
+            weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([7]), 0))
+            return graph(*views)
+
+        return run
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 512, bias=False), nn.BatchNorm1d(512, affine=False), nn.ReLU()).bfloat16()
+    with pytest.raises(AssertionError, match="of the scale are zero"):
+        assert_matches_eager(model, (torch.randn(32, 8).bfloat16(),), backend=zeroing)
