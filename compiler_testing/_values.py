@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 
 CONTAINERS = (list, set, dict)
 
@@ -40,6 +40,8 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     try:
+        if isinstance(a, Tensor) and a.dtype == b.dtype and a.layout == strided and a.itemsize > 1 and a.equal(b):
+            return True  # without the temporaries below
         if isinstance(a, Tensor) or is_array(a):
             return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
         if isinstance(a, dict) and isinstance(b, dict):

@@ -1,8 +1,10 @@
 import contextlib
 import gc
+import importlib
 import sys
 
 import pytest
+import torch
 
 from compiler_testing import isolated
 from compiler_testing._audience import Audience
@@ -11,6 +13,45 @@ from tests import forked, helpers
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="use no fork for an interpreter, and audit every switch")
+    parser.addoption("--device", action="append", help="run the device tests there; by default, on each that is there")
+
+
+def _devices(config):
+    accelerator = torch.accelerator.current_accelerator()
+    found = [accelerator.type] if accelerator and torch.accelerator.is_available() else []
+    return config.getoption("--device") or ["cpu", *found]
+
+
+def pytest_configure(config):
+    for name, module in (("toy", "tests.devices.toy"), ("xla", "torch_xla")):
+        if name in (config.getoption("--device") or ()):
+            importlib.import_module(module)
+
+
+def pytest_report_header(config):
+    return f"torch {torch.__version__}, devices: {', '.join(_devices(config))}"
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", _devices(metafunc.config), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("device")
+
+
+@pytest.fixture
+def device(request, _clean_up_after_controls):
+    """The type of each device in turn. It is the default device, so a test's tensors and modules are made there."""
+    for marker in request.node.iter_markers("only_on"):
+        if request.param not in marker.args:
+            pytest.skip(f"only on {', '.join(marker.args)}")
+    with contextlib.nullcontext() if request.param == "cpu" else torch.device(request.param):
+        yield request.param
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,10 @@ may_spawn = may_fork = False
 
 FILTERS_GLOBAL_STATE = hasattr(torch._dynamo.guards.GuardBuilder, "GLOBAL_STATE")
 needs_global_state_filter = pytest.mark.skipif(not FILTERS_GLOBAL_STATE, reason="this torch cannot filter it")
+only_on_cpu = pytest.mark.only_on("cpu")
+with_inductor = pytest.mark.only_on("cpu", "cuda", "xpu", "mps", "npu")
+#: For complex numbers, float64, sparse tensors and the like.
+with_every_kernel = pytest.mark.only_on("cpu", "cuda")
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 
 

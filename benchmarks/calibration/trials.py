@@ -10,7 +10,6 @@ import torch._dynamo
 
 from compiler_testing.comparison.calls import Runner, all_calls
 from compiler_testing.comparison.checkpoint import Checkpoint
-from compiler_testing.comparison.copying import copy_calls
 from compiler_testing.comparison.criteria import Criteria
 from compiler_testing.comparison.judge import Judge
 from compiler_testing.comparison.outcome import is_identical
@@ -85,7 +84,7 @@ def _compiled_outcomes(subjects, backend_name):
         for seed, runner in subjects.items():
             for fault in (None, *FAULTS):
                 backend.switch(fault, seed)
-                copies = copy_calls(runner.fn, runner.calls)
+                copies = runner.copier.copy()
                 torch.manual_seed(seed)
                 found[seed, fault] = runner.observe(functools.partial(compiled, copies.fn), copies, copies.state)
                 for outcome in found[seed, fault]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import io
 import os
 import pathlib
@@ -38,37 +39,52 @@ def _literal(text: str, quote: str, is_raw: bool, encoding: str) -> str:
     return quote + ("\\\n" if "\n" in body else "") + body + quote
 
 
-def _last_line(source: str, first: int) -> int:
-    """Where the statement that starts on a line ends."""
-    statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Expr)]
-    return max([node.end_lineno or first for node in statements if node.lineno == first], default=first)
+def _offset(lines: list[str], line: int, column: int) -> int:
+    """The index in the source of a position that ``ast`` gives, which counts a line's bytes."""
+    return sum(map(len, lines[: line - 1])) + len(lines[line - 1].encode()[:column].decode())
 
 
-def _accept(pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:
+def _find(lines: list[str], line: int, expect: str) -> slice | None:
+    """Where the snapshot is, in the statement that starts on a line."""
+    source = "".join(lines)
+    statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Expr) and node.lineno == line]
+    spans = {}
+    for node in (inner for statement in statements for inner in ast.walk(statement)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            end = _offset(lines, node.end_lineno or 0, node.end_col_offset or 0)
+            spans[_offset(lines, node.lineno, node.col_offset), end] = node.value
+    exact = [span for span in sorted(spans, reverse=True) if spans[span] == expect]
+    # A helper may have changed the text on its way, as textwrap.dedent does.
+    quoted = [span for span in sorted(spans) if expecttest.RE_EXPECT.fullmatch(source[slice(*span)])]
+    found = [span for span in exact if span in quoted] or exact or quoted
+    return slice(*found[0]) if found else None
+
+
+def _accept(expect: str, pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:
     print(f"Accepting new output{debug_suffix} at {pos}")
     file, history = pathlib.Path(pos.filename), expecttest.EDIT_HISTORY
     old = file.read_bytes()
     encoding, _ = tokenize.detect_encoding(io.BytesIO(old).readline)
-    lines = io.StringIO(old.decode(encoding), newline="").readlines()
-    first = history.adjust_lineno(pos.filename, pos.lineno)
-    last = _last_line("".join(lines), first)
-    statement = "".join(lines[first - 1 : last])
-    found = expecttest.RE_EXPECT.search(statement)
-    if not found:
+    source = old.decode(encoding)
+    lines = io.StringIO(source, newline="").readlines()
+    line = history.adjust_lineno(pos.filename, pos.lineno)
+    span = _find(lines, line, expect)
+    if span is None:
         raise AssertionError(f"Cannot accept the snapshot at {pos}. Write it in the call, as a triple-quoted string.")
 
-    literal = _literal(actual, found["quote"], bool(found["raw"]), encoding)
-    added_lines = literal.count("\n") - found[0].count("\n")
-    line_end = "\r\n" if any(line.endswith("\r\n") for line in lines[max(first - 2, 0) : first]) else "\n"
-    statement = statement[: found.start()] + literal.replace("\n", line_end) + statement[found.end() :]
+    quoted = expecttest.RE_EXPECT.fullmatch(source[span])
+    literal = _literal(actual, quoted["quote"] if quoted else '"""', bool(quoted and quoted["raw"]), encoding)
+    line_end = "\r\n" if any(near.endswith("\r\n") for near in lines[max(line - 2, 0) : line]) else "\n"
     if not history.seen_file(pos.filename):
         file.with_name(f"{file.name}.bak").write_bytes(old)
-    file.write_bytes("".join([*lines[: first - 1], statement, *lines[last:]]).encode(encoding))
-    history.record_edit(pos.filename, first, added_lines, actual)
+    file.write_bytes((source[: span.start] + literal.replace("\n", line_end) + source[span.stop :]).encode(encoding))
+    # record_edit would note the text under the line's new number, and expecttest looks it up by the old one.
+    history.state.setdefault(pos.filename, []).append((line, literal.count("\n") - source[span].count("\n")))
+    history.seen.setdefault(pos.filename, {})[pos.lineno] = actual
 
 
-def accepting_faithfully() -> contextlib.AbstractContextManager[Any]:
+def accepting_faithfully(expect: str) -> contextlib.AbstractContextManager[Any]:
     """A block in which expecttest accepts any text, and changes nothing else in the file."""
     if not os.environ.get("EXPECTTEST_ACCEPT"):
         return contextlib.nullcontext()
-    return mock.patch.object(expecttest, "_accept_output", _accept)
+    return mock.patch.object(expecttest, "_accept_output", functools.partial(_accept, expect))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ..comparison.closeness import default_tolerances, is_numeric, why_not_close
 from ..comparison.walk import has_own_attributes, parts
 
 _SEQUENCES = (list, tuple, deque)
+_RTOL_OF_NUMBERS = 1e-9  # that of math.isclose
 
 
 def _is_array(value: Any) -> bool:
@@ -24,7 +26,11 @@ def _is_record(value: Any) -> bool:
     """An object, such as a model's cache, whose own ``==`` cannot compare the tensors in it."""
     if isinstance(value, torch.nn.Module | type):
         return False
-    return dataclasses.is_dataclass(value) or (has_only_identity(value) and has_own_attributes(value))
+    return (
+        dataclasses.is_dataclass(value)
+        or isinstance(value, types.SimpleNamespace)
+        or (has_only_identity(value) and has_own_attributes(value))
+    )
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -121,6 +127,8 @@ def _with_tolerances(first: Any, second: Any, floors: tuple[float, float], optio
     tensors = [side for side in (first, second) if isinstance(side, torch.Tensor)]
     typed = tensors or [_from_array(side) for side in (first, second) if _is_array(side)]
     rtol, atol = max(map(default_tolerances, typed or (first, second)))
+    if not typed and not (hasattr(first, "dtype") or hasattr(second, "dtype")):
+        rtol = min(rtol, _RTOL_OF_NUMBERS)
     least_rtol, least_atol = floors if typed else (0.0, 0.0)
     if not (_is_tensor_like(first) and _is_tensor_like(second)):
         atol = least_atol = 0.0  # a plain number may be as small as a learning rate
@@ -144,8 +152,8 @@ def _why_numbers_differ(first: Any, second: Any, options: dict[str, Any]) -> str
             return f"is_coalesced() differs: {states[0]} != {states[1]}"
     try:
         return why_not_close(first, second, **options)
-    except TypeError as error:  # numbers that torch cannot compare, such as a bool and a float
-        return str(error)
+    except TypeError:  # numbers that torch cannot compare, such as a bool and a float
+        return f"{first!r} != {second!r}"
 
 
 def _why_not_equal(
@@ -171,6 +179,8 @@ def _why_not_equal(
         pairs = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(first, second, strict=True))]
     elif is_numeric(first) and is_numeric(second):
         complaint = _why_numbers_differ(first, second, _with_tolerances(*as_given, floors, options))
+        if complaint and options["atol"] is None and sum(map(_is_tensor_like, as_given)) == 1:
+            complaint += "\nA plain number gets no absolute tolerance. To allow one, pass atol."
         return complaint and where + complaint
     elif same(first, second) or (id(first), id(second)) in seen:  # objects may refer to each other
         return None

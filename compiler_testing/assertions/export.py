@@ -17,8 +17,8 @@ from torch.export import ExportedProgram
 from .._compat import resolve
 from ..comparison.calls import Runner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.copying import Call, copy_calls
-from ..comparison.criteria import Criteria, Ignored, Tolerances
+from ..comparison.copying import Call, Copier
+from ..comparison.criteria import Criteria, Ignored, Tolerances, usable_device
 from ..comparison.internals import additional_inputs
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
@@ -135,8 +135,10 @@ def _check_next_output(subject: str, judge: Judge, outcome: Outcome) -> None:
 def _run(target: Any, runner: Runner, pristine: Checkpoint) -> list[Outcome]:
     parameters = _parameters_of(target, runner.fn)
     can_train = isinstance(uncompiled(target), torch.nn.Module) and bool(parameters or not _tied_names(runner.fn))
+    copies = runner.copier.copy(with_fn=False)
+    copies.twins |= pristine.twins
     try:
-        with runner.copied() as copies:
+        with runner.undone():
             return runner.observe(target, copies, _state_of(target) | parameters, can_train=can_train)
     finally:
         pristine.restore()
@@ -159,6 +161,9 @@ def assert_export_matches_eager(
     strict: bool = False,
     through: str | Through | None = None,
     ignore: str | Iterable[str] = (),
+    reference_device: str | torch.device | None = None,
+    computes_in: torch.dtype | None = None,
+    exact_stride: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -169,7 +174,8 @@ def assert_export_matches_eager(
     An export can succeed and still have fixed a value or a shape that should vary. Outputs and writes are compared,
     and in training mode gradients too. ``also`` lists further ``args`` or ``kwargs``, which are run in order on the
     program. ``through`` turns the program into the callable to compare: ``"save_load"``, ``"decompose"``, ``"aoti"``
-    or a function. ``ignore`` lists what is not promised. Your model and inputs are left as they were.
+    or a function. The other keywords are those of :func:`assert_matches_eager`.
+    Your model and inputs are left as they were.
 
     >>> program = assert_export_matches_eager(torch.nn.Linear(3, 3), (torch.randn(4, 3),), through="save_load")
     """
@@ -177,26 +183,36 @@ def assert_export_matches_eager(
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
     model, lower = uncompiled(model), _lowering(through)
-    criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore), is_export=True)
+    criteria = Criteria(
+        Tolerances(rtol, atol, grad_rtol, grad_atol),
+        Ignored(ignore),
+        is_export=True,
+        reference_device=usable_device(reference_device),
+        computes_in=computes_in,
+        exact_stride=exact_stride,
+    )
     calls = all_calls(args, kwargs, also)
     for index, (more_args, more_kwargs) in enumerate(additional_inputs(dynamic_shapes)):
         calls.append(Call(more_args, more_kwargs or {}, f"additional input {index}"))
-    calls += copy_calls(None, calls[:1]).calls  # with arguments that no earlier call has written to
+    (again,) = Copier(None, calls[:1]).copy().calls  # with arguments that no earlier call has written to
+    calls.append(again._replace(with_gradients=False))
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls[0].kwargs)
-    runner = Runner(model, calls, criteria, with_gradients=model.training)
+    is_training = any(module.training for module in model.modules())
+    runner = Runner(model, calls, criteria, with_gradients=is_training)
     judge = Judge(runner.run_eagerly, criteria)
 
-    with runner.copied() as copies, _failing_as(f"Exporting {name_of(model)}", judge.expected[0].error):
+    copies = runner.copier.copy()
+    with runner.undone(), _failing_as(f"Exporting {name_of(model)}", judge.expected[0].error):
         first = copies.calls[0]
         program = torch.export.export(copies.fn, first.args, first.kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
     subject = f"Exported {name_of(model)}"
-    pristine = Checkpoint.of_all_in(
-        {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
-    )
+    held = {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
+    pristine = Checkpoint.of_all_in(held, copies.twins)
     try:
-        with runner.copied(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
+        with runner.undone(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
             target = lower(program)
+            is_lowered_program = isinstance(target, ExportedProgram) and target is not program
             target = target.module() if isinstance(target, ExportedProgram) else target
         if not callable(target):
             raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
@@ -206,11 +222,11 @@ def assert_export_matches_eager(
     # What has been lowered for inference has no backward pass, so the program itself answers for the gradients.
     if through is not None and any(outcome.loss_terms for outcome in judge.expected):
         for outcome in runs[0]:
-            if outcome.backward_error or not outcome.loss_terms:
+            if outcome.backward_error and is_lowered_program:
                 outcome.backward_error = outcome.loss_terms = None
-        if any(outcome.loss_terms is None for outcome in runs[0]):
+        if any(outcome.loss_terms is None for outcome in runs[0][:-1]):
             runs.append(_run(program.module(), runner, pristine))
     findings = [_check(subject, outcomes, runner, judge) for outcomes in runs]
     for found in findings:
-        found.check_evidence(f"Fix the call. {_IF_FOR_INFERENCE if model.training else ''}".strip())
+        found.check_evidence(f"Fix the call. {_IF_FOR_INFERENCE if is_training else ''}".strip())
     return program

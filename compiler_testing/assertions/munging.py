@@ -28,6 +28,7 @@ def munge(message: str, test_file: str, suppress_suffix: bool) -> str:
     text = re.sub(r"(line |\.py:)\d+", r"\1N", text)
     text = text.replace(test_file, os.path.basename(test_file))
     text = text.replace(os.path.dirname(torch.__file__) + os.sep, "")
+    text = re.sub(r"[\w.\\]+\.py\b", lambda path: path[0].replace(os.sep, "/"), text)  # the same on Windows
     heading, found, rest = text.partition("\nStack variable source attribution:\n")
     if found and "\n\n" in rest:
         text = heading + found + rest[rest.index("\n\n") + 1 :]

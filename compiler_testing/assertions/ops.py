@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.fx import GraphModule
 from ..recording.events import CompileRecord
 from ..recording.messages import may_hide_operators
 from ..recording.operators import Operator, called_by, identify
+from ..state.objects import is_foreign
 from .counts import NOTHING_COMPILED, listing
 
 __unittest = True
@@ -78,6 +80,9 @@ def _closed_modules(graphs: list[GraphModule]) -> list[str]:
         node.graph.owning_module.get_submodule(node.target) for node in _nodes(graphs) if node.op == "call_module"
     ]
     names = {type(module).__name__ for module in called if not hasattr(module, "graph")}
+    # Those that allow_in_graph has put there.
+    functions = [node.target for node in _nodes(graphs) if node.op == "call_function"]
+    names |= {fn.__name__ for fn in functions if inspect.isfunction(fn) and not is_foreign(fn.__module__)}
     return sorted(names - {"GuardsFn"})  # with which an exported module checks its inputs
 
 
@@ -98,7 +103,8 @@ def _why_absence_is_unknown(unwanted: list[Operator], uses: list[_Use], source: 
             if operator.name is None and operator.is_torchs:
                 yield f"{operator} is no operator, so ATen graphs never show it. Name those that it calls."
     if closed := _closed_modules([graph for graph in captured if graph not in getattr(source, "_lowered", ())]):
-        yield f"assert_ops() cannot see what these modules call: {', '.join(closed)}. Export the model instead."
+        names = ", ".join(closed)
+        yield f"assert_ops() cannot see what these modules or functions call: {names}. Export the model instead."
     if isinstance(source, CompileRecord):
         breaks = [found for found in source.graph_breaks if may_hide_operators(found.reason)]
         if eager := [*source.fallbacks, *breaks]:

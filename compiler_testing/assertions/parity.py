@@ -12,7 +12,7 @@ from ..comparison import wrappers
 from ..comparison.calls import Runner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Copies
-from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types
+from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.walk import Converted, edges
@@ -30,7 +30,7 @@ Compiler = Callable[[Copies], tuple[Any, Mapping[str, Any]]]
 
 _IF_BOTH_RAISE = "Fix the call. If the error is meant to happen, pass its type as raises=."
 _IF_ANOTHER_ERROR = (
-    "That is not the error that raises= stands for, which for each type is the first line to raise it. "
+    "That is not the error that raises= stands for, which is the first of its type that the code itself raises. "
     "Fix the call, or give this error an assertion of its own."
 )
 
@@ -114,6 +114,9 @@ def assert_matches_eager(
     raises: Raises | None = None,
     ignore: str | Iterable[str] = (),
     compile_with: Callable[..., Any] | None = None,
+    reference_device: str | torch.device | None = None,
+    computes_in: torch.dtype | None = None,
+    exact_stride: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -125,7 +128,8 @@ def assert_matches_eager(
     Comparing outputs by hand misses wrong gradients, lost writes and aliasing, and needs tuned tolerances.
     ``also`` lists further ``args`` or ``kwargs``, which are run in order on the same compiled callable. ``raises``
     is an exception type that both sides must raise. ``ignore`` lists what is not promised. ``compile_with`` takes
-    the place of ``torch.compile``. With no tolerance, floats are judged against a run in float64.
+    the place of ``torch.compile``. Eager runs on ``reference_device``, if that is given. ``computes_in`` is a
+    lower precision in which the backend may work. With no tolerance, floats are judged against a run in float64.
     Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
 
     >>> model = torch.nn.BatchNorm1d(3)
@@ -134,7 +138,14 @@ def assert_matches_eager(
     check_call(fn, args, kwargs)
     if not (compile_with is None or callable(compile_with)):
         raise TypeError(f"compile_with must be a function, such as torch.jit.script; got {compile_with!r}.")
-    criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore), exception_types(raises))
+    criteria = Criteria(
+        Tolerances(rtol, atol, grad_rtol, grad_atol),
+        Ignored(ignore),
+        exception_types(raises),
+        reference_device=usable_device(reference_device),
+        computes_in=computes_in,
+        exact_stride=exact_stride,
+    )
     calls = all_calls(args, kwargs, also)
     subject = f"Compiled {name_of(wrappers.uncompiled(fn))}"
 
@@ -152,12 +163,15 @@ def assert_matches_eager(
         _check_raised(criteria.raises, judge.expected)
 
     for compiler in compilers:
-        with runner.copied() as copies, recording() as record:
+        copies = runner.copier.copy()
+        with runner.undone(), recording() as record:
             target, state = compiler(copies)
             outcomes = runner.observe(target, copies, state)
+        is_dynamos = compile_with is None or bool(record._attempts) or wrappers.is_compiled(target)
+        del copies, target, state  # judging may run eager again, which needs the memory
         findings = Findings(subject, judge, calls, outcomes)
         findings.check_differences()
         _check_fallbacks(subject, record, outcomes)
-    if compile_with is None or record._attempts or wrappers.is_compiled(target):
+    if is_dynamos:
         _check_was_compiled(record, judge.expected)
     findings.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)

@@ -59,7 +59,7 @@ def assert_expected_graph(
     """
     check_snapshot(expect)
     text = graph_text(fn, args, kwargs, **compile_kwargs)
-    with accepting_faithfully():
+    with accepting_faithfully(expect):
         expecttest.assert_expected_inline(text, expect, skip=skip + 1)
 
 

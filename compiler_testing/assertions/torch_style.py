@@ -82,8 +82,8 @@ class TorchStyleAssertions(expecttest.TestCase):
         text = str(actual)
         if not _COLOUR.search(expect):  # a snapshot that has colours is about them
             text = _COLOUR.sub("", text)
-        text, expect = (_trimmed(side, ignore_comments, ignore_empty_lines) for side in (text, expect))
-        with accepting_faithfully():
+        with accepting_faithfully(expect):
+            text, expect = (_trimmed(side, ignore_comments, ignore_empty_lines) for side in (text, expect))
             super().assertExpectedInline(text, expect, skip + 1)
 
     @_unless_inherited

@@ -12,13 +12,15 @@ import torch
 from .._inconclusive import warn_inconclusive
 from ..comparison import evidence, walk
 from ..comparison.copying import Call
-from ..comparison.criteria import IGNORABLE_KINDS, Kind
+from ..comparison.criteria import IGNORABLE_KINDS, Kind, Tolerances
 from ..comparison.judge import Difference, Judge, Verdict
 from ..comparison.outcome import Outcome
+from ..comparison.pairs import Inexact
 
 __unittest = True
 
 _MAX_LISTED = 10
+_IF_NO_KERNEL = 'If the device cannot run this eagerly, pass reference_device="cpu".'
 _AUTOCAST_ADVICE = (
     "The backward pass ran outside autocast, as in a training step. AOTAutograd compiles it as if it ran inside, "
     'unless torch._functorch.config.backward_pass_autocast is "off".'
@@ -75,7 +77,7 @@ def _patterns(differences: Sequence[Difference]) -> list[str]:
     for kind in dict.fromkeys(found.kind for found in differences):
         paths = list(dict.fromkeys(found.path for found in differences if found.kind == kind))
         paths = _outermost(paths) if len(paths) <= _MAX_LISTED**2 else paths
-        if kind != "aliasing" and len(paths) <= _MAX_LISTED:
+        if kind != "aliasing" and kind not in paths and len(paths) <= _MAX_LISTED:
             patterns += paths
         elif kind in IGNORABLE_KINDS:
             patterns.append(kind)
@@ -94,6 +96,16 @@ def _advice(differences: Sequence[Difference]) -> list[str]:
     return lines
 
 
+def _has_inexact(differences: Sequence[Difference]) -> bool:
+    return any(isinstance(found.text, Inexact) for found in differences)
+
+
+def _lacks_a_kernel(eager: Outcome) -> bool:
+    return isinstance(eager.error or eager.backward_error, NotImplementedError) and bool(
+        eager.devices - {"cpu", "meta"}
+    )
+
+
 class Findings:
     """The verdicts on the calls of one run, of which ``subject`` says what was run."""
 
@@ -104,6 +116,32 @@ class Findings:
     def _error_of(self, index: int) -> Exception | None:
         actual, expected = self._outcomes[index], self._judge.expected[index]
         return actual.error or actual.backward_error or expected.error or expected.backward_error
+
+    def _numbers_agree_in(self, dtype: torch.dtype) -> bool:
+        judge = self._judge.allowing(dtype)
+        inexact = [index for index, verdict in enumerate(self._verdicts) if _has_inexact(verdict.differences)]
+        return not any(_has_inexact(judge.verdict(index, self._outcomes[index]).differences) for index in inexact)
+
+    def _advice_on_devices(self, differences: Sequence[Difference]) -> list[str]:
+        """The keyword that describes what the backend or the device seems to do."""
+        criteria, eager = self._judge.criteria, self._judge.expected
+        if any(found.kind == "strides" for found in differences):
+            return ["Strides are compared because of exact_stride=True."]
+        if not criteria.reference_device and any(_lacks_a_kernel(outcome) for outcome in eager):
+            return [_IF_NO_KERNEL]
+        if not _has_inexact(differences):
+            return []
+        if criteria.reference_device and any(outcome.has_drawn for outcome in eager):
+            return [
+                "The code draws random numbers, and each device has its own. "
+                "Turn that off, as model.eval() does for dropout, or leave reference_device out."
+            ]
+        if criteria.computes_in or criteria.tolerances != Tolerances() or not self._numbers_agree_in(torch.bfloat16):
+            return []
+        return [
+            "The numbers agree to the precision of 16 bits. If the backend computes in those, "
+            "pass computes_in=torch.bfloat16 or computes_in=torch.float16."
+        ]
 
     def check_differences(self, advice: str = "") -> None:
         """Fail on any difference. ``advice`` is for one in the gradients."""
@@ -117,7 +155,7 @@ class Findings:
             return
         kind = min((found.kind for found in differences), key=typing.get_args(Kind).index)
         message = [_numbered(f"{self._subject} differs from eager in {len(lines)} place(s):", lines)]
-        message += _advice(differences)
+        message += self._advice_on_devices(differences) + _advice(differences)
         if advice and (kind == "gradients" or any(outcome.backward_error for outcome in self._outcomes)):
             message.append(advice)
         raise ParityError("\n".join(message), kind) from cause

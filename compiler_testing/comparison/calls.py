@@ -11,12 +11,13 @@ import torch
 
 from .._decorating import Manager
 from .checkpoint import Checkpoint
-from .copying import Call, Copies, copy_calls
+from .copying import Call, Copier, Copies
 from .criteria import Criteria
+from .devices import Moved, move_in_place
 from .outcome import Outcome
 from .repeatable import BackendLeaks, repeatable
 from .running import CallObserver
-from .variations import NO_MODE, Variation
+from .variations import NO_MODE, Modes, Variation
 
 
 def check_call(fn: Any, args: Any, kwargs: Any) -> None:
@@ -62,40 +63,54 @@ class Runner:
     ) -> None:
         self.fn, self.calls, self.criteria = fn, calls, criteria
         self.with_gradients = with_gradients
-        self._keeps_regions = keeps_regions
+        self.copier = Copier(fn, calls, keeps_regions)
+        self._checkpoint = Checkpoint(self.copier.shared)
         self._has_kept_graphs = False
         self._expected: list[Outcome] = []
         self._leaks = BackendLeaks()
 
     @contextlib.contextmanager
-    def copied(self, is_eager: bool = False) -> Iterator[Copies]:
-        """Give a run its own callable and arguments, and undo all that it does."""
-        copies = copy_calls(self.fn, self.calls, self._keeps_regions)
+    def undone(self, is_eager: bool = False) -> Iterator[None]:
+        """A block that starts as the first run did, and leaves nothing changed."""
         on_leaks = self._leaks.excuse if is_eager else self._leaks.report
-        with repeatable(Checkpoint(copies.shared), self._has_kept_graphs, on_leaks):
-            yield copies
+        with repeatable(self._checkpoint, self._has_kept_graphs, on_leaks):
+            yield
 
     def observe(
         self, target: Any, copies: Copies, state: Mapping[str, Any], mode: Manager = NO_MODE, can_train: bool = True
     ) -> list[Outcome]:
         """Call ``target`` with the copied arguments. ``state`` leads to whatever else it may write to."""
-        has_callers_graph = any(isinstance(value, torch.Tensor) and not value.is_leaf for value in copies.shared)
+        has_callers_graph = any(isinstance(value, torch.Tensor) and not value.is_leaf for value in self.copier.shared)
         observer = CallObserver(
             self.criteria,
             self._expected,
+            copies.twins | self._checkpoint.twins,
             copies.leaves,
-            with_gradients=self.with_gradients and can_train,
             may_need_graphs=has_callers_graph or len(self.calls) > 1,
         )
         outcomes = []
-        for args, kwargs, _ in copies.calls:
-            call = functools.partial(target, *args, **kwargs)
-            outcomes.append(observer.observe(call, {"args": args, "kwargs": kwargs, **state}, mode))
+        for call in copies.calls:
+            bound = functools.partial(target, *call.args, **call.kwargs)
+            roots = {"args": call.args, "kwargs": call.kwargs, **state}
+            outcomes.append(
+                observer.observe(bound, roots, mode, self.with_gradients and call.with_gradients and can_train)
+            )
         self._has_kept_graphs |= observer.keeps_graphs
         return outcomes
 
     def run_eagerly(self, variation: Variation) -> list[Outcome]:
-        with self.copied(is_eager=True) as copies, torch.compiler.set_stance("force_eager"):
-            outcomes = self.observe(copies.fn, copies, copies.state, variation.applied(copies.roots))
+        device = variation.device or self.criteria.reference_device
+        devices = self.copier.devices.union(*(outcome.devices for outcome in self._expected))
+        copies = self.copier.copy(device)
+        with self.undone(is_eager=True), torch.compiler.set_stance("force_eager"):
+            if device is None:
+                mode = variation.applied(copies.roots)
+            else:
+                move_in_place(self.copier.shared, device)
+                moved, varied = Moved(device, devices), variation.applied(copies.roots)
+                mode = Modes(moved.autocast, lambda: varied, lambda: moved)
+            outcomes = self.observe(copies.fn, copies, copies.state, mode)
+        for outcome in outcomes if device else ():
+            outcome.devices = devices
         self._expected = self._expected or outcomes
         return outcomes

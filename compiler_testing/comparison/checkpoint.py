@@ -38,12 +38,46 @@ def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+def _restore_storage(storage: torch.UntypedStorage, saved: torch.Tensor) -> None:
     """Below the tensors, so that the caller's graphs stay valid. Memory that is unchanged may be read-only."""
-    if storage.nbytes() < saved.nbytes():
-        storage.resize_(saved.nbytes())
-    if not torch.equal(_bytes(storage)[: saved.nbytes()], _bytes(saved)):
-        _bytes(storage)[: saved.nbytes()].copy_(_bytes(saved))
+    if storage.nbytes() < len(saved):
+        storage.resize_(len(saved))
+    now = _bytes(storage)[: len(saved)]
+    if not torch.equal(now.to(saved.device), saved):
+        now.copy_(saved)
+
+
+def _restore_storageless(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    if not same(tensor.detach().cpu(), saved):
+        tensor.data = saved.to(tensor.device)
+
+
+class _Memory:
+    """The saved bytes of storages. They wait on the CPU, unless a twin that nothing will write to has them already."""
+
+    def __init__(self, twins: Mapping[int, torch.Tensor]) -> None:
+        self._given = twins
+        self._saved: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
+        #: By the id of each tensor, its saved values.
+        self.twins: dict[int, torch.Tensor] = {}
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        now, twin = _bytes(tensor.untyped_storage()), self._given.get(id(tensor))
+        if twin is not None and internals.is_plain(twin) and same(_bytes(twin.untyped_storage()), now):
+            return _bytes(twin.untyped_storage())
+        return now.to("cpu", copy=True)
+
+    def save(self, tensor: torch.Tensor) -> Iterator[Step]:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._saved:
+            self._saved[id(storage)] = storage, self._copy(tensor)
+            yield partial(_restore_storage, *self._saved[id(storage)])
+        saved = self._saved[id(storage)][1]
+        if tensor.numel() and len(saved):
+            twin = torch.empty(0, dtype=tensor.dtype, device=saved.device)
+            self.twins[id(tensor)] = twin.set_(
+                saved.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
 
 
 def _restore_values(tensor: torch.Tensor, saved: torch.Tensor) -> None:
@@ -51,7 +85,7 @@ def _restore_values(tensor: torch.Tensor, saved: torch.Tensor) -> None:
         tensor.copy_(saved)
 
 
-def _saved_tensor(tensor: torch.Tensor, storages: dict[int, Any]) -> Iterator[Step]:
+def _saved_tensor(tensor: torch.Tensor, memory: _Memory) -> Iterator[Step]:
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError("The model has lazy parameters. Call it once to create them, and then pass it.")
     is_leaf, requires_grad, base = tensor.is_leaf, tensor.requires_grad, internals.base_of(tensor)
@@ -66,20 +100,19 @@ def _saved_tensor(tensor: torch.Tensor, storages: dict[int, Any]) -> Iterator[St
             tensor.grad = grad
 
     if internals.is_plain(tensor):
-        storage = tensor.untyped_storage()
-        if id(storage) not in storages:
-            storages[id(storage)] = storage
-            yield partial(_restore_storage, storage, storage.clone())
+        yield from memory.save(tensor)
         yield partial(setattr, tensor, "data", tensor.data)
         yield internals.saved_version(tensor)
+    elif internals.is_storageless(tensor):
+        yield partial(_restore_storageless, tensor, tensor.detach().cpu())
     elif inner := internals.inner_tensors(tensor):
         for part in inner.values():
             if isinstance(part, torch.Tensor):
-                yield from _saved_tensor(part, storages)
+                yield from _saved_tensor(part, memory)
     elif tensor.is_sparse or (tensor.is_nested and tensor.is_contiguous()):
         yield partial(_restore_values, tensor.data, tensor.detach().clone())
     if grad is not None:
-        yield from _saved_tensor(grad, storages)
+        yield from _saved_tensor(grad, memory)
     yield restore_autograd
 
 
@@ -119,9 +152,9 @@ def _saved_function(fn: Any) -> Iterator[Step]:
         yield from (partial(setattr, cell, "cell_contents", cell.cell_contents) for cell in walk.closure(fn).values())
 
 
-def _saved(value: Any, storages: dict[int, Any]) -> Iterator[Step]:
+def _saved(value: Any, memory: _Memory) -> Iterator[Step]:
     if isinstance(value, torch.Tensor):
-        yield from _saved_tensor(value, storages)
+        yield from _saved_tensor(value, memory)
     elif isinstance(value, torch.Generator):
         yield partial(value.set_state, value.get_state())
     elif type(value) is random.Random:
@@ -147,13 +180,15 @@ def _saved(value: Any, storages: dict[int, Any]) -> Iterator[Step]:
 class Checkpoint:
     """The contents of some tensors, containers, instances and functions at one moment."""
 
-    def __init__(self, values: Iterable[Any]) -> None:
-        storages: dict[int, Any] = {}
-        self._steps = [step for value in values for step in _saved(value, storages)]
+    def __init__(self, values: Iterable[Any], twins: Mapping[int, torch.Tensor] | None = None) -> None:
+        memory = _Memory(twins or {})
+        self._steps = [step for value in values for step in _saved(value, memory)]
+        #: By the id of each tensor, one that has its saved values.
+        self.twins = memory.twins
 
     @classmethod
-    def of_all_in(cls, roots: Mapping[str, Any]) -> Checkpoint:
-        return cls(walk.reachable(roots))
+    def of_all_in(cls, roots: Mapping[str, Any], twins: Mapping[int, torch.Tensor] | None = None) -> Checkpoint:
+        return cls(walk.reachable(roots), twins)
 
     def restore(self) -> None:
         with contextlib.ExitStack() as stack:  # so that one step that fails does not stop the others

@@ -13,8 +13,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from . import internals, walk
+from .devices import is_elsewhere, moved_copy
 from .wrappers import is_compiled
 
 Memo = dict[int, Any]
@@ -25,6 +27,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     #: How a failure refers to it. The first has no label.
     label: str = ""
+    with_gradients: bool = True
 
 
 @dataclasses.dataclass
@@ -33,10 +36,10 @@ class Copies:
 
     fn: Any
     calls: Sequence[Call]
-    #: The objects that are the caller's own, and have to be put back.
-    shared: list[Any]
     #: By the id of each copy that is not a leaf, the leaf that collects its gradient.
     leaves: dict[int, torch.Tensor]
+    #: By the id of each copy, the caller's tensor, which has its first values.
+    twins: dict[int, torch.Tensor]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -60,7 +63,9 @@ def _shared(roots: Mapping[str, Any], everything: list[Any], keeps_regions: bool
     def is_tied(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
             return value.is_leaf and bool(internals.hooks(value))
-        is_code = inspect.isfunction(value) or inspect.isbuiltin(value) or isinstance(value, type)
+        is_code = (
+            inspect.isfunction(value) or inspect.isbuiltin(value) or isinstance(value, type) or walk.is_kernel(value)
+        )
         return is_code or value is roots.get("fn") or (keeps_regions and is_compiled(value))
 
     def storages(values: list[Any]) -> dict[int, int]:
@@ -82,64 +87,99 @@ def _view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return base if is_alike and internals.is_plain(base) and internals.is_plain(tensor) else None
 
 
-def _detached(tensor: torch.Tensor, memo: Memo) -> torch.Tensor:
-    """``deepcopy`` keeps the strides and the sharing of plain tensors, but not of parameters."""
-    return copy.deepcopy(tensor.detach(), memo) if internals.is_plain(tensor) else tensor.detach().clone()
+class _Tensors:
+    """Makes one run's copies of tensors, on ``device`` if that is given."""
+
+    def __init__(self, memo: Memo, device: torch.device | None) -> None:
+        self._memo, self._device = memo, device
+        self.leaves: dict[int, torch.Tensor] = {}
+        self.twins: dict[int, torch.Tensor] = {}
+
+    def _is_moved(self, tensor: torch.Tensor) -> bool:
+        return self._device is not None and is_elsewhere(tensor, self._device)
+
+    def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
+        """``deepcopy`` keeps the strides and the sharing of plain tensors, but not of parameters."""
+        if self._device is not None and self._is_moved(tensor):
+            return moved_copy(tensor, self._device)
+        return copy.deepcopy(tensor.detach(), self._memo) if internals.is_plain(tensor) else tensor.detach().clone()
+
+    def _new(self, tensor: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor
+        primal, tangent = forward_ad.unpack_dual(tensor)
+        if tangent is not None:
+            own = self._detached(primal).requires_grad_(tensor.requires_grad)
+            result = forward_ad.make_dual(own, self._detached(tangent))
+            self.leaves[id(result)] = own
+        elif (base := _view_base(tensor)) is not None:
+            whole = self.copy(base)
+            offset = tensor.storage_offset() - base.storage_offset() + whole.storage_offset()
+            result = whole.as_strided(tensor.shape, tensor.stride(), offset)
+            self.leaves[id(result)] = self.leaves.get(id(whole), whole)
+        elif not tensor.is_leaf:
+            leaf = tensor.detach().to(self._device if self._is_moved(tensor) else None, copy=True).requires_grad_()
+            can_keep_strides = internals.is_plain(tensor) and 0 not in tensor.stride()
+            result = self._detached(tensor).copy_(leaf) if can_keep_strides else leaf.clone()
+            self.leaves[id(result)] = leaf
+        elif type(tensor) is torch.nn.Parameter:
+            result = torch.nn.Parameter(self._detached(tensor), tensor.requires_grad)
+        elif type(tensor) is torch.Tensor or tensor.is_nested or self._is_moved(tensor):
+            result = self._detached(tensor).requires_grad_(tensor.requires_grad)
+        else:
+            result = copy.deepcopy(tensor, self._memo)
+        return result
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._memo:
+            return self._memo[id(tensor)]  # type: ignore[no-any-return]
+        result = self._memo[id(tensor)] = self._new(tensor)
+        self.twins[id(result)] = tensor.detach()
+        if tensor.is_leaf and tensor.grad is not None:
+            result.grad = self.copy(tensor.grad)
+        if internals.is_plain(tensor):  # mark_dynamic and its kin are attributes
+            vars(result).update(copy.deepcopy(vars(tensor), self._memo))
+        return result
 
 
-def _copy_tensor(tensor: torch.Tensor, memo: Memo, leaves: dict[int, torch.Tensor]) -> torch.Tensor:
-    if id(tensor) in memo:
-        return memo[id(tensor)]  # type: ignore[no-any-return]
-    base = _view_base(tensor)
-    if base is not None:
-        whole = _copy_tensor(base, memo, leaves)
-        offset = tensor.storage_offset() - base.storage_offset() + whole.storage_offset()
-        result = whole.as_strided(tensor.shape, tensor.stride(), offset)
-        leaves[id(result)] = leaves.get(id(whole), whole)
-    elif not tensor.is_leaf:
-        leaf = tensor.detach().clone().requires_grad_()
-        can_keep_strides = internals.is_plain(tensor) and 0 not in tensor.stride()
-        result = _detached(tensor, memo).copy_(leaf) if can_keep_strides else leaf.clone()
-        leaves[id(result)] = leaf
-    elif type(tensor) is torch.nn.Parameter:
-        result = torch.nn.Parameter(_detached(tensor, memo), tensor.requires_grad)
-    elif type(tensor) is torch.Tensor or tensor.is_nested:
-        result = _detached(tensor, memo).requires_grad_(tensor.requires_grad)
-    else:
-        result = copy.deepcopy(tensor, memo)
-    memo[id(tensor)] = result
-    if tensor.is_leaf and tensor.grad is not None:
-        result.grad = _copy_tensor(tensor.grad, memo, leaves)
-    if internals.is_plain(tensor):  # mark_dynamic and its kin are attributes
-        vars(result).update(copy.deepcopy(vars(tensor), memo))
-    return result
+class Copier:
+    """Copies a callable and its calls. With ``keeps_regions``, modules that are compiled on their own stay so."""
 
+    def __init__(self, fn: Any, calls: Sequence[Call], keeps_regions: bool = False) -> None:
+        self._fn, self._calls = fn, calls
+        roots = _roots(fn, calls)
+        everything = walk.reachable(roots)
+        self._tensors = [value for value in everything if isinstance(value, torch.Tensor)]
+        #: The objects that stay the caller's own, and have to be put back.
+        self.shared = _shared(roots, everything, keeps_regions)
+        #: The types of the devices that the tensors are on.
+        self.devices = frozenset(tensor.device.type for tensor in self._tensors)
 
-def copy_calls(fn: Any, calls: Sequence[Call], keeps_regions: bool = False) -> Copies:
-    """With ``keeps_regions``, modules that are compiled on their own stay so."""
-    roots = _roots(fn, calls)
-    everything = walk.reachable(roots)
-    shared = _shared(roots, everything, keeps_regions)
-    memo: Memo = {id(value): value for value in shared}
-    for call in calls:
-        for argument in (*call.args, *call.kwargs.values()):
-            if isinstance(argument, torch.Tensor) and not argument.is_leaf:
-                memo.pop(id(argument), None)  # a run must not write to the caller's graph, or free it
-    leaves: dict[int, torch.Tensor] = {}
-    with torch.enable_grad():
-        for value in everything:
-            if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-                _copy_tensor(value, memo, leaves)
-    copied = {}
-    for name, value in roots.items():
-        try:
-            copied[name] = copy.deepcopy(value, memo)
-        except RecursionError:
-            raise walk.too_deep(name) from None
-        except Exception as error:
-            raise TypeError(
-                f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
-                "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
-            ) from error
-    own_calls = list(map(Call, copied["args"], copied["kwargs"], [call.label for call in calls]))
-    return Copies(copied[_name(fn)], own_calls, shared, leaves)
+    def copy(self, device: torch.device | None = None, with_fn: bool = True) -> Copies:
+        fn = self._fn if with_fn else None
+        roots = _roots(fn, self._calls)
+        memo: Memo = {id(value): value for value in self.shared}
+        for call in self._calls:
+            for argument in (*call.args, *call.kwargs.values()):
+                if isinstance(argument, torch.Tensor) and not argument.is_leaf:
+                    memo.pop(id(argument), None)  # a run must not write to the caller's graph, or free it
+        tensors = _Tensors(memo, device)
+        with torch.enable_grad():
+            for tensor in self._tensors if with_fn else walk.tensors(roots):
+                if not torch.nn.parameter.is_lazy(tensor):
+                    tensors.copy(tensor)
+        copied = {}
+        for name, value in roots.items():
+            try:
+                copied[name] = copy.deepcopy(value, memo)
+            except RecursionError:
+                raise walk.too_deep(name) from None
+            except Exception as error:
+                raise TypeError(
+                    f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
+                    "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
+                ) from error
+        calls = [
+            call._replace(args=args, kwargs=kwargs)
+            for call, args, kwargs in zip(self._calls, copied["args"], copied["kwargs"], strict=True)
+        ]
+        return Copies(copied[_name(fn)], calls, tensors.leaves, tensors.twins)

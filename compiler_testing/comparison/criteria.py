@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import torch
+
 from .closeness import check_tolerances
 
 Raises = type[BaseException] | tuple[type[BaseException], ...]
@@ -62,6 +64,17 @@ class Criteria:
     raises: tuple[type[BaseException], ...] = ()
     #: An export keeps no promise about views, ``requires_grad``, or the model's state outside its tensors.
     is_export: bool = False
+    #: Where eager runs, if not where the tensors are.
+    reference_device: torch.device | None = None
+    #: A lower precision in which the other side may work.
+    computes_in: torch.dtype | None = None
+    exact_stride: bool = False
+
+    def __post_init__(self) -> None:
+        if self.computes_in not in (None, torch.bfloat16, torch.float16, torch.float32):
+            raise ValueError(
+                f"computes_in must be torch.bfloat16, torch.float16, torch.float32 or None; got {self.computes_in!r}."
+            )
 
     def is_in_loss(self, stored: str) -> bool:
         """Whether the backward pass also starts from the tensor that a call has stored at a path."""
@@ -76,3 +89,16 @@ def exception_types(raises: Any) -> tuple[type[BaseException], ...]:
     if not (kinds and all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds)):
         raise TypeError(f"raises must be an exception type, such as ValueError, or a tuple of them; got {raises!r}.")
     return kinds
+
+
+def usable_device(device: Any) -> torch.device | None:
+    """Check the ``reference_device`` keyword."""
+    if device is None:
+        return None
+    try:
+        torch.ones(1, device=device).cpu()
+    except Exception as error:
+        raise ValueError(
+            f"reference_device must be a device that can compute, such as 'cpu'; {device!r} gave {error!r}."
+        ) from None
+    return torch.device(device)

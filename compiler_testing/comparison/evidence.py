@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import numbers
+import re
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from .._compat import is_library_file
 from .._values import is_array
 from . import internals
-from .floats import flat_values
+from .floats import as_floats, flat_values
 from .outcome import Entry, Outcome
 
 NO_NUMBERS = (
@@ -29,28 +31,47 @@ def _has_numbers(value: Any) -> bool:
     return isinstance(value, float | complex)
 
 
+def _floats(value: Any) -> torch.Tensor | None:
+    """The floats of a value, with no copy where they are dense."""
+    floats = as_floats(value)
+    is_dense = floats is not None and floats.layout == torch.strided and floats.itemsize > 1 and not floats.is_nested
+    return floats if is_dense else flat_values(value)
+
+
 def _has_finite_number(value: Any) -> bool:
-    floats = flat_values(value)
+    floats = _floats(value)
     return floats is None or bool(floats.isfinite().any())
 
 
 def is_all_nan(entry: Entry) -> bool:
     if entry.kind == "writes" or not entry.is_written or not _has_numbers(entry.value):
         return False
-    floats = flat_values(entry.value)
+    floats = _floats(entry.value)
     return floats is not None and floats.numel() > 0 and bool(floats.isnan().all())
 
 
-def results_of(entries: Iterable[Entry]) -> list[Entry]:
-    """The numbers that a call stands or falls by: those that it returned, or else those that it wrote."""
-    entries = [entry for entry in entries if entry.is_written and not entry.is_from_backward]
+def _rank(entry: Entry) -> int:
+    """Which numbers speak for a result first: floats in a tensor, then other tensors, then Python's floats."""
+    if isinstance(entry.value, float | complex):
+        return 2
+    return 0 if as_floats(entry.value) is not None else 1
+
+
+def results_of(compared: Iterable[Entry], eager: Outcome) -> list[Entry]:
+    """The numbers that a call stands or falls by: those that it computed and returned, or else those that it wrote.
+
+    A count, an index or a learning rate does not speak for floats beside it that are all NaN.
+    """
+    entries = [entry for entry in compared if entry.is_written and not entry.is_from_backward]
     found = [entry for entry in entries if _has_numbers(entry.value)]
     returned = [entry for entry in found if entry.kind == "values"]
-    if returned:
-        return returned
-    whole_numbers = [entry for entry in entries if entry.kind == "values" and isinstance(entry.value, numbers.Integral)]
-    floats = [entry for entry in found if flat_values(entry.value) is not None]
-    return floats or found + whole_numbers  # a count of steps says nothing about statistics that are all NaN
+    found = [entry for entry in returned if entry.path not in eager.echoed] or [e for e in found if e.kind != "values"]
+    if found := found or returned:
+        first = min(map(_rank, found))
+        return [entry for entry in found if _rank(entry) == first]
+    if any(entry.kind == "values" and isinstance(entry.value, torch.Tensor) for entry in eager.entries.values()):
+        return []
+    return [entry for entry in entries if entry.kind == "values" and isinstance(entry.value, numbers.Integral)]
 
 
 def why_not_finite(results: Sequence[Entry]) -> str | None:
@@ -64,20 +85,28 @@ def why_not_finite(results: Sequence[Entry]) -> str | None:
 
 def has_non_finite_input(arguments: Iterable[Any]) -> bool:
     """Whether a call is there to test what becomes of NaN or infinity."""
-    floats = (flat_values(value) for value in arguments if _has_numbers(value))
+    floats = (_floats(value) for value in arguments if _has_numbers(value))
     return any(values is not None and not values.isfinite().all() for values in floats)
 
 
 def meant_errors(eager: Sequence[Outcome], raises: Sequence[type[BaseException]]) -> list[Exception]:
-    """The errors that ``raises`` is about: for each type, those from the line that raised it first."""
-    errors = list(filter(None, (outcome.error or outcome.backward_error for outcome in eager)))
+    """The errors that ``raises`` is about: for each type, those with the cause of the first."""
+    errors = [error for outcome in eager if (error := outcome.error or outcome.backward_error)]
     meant = []
     for kind in raises:
-        of_kind = [error for error in errors if isinstance(error, kind)]
-        meant += [error for error in of_kind if _origin(error) == _origin(of_kind[0])]
+        of_kind = [error for error in errors if isinstance(error, kind) and not _is_wrong_call(error)]
+        meant += [error for error in of_kind if _cause(error) == _cause(of_kind[0])]
     return meant
 
 
-def _origin(error: Exception) -> tuple[str, int]:
+def _is_wrong_call(error: Exception) -> bool:
+    """Whether the arguments did not fit the signature, so that none of the user's code ran."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, TypeError) and all(map(is_library_file, files))
+
+
+def _cause(error: Exception) -> tuple[str, int, list[str]]:
+    """The line that raised. One line in torch can raise many errors, which their first words tell apart."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    return frame.f_code.co_filename, line
+    file = frame.f_code.co_filename
+    return file, line, re.findall("[A-Za-z]+", str(error))[:5] if is_library_file(file) else []

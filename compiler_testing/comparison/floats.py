@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from .criteria import Criteria
 from .half_precision import Deviation, Suspect, deviation, nearest
-from .nudging import Nudged
+from .nudging import Nudges
 from .outcome import Outcome
-from .precision import Widened
+from .precision import coarsest_of
+from .references import Key, References
 from .tolerance import Error, Yardstick, rms, unit_roundoff
-from .variations import Variation
 
-RunEagerly = Callable[[Variation], list[Outcome]]
-Key = tuple[int, str]  # the call, and the path in its outcome
-
-# The seeds of some nudged runs, and how far they move a result in 32 bits and in 16.
-_USUAL = range(3), 1, 0.5
-_MORE_OF_THE_USUAL = range(12, 21), 1, 0.5
-_RARE = range(3, 12), 4, 0.75
+_USUAL = Nudges(range(3), 1, 0.5)
+_MORE_OF_THE_USUAL = Nudges(range(12, 21), 1, 0.5)
+_RARE = Nudges(range(3, 12), 4, 0.75)
 # Eager's error as a share of the scale, beyond which the float64 run has probably computed something else.
 _TRUSTED_ERROR = {False: 1e-4, True: 0.25}
-_BACKWARD_ROUNDINGS = 16
-_LARGEST_DENSE = 2**24
+# The same for code that draws random numbers, as a multiple of what nudges do to eager.
+_TRUSTED_WITH_DRAWS = 2.0
+# For a result that shares no rounding with eager, which the calibration's results do.
+_SLACK = 2.0
+_LARGEST_DENSE, _CHUNK = 2**24, 2**18
 
 
 def _is_coarse(dtype: torch.dtype) -> bool:
@@ -43,6 +42,10 @@ def as_floats(value: Any) -> torch.Tensor | None:
         return torch.as_tensor(value.copy(), device="cpu")
     is_float = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
     return value if is_float else None
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64).flatten()
 
 
 def flat_values(value: Any) -> torch.Tensor | None:
@@ -62,11 +65,12 @@ def _flat(value: Any, like: Any) -> torch.Tensor | None:
         if not torch.equal(tensor.indices(), model.indices()):
             return None
         tensor = tensor.values()
-    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64).flatten()
+    return _wide(tensor)
 
 
 class _Basis(NamedTuple):
     yardstick: Yardstick
+    #: Empty if there is no reference to measure it against.
     eagers_error: list[Error]
     description: str
     #: Whether arithmetic in 16 bits has gone into the value.
@@ -82,38 +86,31 @@ class _Sample(NamedTuple):
 
 
 class FloatJudge:
-    def __init__(self, run_eagerly: RunEagerly, expected: list[Outcome]) -> None:
-        self._run_eagerly = run_eagerly
+    def __init__(self, references: References, expected: list[Outcome], criteria: Criteria) -> None:
+        self._references, self._criteria = references, criteria
         entries = {(index, path): entry for index, seen in enumerate(expected) for path, entry in seen.entries.items()}
-        self._expected = {key: entry.value for key, entry in entries.items() if as_floats(entry.value) is not None}
-        self._written = [key for key in self._expected if entries[key].is_written]
-        self._gradients = {key for key in self._expected if entries[key].kind == "gradients"}
-        self._widened = Widened()
-        self._samples = functools.cache(self._run_nudged)
+        self._entries = {key: entry for key, entry in entries.items() if as_floats(entry.value) is not None}
+        self._written = [key for key, entry in self._entries.items() if entry.is_written]
+        self._has_drawn = any(outcome.has_drawn for outcome in expected)
+        self._samples: dict[Nudges, dict[Key, list[_Sample]]] = {}
 
-    def _run(self, variation: Variation) -> dict[Key, Any] | str:
-        """The values of a further eager run, or why there are none."""
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the first run has given them
-                outcomes = self._run_eagerly(variation)
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        values = {(index, path): e.value for index, seen in enumerate(outcomes) for path, e in seen.entries.items()}
-        errors = list(filter(None, (seen.error or seen.backward_error for seen in outcomes)))
-        return values if values or not errors else f"{type(errors[0]).__name__}: {errors[0]}"
+    def _flat(self, key: Key, value: Any) -> torch.Tensor | None:
+        return _flat(value, self._entries[key].value)
 
-    @functools.cached_property
-    def _reference(self) -> dict[Key, Any] | str:
-        return self._run(self._widened)
+    def _eager(self, key: Key) -> torch.Tensor:
+        eager = self._flat(key, self._entries[key].value)
+        assert eager is not None
+        return eager
 
-    @functools.cached_property
-    def _repeat(self) -> dict[Key, Any] | str:
-        return self._run(Variation())
+    def _dtype(self, key: Key) -> torch.dtype:
+        """The precision that a value is held to."""
+        value = self._entries[key].value
+        own = torch.float32 if isinstance(value, float | complex) else as_floats(value).dtype  # type: ignore[union-attr]
+        return coarsest_of([own, self._criteria.computes_in or own])
 
     def _is_repeatable(self, key: Key, eager: torch.Tensor) -> bool:
         """If state that is out of reach changes the result, further runs would pass that off as rounding."""
-        again = None if isinstance(self._repeat, str) else _flat(self._repeat.get(key), self._expected[key])
+        again = self._flat(key, self._references.repeat.values.get(key))
         if again is None:
             return True
         finite, unit = eager.isfinite(), unit_roundoff(self._dtype(key))
@@ -125,64 +122,91 @@ class FloatJudge:
 
     @functools.cached_property
     def _largest(self) -> float:
-        scales = [rms(flat[flat.isfinite()]) for v in self._expected.values() if (flat := _flat(v, v)) is not None]
-        return max(scales, default=0.0)
-
-    def _dtype(self, key: Key) -> torch.dtype:
-        value = self._expected[key]
-        return torch.float32 if isinstance(value, float | complex) else as_floats(value).dtype  # type: ignore[union-attr]
+        return max((rms(flat[flat.isfinite()]) for flat in map(self._eager, self._entries)), default=0.0)
 
     def _precise(self, key: Key) -> torch.Tensor | None:
-        return None if isinstance(self._reference, str) else _flat(self._reference.get(key), self._expected[key])
+        value = self._references.precise.values.get(key)
+        if isinstance(value, torch.Tensor) and value.itemsize > 1 and value.dtype.to_real() != torch.float64:
+            return None  # something on its way was not widened
+        return self._flat(key, value)
+
+    @functools.cached_property
+    def _drift(self) -> dict[Key, float]:
+        """How far nudges move each value from eager's. They leave the dtype, and so the random numbers, alone."""
+        found = dict.fromkeys(self._written, 0.0)
+        for values in self._references.nudged(dataclasses.replace(_USUAL, in_backward=True), None):
+            for key in self._written:
+                if (flat := self._flat(key, values.get(key))) is not None:
+                    found[key] = max(found[key], rms((flat - self._eager(key)).nan_to_num(0.0, 0.0, 0.0)))
+        return found
+
+    def _why_distrusted(self, key: Key, error: Error, scale: float, may_be_coarse: bool) -> str | None:
+        if error.rms > _TRUSTED_ERROR[may_be_coarse] * scale:
+            return "the float64 run is too far from eager to be a reference"
+        # A kernel may deal out the same random numbers in another order in float64, as CUDA's dropout does.
+        is_small = error.rms <= max(_TRUSTED_ERROR[False], 2 * unit_roundoff(self._dtype(key))) * scale
+        if self._has_drawn and not is_small and error.rms > _TRUSTED_WITH_DRAWS * self._drift[key]:
+            return "the float64 run seems to have drawn other random numbers"
+        return None
 
     def _basis(self, key: Key) -> _Basis:
-        value, dtype, reference = self._expected[key], self._dtype(key), self._reference
-        eager = _flat(value, value)
-        assert eager is not None
-        precise, may_be_coarse = self._precise(key), _is_coarse(dtype) or _is_coarse(self._widened.coarsest)
-        nil_floor = self._nil_floor(key)
-        if self._widened.coarsest == torch.float64 and dtype.to_real() == torch.float64:
+        eager, precise, dtype = self._eager(key), self._precise(key), self._dtype(key)
+        widened, nil_floor = self._references.widened, self._nil_floor(key)
+        may_be_coarse = _is_coarse(dtype) or _is_coarse(widened.coarsest)
+        if precise is None:
+            why = f"no float64 run was possible ({self._references.precise.problem or 'it did not give this value'})"
+        elif widened.coarsest == torch.float64 and dtype.to_real() == torch.float64:
             why = "nothing is more precise than float64"
-        elif precise is None:
-            cause = reference.splitlines()[0] if isinstance(reference, str) else "it did not give this value"
-            why = f"no float64 run was possible ({cause})"
         else:
+            name = "a float64 run" + (" on the CPU" if widened.device else "")
             yardstick = Yardstick(eager, precise, dtype, None)
             error = yardstick.error_of(eager)
-            if yardstick.scale <= max(1e-3 * error.rms, 1e-14 * self._largest):
-                return _Basis(
-                    Yardstick(eager, precise, dtype, nil_floor), [error], "a float64 run, where it is zero", False
-                )
-            if error.rms <= _TRUSTED_ERROR[may_be_coarse] * yardstick.scale:
+            if yardstick.scale <= max(1e-3 * error.rms, 1e-14 * self._largest) and error.rms <= self._largest / 8:
+                return _Basis(Yardstick(eager, precise, dtype, nil_floor), [error], f"{name}, where it is zero", False)
+            distrust = self._why_distrusted(key, error, yardstick.scale, may_be_coarse)
+            if not distrust:
                 is_coarse = _is_coarse(dtype) or (may_be_coarse and error.rms > _TRUSTED_ERROR[False] * yardstick.scale)
-                return _Basis(yardstick, [error], f"a float64 run, where eager's error is {error.rms:.2g}", is_coarse)
-            why = "the float64 run is too far from eager to be a reference"
-        is_nil = not eager.any()
-        yardstick = Yardstick(eager, eager, dtype, nil_floor if is_nil else None)
+                return _Basis(yardstick, [error], f"{name}, where eager's error is {error.rms:.2g}", is_coarse)
+            why = distrust
+        yardstick = Yardstick(eager, eager, dtype, None if eager.any() else nil_floor)
         return _Basis(yardstick, [], f"eager by scale, as {why}", may_be_coarse)
 
-    def _run_nudged(self, seeds: range, *steps: float) -> dict[Key, list[_Sample]]:
+    def _nudged(self, key: Key, basis: _Basis, nudges: Nudges) -> list[_Sample]:
+        # Without a reference, nothing else shows the rounding of the backward pass.
+        if self._entries[key].kind == "gradients" and (self._criteria.computes_in or not basis.eagers_error):
+            nudges = dataclasses.replace(nudges, in_backward=True)
+        if nudges not in self._samples:
+            self._samples[nudges] = self._run_nudged(nudges)
+        return self._samples[nudges].get(key, [])
+
+    def _run_nudged(self, nudges: Nudges) -> dict[Key, list[_Sample]]:
         """Only the errors are kept, as the runs may be large."""
         bases = {key: self._basis(key) for key in self._written}
         found: dict[Key, list[_Sample]] = {}
-        for seed in seeds:
-            values = self._run(Nudged(seed, *steps))
+        for values in self._references.nudged(nudges, self._criteria.computes_in):
             for key, basis in bases.items():
-                if not isinstance(values, str) and (flat := _flat(values.get(key), self._expected[key])) is not None:
+                if (flat := self._flat(key, values.get(key))) is not None:
                     closer = deviation(flat, basis.yardstick.baseline) if basis.is_coarse else None
                     found.setdefault(key, []).append(_Sample(basis.yardstick.error_of(flat), closer))
         return found
 
-    def _errors(self, key: Key, runs: tuple[Any, ...]) -> list[Error]:
-        return [sample.error for sample in self._samples(*runs).get(key, [])]
-
-    def _deviations(self, key: Key, runs: tuple[Any, ...]) -> list[Deviation]:
-        return [sample.deviation for sample in self._samples(*runs).get(key, []) if sample.deviation]
+    def _is_close_in_chunks(self, key: Key, actual: Any) -> bool:
+        """The first test for a large tensor, whose copies in float64 would take many times its memory."""
+        value, dtype = self._entries[key].value, self._dtype(key)
+        is_large = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel() > _CHUNK
+        if not is_large or _is_coarse(dtype) or actual.layout != torch.strided:
+            return False
+        for got, wanted in zip(actual.flatten().split(_CHUNK), value.flatten().split(_CHUNK), strict=True):
+            got, wanted = _wide(got), _wide(wanted)
+            if Yardstick(wanted, wanted, dtype, None).complaint(got, [], [], is_coarse=False):
+                return False
+        return True
 
     def complaint(self, key: Key, actual: Any) -> str | None:
-        value, dtype = self._expected[key], self._dtype(key)
-        got, eager = _flat(actual, value), _flat(value, value)
-        if got is None or eager is None:
+        if self._is_close_in_chunks(key, actual):
+            return None
+        got, eager, dtype = self._flat(key, actual), self._eager(key), self._dtype(key)
+        if got is None:
             return "other elements are stored"
         by_scale = Yardstick(eager, eager, dtype, None).complaint(got, [], [], _is_coarse(dtype))
         if not by_scale and not (dtype.itemsize == 2 and self._suspect(key, deviation(got, eager), dtype).complaint()):
@@ -190,53 +214,67 @@ class FloatJudge:
         if not self._is_repeatable(key, eager):
             return by_scale and f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
         basis = self._basis(key)
-        found = by_scale and self._beyond_eagers_error(key, basis, got, eager)
-        found = found or self._beyond_half_precision(key, basis, got, eager)
-        return found and f"{found}. Judged against {basis.description}"
-
-    def _beyond_eagers_error(self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor) -> str | None:
-        check = functools.partial(basis.yardstick.complaint, got, is_coarse=basis.is_coarse)
-        if not check(basis.eagers_error, []) or self._is_better_than_eager(key, got, eager):
+        found = self._beyond_rounding(key, basis, got, eager, is_far=bool(by_scale))
+        if not found or self._takes_after_reference(key, basis, got, eager):
             return None
-        usual = basis.eagers_error + self._errors(key, _USUAL)
-        unseen = []
-        if not basis.eagers_error and key in self._gradients:  # only a reference shows a backward's rounding
-            size = _BACKWARD_ROUNDINGS * unit_roundoff(self._dtype(key)) * basis.yardstick.scale
-            unseen = [Error(size, 3 * size)]
-        return check(usual, unseen) and check(usual, unseen + self._errors(key, _RARE))
+        return f"{found}. Judged against {basis.description}"
+
+    def _beyond_rounding(
+        self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor, is_far: bool
+    ) -> str | None:
+        found = self._beyond_eagers_error(key, basis, got) if is_far else None
+        return found or self._beyond_half_precision(key, basis, got, eager)
+
+    def _takes_after_reference(self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor) -> bool:
+        """Whether a result is right where eager is not, as when eager's kernel rounds a constant to 16 bits."""
+        precise = self._precise(key)
+        if precise is None:
+            return False
+        if ((got - precise).abs() <= (eager - precise).abs().max() / 16).all():
+            return True
+        # A reference that is not trusted widens nothing, but a result may lie as near to it as it may to eager.
+        return not basis.eagers_error and not self._beyond_rounding(
+            key, basis, got - precise + eager, eager, is_far=True
+        )
+
+    def _beyond_eagers_error(self, key: Key, basis: _Basis, got: torch.Tensor) -> str | None:
+        check = functools.partial(basis.yardstick.complaint, got, is_coarse=basis.is_coarse)
+        if not check(basis.eagers_error, []):
+            return None
+        usual = basis.eagers_error + [sample.error for sample in self._nudged(key, basis, _USUAL)]
+        return check(usual, []) and check(usual, [sample.error for sample in self._nudged(key, basis, _RARE)])
 
     def _suspect(self, key: Key, found: Deviation, dtype: torch.dtype) -> Suspect:
-        count = max(as_floats(self._expected[key]).numel(), 1)  # type: ignore[union-attr]
-        return Suspect(found, count, unit_roundoff(dtype), key in self._gradients)
+        entry = self._entries[key]
+        return Suspect(found, max(as_floats(entry.value).numel(), 1), unit_roundoff(dtype), entry.kind)  # type: ignore[union-attr]
 
     def _beyond_half_precision(self, key: Key, basis: _Basis, got: torch.Tensor, eager: torch.Tensor) -> str | None:
-        coarsest = max(self._dtype(key), self._widened.coarsest, key=unit_roundoff)
-        if not (basis.is_coarse and basis.eagers_error) or coarsest.itemsize != 2:
+        widened, criteria = self._references.widened, self._criteria
+        coarsest = coarsest_of([self._dtype(key).to_real(), widened.coarsest])
+        if not basis.is_coarse or coarsest.itemsize != 2:
             return None
         reference = basis.yardstick.baseline
         suspect = self._suspect(key, nearest(deviation(got, eager), deviation(got, reference)), coarsest)
+        if criteria.computes_in or criteria.reference_device or widened.has_shortcut or not basis.eagers_error:
+            suspect.slack = _SLACK
         if not suspect.complaint():
             return None
-        usual = [
-            deviation(eager, reference),
-            *self._deviations(key, _USUAL),
-            *self._deviations(key, _MORE_OF_THE_USUAL),
-        ]
-        if len(usual) == 1:  # no nudged run gave this value
+
+        def deviations(nudges: Nudges) -> list[Deviation]:
+            return [sample.deviation for sample in self._nudged(key, basis, nudges) if sample.deviation]
+
+        usual = deviations(_USUAL) + deviations(_MORE_OF_THE_USUAL)
+        if not usual:  # no nudged run gave this value
             return None
-        return suspect.complaint(usual) and suspect.complaint(usual, self._deviations(key, _RARE))
+        usual.append(deviation(eager, reference))
+        return suspect.complaint(usual) and suspect.complaint(usual, deviations(_RARE))
 
     def has_missed_write(self, key: Key, unchanged: Any) -> bool:
         """Whether eager's write is a real one, which a small update is even if it could pass for rounding."""
-        value, dtype = self._expected[key], self._dtype(key)
-        old, eager, precise = _flat(unchanged, value), _flat(value, value), self._precise(key)
-        if old is None or eager is None or precise is None:
+        old, eager, precise = self._flat(key, unchanged), self._eager(key), self._precise(key)
+        if old is None or precise is None:
             return True
         change = (precise - old).abs()
         is_agreed = (eager - precise).abs() < change / 2
-        is_clear = is_agreed & (change > 3 * unit_roundoff(dtype) * old.abs())
+        is_clear = is_agreed & (change > 3 * unit_roundoff(self._dtype(key)) * old.abs())
         return bool(is_clear.any()) or int(is_agreed.sum()) > old.numel() // 10
-
-    def _is_better_than_eager(self, key: Key, got: torch.Tensor, eager: torch.Tensor) -> bool:
-        precise = self._precise(key)
-        return precise is not None and bool(((got - precise).abs() <= (eager - precise).abs().max() / 16).all())

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from .criteria import Kind
 from .tolerance import rms
 
 # The figures come from benchmarks/calibration, and docs/tolerances.rst says how close correct code gets to each.
@@ -21,8 +22,8 @@ from .tolerance import rms
 _LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.15
 # Times the worst nudged run. A gradient gets more, as its backward pass may be summed in another way.
 _WORST_FACTOR, _GRADIENTS_FACTOR = 1.3, 1.5
-# Times the median nudged run.
-_PEAK_FACTOR = 0.9
+# Times the median nudged run, for an output with so many elements that its peak varies little from run to run.
+_PEAK_FACTOR, _MANY = 0.9, 512
 # Times the standard deviation of the nudged runs' slopes, for a large tensor.
 _SLOPE_FACTOR = 3.75
 # A result that scatters less than the nudged runs is held to a smaller slope, down to this share.
@@ -86,7 +87,9 @@ class Suspect:
     found: Deviation
     count: int
     unit: float
-    is_gradient: bool
+    kind: Kind
+    #: What each limit is multiplied by.
+    slack: float = 1.0
 
     def _allowed_slope(self, runs: Sequence[Deviation]) -> float:
         spread = math.sqrt(statistics.fmean(run.slope**2 for run in runs))
@@ -98,15 +101,18 @@ class Suspect:
 
     def complaint(self, usual: Sequence[Deviation] = (), rare: Sequence[Deviation] = ()) -> str | None:
         """``usual`` are eager's own deviations, and ``rare`` those of runs that were nudged further."""
+        is_gradient = self.kind == "gradients"
         allowed_rms, peak, slope = (least * self.unit for least in (_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE))
+        zeroed = max([_LEAST_RMS * self.unit, *(2 * run.zeroed for run in (*usual, *rare))])
         if usual:
             median = statistics.median(run.peak for run in usual)
             worst = max(run.peak for run in (*usual, *rare))
-            has_tipped = worst > _TIPPED * median
-            worst_rms = max(run.rms for run in (*usual, *(rare if has_tipped or self.is_gradient else ())))
-            allowed_rms = max(allowed_rms, (_GRADIENTS_FACTOR if self.is_gradient else _WORST_FACTOR) * worst_rms)
-            peak = max(peak, _WORST_FACTOR * worst if has_tipped else _PEAK_FACTOR * median)
+            is_steady = self.kind == "values" and worst <= _TIPPED * median
+            worst_rms = max(run.rms for run in (usual if is_steady else (*usual, *rare)))
+            allowed_rms = max(allowed_rms, (_GRADIENTS_FACTOR if is_gradient else _WORST_FACTOR) * worst_rms)
+            peak = max(peak, _PEAK_FACTOR * median if is_steady and self.count >= _MANY else _WORST_FACTOR * worst)
             slope = max(slope, self._allowed_slope(usual))
+        allowed_rms, peak, slope, zeroed = (self.slack * limit for limit in (allowed_rms, peak, slope, zeroed))
 
         found = self.found
         if abs(found.slope) > slope:
@@ -114,9 +120,8 @@ class Suspect:
             return f"it is {abs(found.slope):.2%} too {direction} throughout, and rounding explains {slope:.2%}"
         if found.rms > allowed_rms:
             return f"the RMS error is {found.rms:.2%} of the scale, and rounding explains {allowed_rms:.2%}"
-        zeroed = max([_LEAST_RMS * self.unit, *(2 * run.zeroed for run in (*usual, *rare))])
         if found.zeroed > zeroed:
             return f"elements that make up {found.zeroed:.2%} of the scale are zero, and rounding explains {zeroed:.2%}"
-        if found.peak > peak and not self.is_gradient:  # one ReLU that tips changes an element of a gradient wholly
+        if found.peak > peak and not is_gradient:  # one ReLU that tips changes an element of a gradient wholly
             return f"an element is off by {found.peak:.2%}, and rounding explains {peak:.2%}"
         return None

@@ -1,8 +1,9 @@
-"""The private attributes of tensors, modules, distributions, pytrees and exports that comparison needs."""
+"""The private attributes of tensors, modules, distributions, pytrees, devices and exports that comparison needs."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _MODULE_HOOKS)
+_GRAPH_TREES = {"cuda": "torch._inductor.cudagraph_trees", "npu": "torch_npu.npu._graph_tree"}
 _NO_DATA = ("_validate_args", "_inv", "_cached_x_y")  # compiling changes the first, and the others are caches
 
 
@@ -90,7 +92,30 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is no more than a window on one storage."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.layout != torch.strided
     has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not (is_special or has_own_dispatch or torch.nn.parameter.is_lazy(tensor))
+    return not (is_special or has_own_dispatch or torch.nn.parameter.is_lazy(tensor) or is_storageless(tensor))
+
+
+def is_storageless(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor has values but no memory that can be reached, as on XLA."""
+    is_ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    if not is_ordinary or tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def replays_graphs(device: torch.device) -> bool:
+    """Whether CUDA or NPU graphs are in use on a device. Their outputs last only until the next call."""
+    trees = sys.modules.get(_GRAPH_TREES.get(device.type, ""))
+    return trees is not None and trees.get_manager(device.index, create_if_none_exists=False) is not None
+
+
+def float32_precision(backend: str, operation: str) -> str:
+    """Such as "tf32". The public attributes can be shadowed by a submodule, as ``cudnn.rnn`` is on torch 2.9."""
+    return str(torch._C._get_fp32_precision_getter(backend, operation))
 
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import textwrap
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,18 +16,20 @@ import torch
 from .._compat import is_compiler_error, is_tracing_error
 from .._values import is_array
 from ..recording.messages import own_error
+from ..state.probes.accelerators import started_kinds
 from . import evidence
 from .criteria import Criteria, Kind
-from .floats import FloatJudge, Key, RunEagerly
-from .outcome import Entry, Outcome, is_identical, paired_outputs
+from .floats import FloatJudge
+from .outcome import Entry, Outcome, gradient_path, is_identical, paired_outputs
 from .pairs import Doubt, PairJudge
+from .references import Key, References, RunEagerly
 from .variations import ToldCompiling, Variation
 
 
 class Difference(NamedTuple):
     kind: Kind
     text: str
-    #: What ``ignore`` would call it. An exception has none.
+    #: What ``ignore`` would call it, if it can excuse it.
     path: str = ""
 
 
@@ -66,17 +70,19 @@ def _has_gradients(outcome: Outcome) -> bool:
     return outcome.loss_terms is not None and not outcome.backward_error
 
 
-class _Reference:
+class _Eager:
     """An eager run, and the means to compare a value with one of its own."""
 
     def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
+        started = started_kinds()
         self.outcomes = run(Variation())
-        floats = FloatJudge(run, self.outcomes)
-        self.pairs = PairJudge(floats, criteria.tolerances, checks_requires_grad=_checks_requires_grad(criteria))
+        if started_kinds() != started:  # that device drew from a seed that no later run gets
+            self.outcomes = run(Variation())
+        self._references = References(run, self.outcomes)
+        self.pairs = self.pairs_by(criteria)
 
-
-def _checks_requires_grad(criteria: Criteria) -> bool:
-    return not (criteria.is_export or criteria.ignored.covers("gradients"))
+    def pairs_by(self, criteria: Criteria) -> PairJudge:
+        return PairJudge(FloatJudge(self._references, self.outcomes, criteria), criteria)
 
 
 class Judge:
@@ -84,9 +90,17 @@ class Judge:
 
     def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
         self._run, self.criteria = run, criteria
-        self._eager = _Reference(run, criteria)
+        self._eager = _Eager(run, criteria)
+        self._pairs = self._eager.pairs
         self.expected = self._eager.outcomes
         self._meant_errors = evidence.meant_errors(self.expected, criteria.raises)
+
+    def allowing(self, computes_in: torch.dtype) -> Judge:
+        """A judge of the same eager run, which allows for a lower precision."""
+        other = copy.copy(self)
+        other.criteria = dataclasses.replace(self.criteria, computes_in=computes_in)
+        other._pairs = self._eager.pairs_by(other.criteria)
+        return other
 
     def verdict(self, index: int, actual: Outcome) -> Verdict:
         expected, verdict = self.expected[index], Verdict()
@@ -98,6 +112,9 @@ class Judge:
                 verdict.doubts.append(str(found.text))
             else:
                 verdict.differences.append(found)
+        if actual.loss_terms != expected.loss_terms and any(found.kind == "writes" for found in verdict.differences):
+            # A tensor that one side did not store is missing from its loss, so its gradients say nothing more.
+            verdict.differences = [found for found in verdict.differences if found.kind != "gradients"]
         self._weigh_evidence(verdict, actual, expected)
         if actual.loss_terms is not None and (actual.backward_error or expected.backward_error):
             self._judge_errors(verdict, "backward pass", actual.backward_error, expected.backward_error)
@@ -121,7 +138,7 @@ class Judge:
             if not self.criteria.ignored.covers(entry.kind, label)
             and (label in actual.entries or entry.kind == "values")
         ]
-        results = evidence.results_of(compared)
+        results = evidence.results_of(compared, expected)
         verdict.not_finite = evidence.why_not_finite(results)
         verdict.has_evidence = bool(results) and not verdict.not_finite
         if not verdict.not_finite:
@@ -133,15 +150,35 @@ class Judge:
 
         for path, got, wanted in paired_outputs(actual, self.expected[index], is_promised):
             if got and wanted:
-                found = self._eager.pairs.difference((index, wanted.path), got, wanted)
+                found = self._pairs.difference((index, wanted.path), got, wanted)
             else:
                 found = "is missing" if wanted else "is not there in eager"
             if found:
                 yield Difference("values", type(found)(f"{path} {found}"), path)
+            if got and wanted:
+                yield from self._properties(path, got, wanted)
+
+    def _properties(self, path: str, got: Entry, wanted: Entry) -> Iterator[Difference]:
+        """How two values differ in other things than their numbers."""
+        criteria = self.criteria
+        if got.requires_grad != wanted.requires_grad and not (
+            criteria.is_export or criteria.ignored.covers("gradients")
+        ):
+            yield Difference(
+                "gradients",
+                f"{path} requires_grad is {got.requires_grad}, expected {wanted.requires_grad}",
+                "gradients",
+            )
+        if criteria.exact_stride and got.strides != wanted.strides and None not in (got.strides, wanted.strides):
+            yield Difference("strides", f"{path} strides are {got.strides}, expected {wanted.strides}")
+        is_ordered = isinstance(wanted.value, type) and issubclass(wanted.value, OrderedDict)
+        if is_ordered and got.links.keys() == wanted.links.keys() and list(got.links) != list(wanted.links):
+            yield Difference("values", f"{path} has its keys in another order", path)
 
     def _state(self, index: int, actual: Outcome) -> Iterator[Difference]:
         """The differences in writes and in gradients."""
         expected, seen = self.expected[index], set()
+        visible = {id(entry.value) for label, entry in expected.entries.items() if label in actual.entries}
         has_gradients = _has_gradients(actual) and _has_gradients(expected)
         for label, entry in (actual.entries | expected.entries).items():
             got, wanted = actual.entries.get(label), expected.entries.get(label)
@@ -152,21 +189,27 @@ class Judge:
             if got and wanted:
                 pair = id(got.value), id(wanted.value), got.requires_grad, wanted.requires_grad
                 is_repeat = pair in seen and isinstance(wanted.value, torch.Tensor)  # by another path, or unchanged
-                found = None if is_repeat else self._eager.pairs.difference((index, label), got, wanted)
+                found = None if is_repeat else self._pairs.difference((index, label), got, wanted)
                 seen.add(pair)
+                if not (is_repeat or found) and isinstance(got.value, torch.Tensor):
+                    yield from self._properties(label, got, wanted)
+            elif wanted and self.criteria.is_export and id(wanted.value) in visible:
+                continue  # by another path, as an LSTM has its weights in a list too
             else:
-                found = self._one_sided(entry, is_eagers=wanted is not None)
+                found = self._one_sided(entry, actual, is_eagers=wanted is not None)
             if found and (isinstance(found, Doubt) or not self._is_excused((index, label), entry, actual)):
                 yield Difference(entry.kind, type(found)(f"{label} {found}"), entry.path)
 
-    def _one_sided(self, entry: Entry, is_eagers: bool) -> str | None:
-        if entry.is_from_backward and not entry.is_written:
+    def _one_sided(self, entry: Entry, actual: Outcome, is_eagers: bool) -> str | None:
+        if (entry.is_from_backward and not entry.is_written) or (entry.kind == "gradients" and entry.value is None):
             return None
         if not self.criteria.is_export or (entry.kind == "writes" and not entry.path.startswith("model")):
             return "is missing" if is_eagers else "is not there in eager"
         # An export has its own names for some tensors. The next output shows whether it needed a Python value.
         if not (is_eagers and isinstance(entry.value, torch.Tensor)):
             return None
+        if any(entry.path == gradient_path(other.path) for other in actual.entries.values()):  # its tensor is there
+            return "is missing"
         return Doubt("is written in eager, but cannot be seen after export")
 
     @functools.cached_property
@@ -187,7 +230,7 @@ class Judge:
         return again is not None and is_identical(again.value, wanted.value)
 
     @functools.cached_property
-    def _told(self) -> _Reference:
+    def _told(self) -> _Eager:
         """The eager run of code that believes that it is being compiled, and so may skip a cache or a log."""
 
         def run(variation: Variation) -> list[Outcome]:
@@ -195,7 +238,7 @@ class Judge:
                 warnings.simplefilter("ignore")
                 return self._run(ToldCompiling(variation, self.criteria.is_export))
 
-        return _Reference(run, self.criteria)
+        return _Eager(run, self.criteria)
 
     def _is_excused(self, key: Key, entry: Entry, actual: Outcome) -> bool:
         """Whether eager does the same, once it is told that it is being compiled."""
@@ -203,6 +246,8 @@ class Judge:
         expected, got = self.expected[index], actual.entries.get(label)
         # A gradient is held to true eager, unless what the call stored has given the two sides another loss.
         if entry.kind == "gradients" and got and label in expected.entries and actual.loss_terms == expected.loss_terms:
+            return False
+        if entry.kind == "gradients" and not actual.loss_terms and not got:  # no backward pass was possible
             return False
         told = self._told.outcomes[index]
         if told.error or (entry.is_from_backward and told.loss_terms != actual.loss_terms):

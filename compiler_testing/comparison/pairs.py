@@ -13,10 +13,11 @@ import torch
 from .._values import has_only_identity, is_array, same
 from ..state.secrets import shown
 from . import internals
-from .closeness import why_not_close
-from .criteria import Kind, Tolerances
-from .floats import FloatJudge, Key, as_floats
+from .closeness import default_tolerances, why_not_close
+from .criteria import Criteria, Kind
+from .floats import FloatJudge, as_floats
 from .outcome import Entry, is_identical
+from .references import Key
 
 # There is one object for each value of these, so another object is another value.
 _SINGLETONS = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -24,6 +25,10 @@ _SINGLETONS = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, tor
 
 class Doubt(str):
     """Stands where a difference would, for a value that could not be compared."""
+
+
+class Inexact(str):
+    """A difference in floats, which a lower precision may explain."""
 
 
 def _describe(entry: Entry) -> str:
@@ -68,14 +73,15 @@ def _objects_differ(got: Entry, wanted: Entry) -> str | None:
 @dataclasses.dataclass
 class PairJudge:
     floats: FloatJudge
-    tolerances: Tolerances
-    checks_requires_grad: bool
+    criteria: Criteria
 
     def difference(self, key: Key, got: Entry, wanted: Entry) -> str | None:
         actual, expected = got.value, wanted.value
         # Compiled code may give zeros for an unused input, where eager gives None, and the other way round.
         if wanted.kind == "gradients" and actual is None and isinstance(expected, torch.Tensor):
-            found = self.difference(key, dataclasses.replace(got, value=torch.zeros_like(expected)), wanted)
+            found = self.difference(
+                key, dataclasses.replace(got, value=torch.zeros_like(expected), device=wanted.device), wanted
+            )
             return found and "is None, but not zero in eager"
         if wanted.kind == "gradients" and expected is None and isinstance(actual, torch.Tensor):
             return "is not zero, but there is none in eager" if actual.to_dense().any() else None
@@ -95,28 +101,32 @@ class PairJudge:
         actual, expected = got.value, wanted.value
         if wanted.kind == "gradients" and actual.layout != expected.layout:  # either form is right
             actual, expected = actual.to_dense(), expected.to_dense()
-        for attribute in ("dtype", "shape", "layout", "device"):
+        for attribute in ("dtype", "shape", "layout"):
             if getattr(actual, attribute) != getattr(expected, attribute):
                 return f"{attribute} is {getattr(actual, attribute)}, expected {getattr(expected, attribute)}"
-        if got.requires_grad != wanted.requires_grad and self.checks_requires_grad:
-            return f"requires_grad is {got.requires_grad}, expected {wanted.requires_grad}"
+        if got.device != wanted.device and not self.criteria.reference_device:
+            return f"device is {got.device}, expected {wanted.device}"
         if internals.has_no_values(expected) or internals.has_no_values(actual):
             return Doubt("has no values to compare") if wanted.kind == "values" else None
         if is_identical(actual, expected):
             return None
+        actual, expected = actual.cpu(), expected.cpu()
         found = self._numbers_differ(key, wanted.kind, actual, expected)
-        has_default_rule = as_floats(expected) is not None and self.tolerances.of(wanted.kind) == (None, None)
+        has_default_rule = as_floats(expected) is not None and self.criteria.tolerances.of(wanted.kind) == (None, None)
         if not found and wanted.is_written and not got.is_written and has_default_rule:
             return "values differ: eager has written to it" if self.floats.has_missed_write(key, actual) else None
         return found
 
     def _numbers_differ(self, key: Key, kind: Kind, actual: Any, expected: Any) -> str | None:
-        rtol, atol = self.tolerances.of(kind)
+        rtol, atol = self.criteria.tolerances.of(kind)
         if as_floats(expected) is None:
             complaint = why_not_close(actual, expected, 0, 0)
         elif rtol is not None or atol is not None:
+            usual = max(default_tolerances(expected), default_tolerances(self.criteria.computes_in))
+            rtol, atol = usual[0] if rtol is None else rtol, usual[1] if atol is None else atol
             complaint = why_not_close(actual, expected, rtol, atol, equal_nan=True)
         else:
             complaint = self.floats.complaint(key, actual)
             complaint = complaint and _greatest_difference(actual, expected) + complaint
-        return complaint and "values differ: " + " ".join(complaint.split())
+        text = Inexact if as_floats(expected) is not None else str
+        return complaint and text("values differ: " + " ".join(complaint.split()))

@@ -10,7 +10,7 @@ import torch
 from .._compat import patch_config
 from ..state.model import Leak
 from ..state.names import named
-from ..state.probes import catalogue, kept_code
+from ..state.probes import accelerators, catalogue, kept_code
 from ..state.probes.compiled import reset_dynamo
 from ..state.probes.saved_generators import SavedGenerators
 from ..state.scope import report_undone
@@ -41,16 +41,20 @@ class BackendLeaks:
 
 @contextlib.contextmanager
 def repeatable(
-    checkpoint: Checkpoint, keeps_graphs: bool = False, on_leaks: Callable[[list[Leak]], None] | None = None
+    checkpoint: Checkpoint,
+    keeps_graphs: bool = False,
+    on_leaks: Callable[[list[Leak]], None] | None = None,
 ) -> Iterator[None]:
     """Compile from nothing, with eager's random numbers, and leave everything as it was found.
 
     ``on_leaks`` is given the changes to torch's state that had to be undone.
     """
     known = catalogue()
+    accelerators.watch_mps()
     generators, watch = SavedGenerators(known.generators), Watch(known.settings)
     try:
         watch.start()
+        generators.restore(rewind=True)  # setting one renews cuDNN's dropout state, as it does for each later run
         kept_code.hide(watch)
         reset_dynamo()
         torch.clear_autocast_cache()  # or a run would use the weights that an earlier one had cast

@@ -10,10 +10,21 @@ from typing import Any
 import torch
 
 from .._decorating import Manager
-from .._values import detached_copy
+from .._values import same
 from . import internals
 from .criteria import Criteria
-from .outcome import Entry, Outcome, State, output_entries, paired_outputs, pieces, sharing
+from .outcome import (
+    Entry,
+    Outcome,
+    State,
+    device_of,
+    gradient_path,
+    output_entries,
+    paired_outputs,
+    pieces,
+    sharing,
+    snapshot,
+)
 from .variations import NO_MODE
 from .walk import output_nodes
 
@@ -42,6 +53,10 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.coalesce().values() if tensor.is_sparse else tensor.values()]
 
 
+def _devices(tensors: Iterable[torch.Tensor]) -> frozenset[str]:
+    return frozenset(tensor.device.type for tensor in tensors)
+
+
 def _has_history(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is not None
 
@@ -50,7 +65,7 @@ def _has_history(tensor: torch.Tensor) -> bool:
 def _outside_autocast(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """A training step leaves autocast before its backward pass."""
     with contextlib.ExitStack() as stack:
-        for device in {"cpu", *(tensor.device.type for tensor in tensors)}:
+        for device in {"cpu", *_devices(tensors)}:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 torch.set_autocast_enabled(device, False)
                 stack.callback(torch.set_autocast_enabled, device, True)
@@ -60,21 +75,21 @@ def _outside_autocast(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 class CallObserver:
     """Notes the calls of one run.
 
-    ``expected`` is the eager run, unless this is it. ``leaves`` has the leaf that collects the gradient of a copy,
-    by the copy's id. With ``may_need_graphs``, the caller or a later call may go through the graphs that the state
-    holds. A backward pass then frees nothing.
+    ``expected`` is the eager run, unless this is it. ``twins`` are as for ``State``. ``leaves`` has the leaf that
+    collects the gradient of a copy, by the copy's id. With ``may_need_graphs``, the caller or a later call may go
+    through the graphs that the state holds. A backward pass then frees nothing.
     """
 
     def __init__(
         self,
         criteria: Criteria,
         expected: Sequence[Outcome] = (),
+        twins: Mapping[int, torch.Tensor] | None = None,
         leaves: Mapping[int, torch.Tensor] | None = None,
-        with_gradients: bool = True,
         may_need_graphs: bool = True,
     ) -> None:
         self._criteria, self._expected, self._leaves = criteria, iter(expected), leaves or {}
-        self._with_gradients = with_gradients and not criteria.ignored.covers("gradients")
+        self._twins = twins or {}
         self._may_need_graphs = may_need_graphs
         self.keeps_graphs = False
         self._state: State | None = None
@@ -83,31 +98,39 @@ class CallObserver:
     def note_new_roots(self, roots: Mapping[str, Any]) -> None:
         """Read roots that the running call is adding, so that a write to them can be told."""
         assert self._state is not None
-        self._state.values |= State(roots).values
+        self._state.values |= State(roots, self._twins).values
 
-    def observe(self, call: Callable[[], Any], roots: Mapping[str, Any], mode: Manager = NO_MODE) -> Outcome:
+    def observe(
+        self, call: Callable[[], Any], roots: Mapping[str, Any], mode: Manager = NO_MODE, with_gradients: bool = True
+    ) -> Outcome:
         """``roots`` lead to the state, and the call may add to them. ``mode`` is on during the call alone."""
         expected = next(self._expected, None)
-        before = self._state = State(roots, self._state)
+        before = self._state = State(roots, self._twins, self._state)
         histories = {id(tensor): tensor.grad_fn for tensor in before.tensors.values()}
+        random_state = before.random_state()
         try:
             with mode:
                 output = call()
         except Exception as error:
-            return Outcome(error=error)
-        after = self._state = State(roots, before)
+            return Outcome(error=error, devices=_devices(before.tensors.values()))
+        after = self._state = State(roots, self._twins, before)
         nodes = output_nodes(output)
         outcome = Outcome(output_entries(nodes, after) | after.entries(before, is_from_backward=False))
+        outcome.random_state = after.random_state()
+        outcome.has_drawn = not same(random_state, outcome.random_state)
 
         returned: dict[str, torch.Tensor] = {}  # under eager's paths, so that both sides have the same loss
         for _, got, wanted in paired_outputs(outcome, expected or outcome, self._is_promised):
             if got and wanted and got.path in nodes and isinstance(nodes[got.path].value, torch.Tensor):
                 returned.setdefault(wanted.path, nodes[got.path].value)
+        outcome.devices = _devices([*after.tensors.values(), *returned.values()])
+        untouched = {id(t) for path, t in after.tensors.items() if after.values.get(path) is before.values.get(path)}
+        outcome.echoed = frozenset(path for path, tensor in returned.items() if id(tensor) in untouched)
         outcome.stored = frozenset(path for path, t in after.tensors.items() if before.tensors.get(path) is not t)
         outcome.sharing = sharing(returned, before, after, self._returned)
         self._returned += [tensor.detach() for tensor in returned.values() if internals.is_plain(tensor)]
 
-        if self._with_gradients:
+        if with_gradients and not self._criteria.ignored.covers("gradients"):
             kept = before.tensors | after.tensors
             self.keeps_graphs |= self._may_need_graphs and any(map(_has_history, kept.values()))
             stored = {path: tensor for path, tensor in kept.items() if tensor.grad_fn is not histories.get(id(tensor))}
@@ -115,7 +138,7 @@ class CallObserver:
             new_leaves = {path: tensor for path, tensor in after.tensors.items() if tensor.is_leaf}
             inputs = {path: self._leaves.get(id(t), t) for path, t in (new_leaves | before.tensors).items()}
             if self._backward(outcome, terms, {path: t for path, t in inputs.items() if t.requires_grad}):
-                self._state = State(roots, after)
+                self._state = State(roots, self._twins, after)
                 outcome.entries |= self._state.entries(after, is_from_backward=True)
         return outcome
 
@@ -150,13 +173,17 @@ class CallObserver:
             return False
         try:
             with _outside_autocast([*terms.values(), *inputs.values()]):
-                found = self._gradients(terms, list(unique.values()))
+                grads = dict(zip(unique, self._gradients(terms, list(unique.values())), strict=True))
         except Exception as error:
             if _GRAPH_IS_USED_UP not in str(error):  # or the code has run its own, whose results are state
                 outcome.backward_error = error
             return False
-        grads = dict(zip(unique, map(detached_copy, found), strict=True))
+        saved: dict[int, list[tuple[str, Any, torch.device | None]]] = {}
         for whole, tensor in inputs.items():
-            for path, piece in pieces(f"gradient of {whole}", grads[id(tensor)]):
-                outcome.entries[path] = Entry("gradients", path, piece, is_from_backward=True)
+            if id(tensor) not in saved:  # each is let go once it is copied, so that they are never all there twice
+                parts = pieces("", grads.pop(id(tensor)))
+                saved[id(tensor)] = [(step, snapshot(piece), device_of(piece)) for step, piece in parts]
+            for step, value, device in saved[id(tensor)]:
+                path = gradient_path(whole + step)
+                outcome.entries[path] = Entry("gradients", path, value, is_from_backward=True, device=device)
         return True

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import pathlib
 import sys
 import types
 import unittest
@@ -58,10 +59,39 @@ def too_deep(path: str) -> ValueError:
     )
 
 
+@functools.cache
+def _is_installed(file: str, module: str) -> bool:
+    """Whether an installer put a module where it is, which need not be Python's own folder for packages."""
+    path = pathlib.Path(file)
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return True
+    depth = module.count(".") + (path.stem == "__init__")
+    if depth >= len(path.parents):
+        return False
+    root = path.parents[depth]
+    entry = f"{path.relative_to(root).as_posix()},".encode()
+    return any(entry in record.read_bytes() for record in root.glob("*.dist-info/RECORD"))
+
+
+def _is_installed_module(module: object) -> bool:
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and _is_installed(file, str(module))
+
+
 def is_users(module: object) -> bool:
     """Whether the module of this name is part of the project under test, as opposed to an installed package."""
-    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-    return not is_foreign(module) and "site-packages" not in str(file)
+    return not is_foreign(module) and not _is_installed_module(module)
+
+
+def is_installed_object(value: Any) -> bool:
+    """Whether this is an instance of an installed package's class, and no model or optimizer."""
+    module = type(value).__module__
+    return not is_foreign(module) and not isinstance(value, _DATA_HOLDERS) and _is_installed_module(module)
+
+
+def is_kernel(value: Any) -> bool:
+    """Whether this is one of Triton's objects, which is code however much it caches."""
+    return str(type(value).__module__).partition(".")[0] == "triton"
 
 
 def slots(value: Any) -> dict[str, Any]:
@@ -97,6 +127,10 @@ def _key(key: Any, place: int) -> str:
     """Other keys, such as the tensors in an optimizer's state, print differently in each run."""
     is_plain = all(isinstance(item, _PLAIN_KEYS) for item in (key if isinstance(key, tuple) else [key]))
     return repr(key) if is_plain else f"{type(key).__name__} {place}"
+
+
+def key_names(mapping: Mapping[Any, Any]) -> list[str]:
+    return [_key(key, place) for place, key in enumerate(mapping)]
 
 
 def parts(value: Any) -> Parts | None:

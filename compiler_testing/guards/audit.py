@@ -68,19 +68,24 @@ class _Auditor:
         self.expected = self.by_eager.expected
         self.by_guarded = Judge(self._guarded, criteria)
 
+    def _observer(self) -> CallObserver:
+        return CallObserver(self.criteria, self.expected, self.checkpoint.twins)
+
     def _observe(self, index: int, spy: Spy, observer: CallObserver, mode: Any = NO_MODE) -> Outcome:
         name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
         spy.begin_call({name: self.fn, "call": self.calls[index]}, observer.note_new_roots)
         return observer.observe(functools.partial(spy.run, self.calls[index]), spy.roots, mode)
 
     def _eager(self, variation: Variation) -> list[Outcome]:
+        if variation.device:
+            raise NotImplementedError("the calls of an audit cannot be moved to another device")
         outcomes = []
         with (
             repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.excuse),
             torch.compiler.set_stance("force_eager"),
         ):
             mode = variation.applied({"fn": self.fn, "calls": self.calls})
-            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), CallObserver(self.criteria, self.expected)
+            spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), self._observer()
             with spy.watching(self.fn):
                 for index in range(len(self.calls)):
                     outcomes.append(self._observe(index, spy, observer, mode))
@@ -110,7 +115,7 @@ class _Auditor:
             repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.report),
             NpuGuardPolicy(filter_fn=keep) as policy,
         ):
-            spy, observer = Spy(compile_anew(self.fn, self.options)), CallObserver(self.criteria, self.expected)
+            spy, observer = Spy(compile_anew(self.fn, self.options)), self._observer()
             for index in range(len(self.calls)):
                 sightings = Sightings()
                 with recording(sightings) as record:

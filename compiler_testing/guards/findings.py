@@ -89,6 +89,9 @@ class Audit:
         """Whether every call was checked and the filter made none wrong. It speaks only for the calls given."""
         return not self.mismatches and not self.unchecked
 
+    def __bool__(self) -> bool:  # or "assert audit" could never fail
+        return self.safe
+
     @property
     def compiles_saved(self) -> int:
         """How many fewer frames were compiled with the filter."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..comparison import walk
+
 
 class Spy:
     """``handed`` stands for ``compiled``, and adds the arguments that it gets to ``roots``."""
@@ -47,10 +49,12 @@ class Spy:
         self._on_new_roots = on_new_roots
 
     def run(self, call: Any) -> Any:
-        """What a call returns, or if that is nothing, what the function returned to it."""
+        """What a call returns, or if that has no tensor, what the function returned to it as well."""
         self._results = []
         result = call(self.handed)
-        return self._results if result is None else result
+        if result is None:
+            return self._results
+        return result if walk.tensors({"result": result}) else [result, *self._results]
 
     @contextlib.contextmanager
     def watching(self, fn: Any) -> Iterator[None]:

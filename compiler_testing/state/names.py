@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from .._compat import load_dynamo
 from . import probes
 from .model import Restored, Row
-from .probes import config, modules, monkeypatches
+from .probes import accelerators, config, modules, monkeypatches
 from .table import Snapshot, Table
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
@@ -25,7 +25,13 @@ class Names:
         self._match = re.compile(f"(?:{'|'.join(alternatives) or '(?!)'}){_DEVICE}", re.DOTALL).fullmatch
 
     def __contains__(self, name: str) -> bool:
-        return self._match(name) is not None
+        if self._match(name):
+            return True
+        # A plug-in device's rows are named before it is, and its leaks after.
+        if self.patterns and name.startswith("autocast"):
+            spellings = "(privateuseone)", f"({accelerators.plugin_name()})"
+            return bool(self._match(name.replace(*spellings)) or self._match(name.replace(*spellings[::-1])))
+        return False
 
     def __add__(self, patterns: Iterable[str]) -> Names:
         return named(tuple(dict.fromkeys((*self.patterns, *patterns))))

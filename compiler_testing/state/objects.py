@@ -20,7 +20,10 @@ _REAL_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _DECORATORS = ("compile_wrapper", "_contextlib.py", "grad_mode.py", "autocast_mode.py")  # by name or by file
 _NESTED = 0x10  # the flag of code that is defined in a function
 _MAX_LAYERS = 20
-_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch"} - {"__main__", "test"}
+_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch", "triton"} - {
+    "__main__",
+    "test",
+}
 
 #: A number that changes with a dict, at a thousandth of the cost of comparing it. From Python 3.12 on, it
 #: misses an ``update`` of an empty dict.

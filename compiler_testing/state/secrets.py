@@ -20,10 +20,11 @@ import torch
 HIDDEN = "<hidden>"
 
 _SECRETS_NAME = re.compile(
-    r"TOKEN|SECRET|PASS|PWD|CREDENTIAL|AUTH|LOGIN|COOKIE|API.?KEY|ACCESS.?KEY|KEY\b|_(?:[SA]K|PAT|DSN)\b|_UR[LI]", re.I
+    r"TOKEN|SECRET|PASS|PWD|CRED|AUTH|LOGIN|COOKIE|API.?KEY|ACCESS.?KEY|KEY\b|_UR[LI]|[._'](?:[SA]K|PAT|DSN|PIN|PW)\b",
+    re.IGNORECASE,
 )
-# A login in a URL, a scheme of HTTP's Authorization header, or a long run of letters and digits.
-_SECRETS_TEXT = re.compile(r"://[^/\s]*@|\b(?:Bearer|Basic) |(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}")
+# A login or a query in a URL, a scheme of HTTP's Authorization header, or a long run of letters and digits.
+_SECRETS_TEXT = re.compile(r"://[^/\s]*@|://\S*\?|\b(?:Bearer|Basic) |(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}")
 # Such as "fast", "max-autotune", "float32", "cuda:0" and "1".
 _WORD = re.compile(r"(?=.{0,20}\Z)(?:[A-Za-z]+(?:[-_ .][A-Za-z]+)*:?)?\d{0,2}")
 _FLAG = re.compile(r"-?\d{0,4}|true|false|on|off|yes|no", re.I)
@@ -45,6 +46,7 @@ _PLAIN = (type(None), bool, int, float, complex, range, torch.dtype, torch.devic
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _BRACKETS: dict[Any, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", collections.deque: "[]"}
 _MAX_ITEMS, _MAX_DEPTH = 50, 4
+_LEAST_PIN = 1000
 
 
 def is_torch_variable(name: str) -> bool:
@@ -82,9 +84,11 @@ def _contents(name: str, value: Any, is_setting: bool, depth: int) -> str | None
         return "{" + ", ".join(entries) + "}"
     for kind, brackets in _BRACKETS.items():
         if issubclass(type(value), kind):
-            items = [
-                shown(name, item, is_setting, depth) for item in itertools.islice(kind.__iter__(value), _MAX_ITEMS)
-            ]
+            items = []
+            for item in itertools.islice(kind.__iter__(value), _MAX_ITEMS):
+                items.append(shown(name, item, is_setting, depth))
+                if type(item) is str and _SECRETS_NAME.search(item):  # as in a header's pair, or in a command line
+                    name = item
             if brackets == "{}" and not items:
                 return "set()"
             return brackets[0] + ", ".join(items) + ("," if kind is tuple and len(items) == 1 else "") + brackets[1]
@@ -106,6 +110,8 @@ def _setting_object(name: str, value: Any, depth: int) -> str | None:
 def shown(name: str, value: Any, is_setting: bool = False, depth: int = 0) -> str:
     """How a report gives the value of the state ``name``. ``is_setting`` says that this is one of torch's settings."""
     kind = type(value)  # isinstance would ask a lazy proxy for its class, which loads it
+    if kind is int and value >= _LEAST_PIN and _SECRETS_NAME.search(name):
+        return HIDDEN
     if kind in _PLAIN or kind.__module__.startswith("compiler_testing."):
         return repr(value)
     if issubclass(kind, enum.Enum):

@@ -87,6 +87,16 @@ def test_tracing_leaves_no_trace_but_freezes_a_branch():
         assert_matches_eager(positive, (x,), also=[(-x,)], compile_with=torch.jit.trace, example_inputs=(x,))
 
 
+@needs_torchscript
+def test_lost_write_does_not_show_as_wrong_gradients():
+    model = nn.Linear(3, 3)
+    model.register_forward_hook(lambda module, args, y: setattr(module, "last", y))
+    options = {"compile_with": torch.jit.trace, "example_inputs": data(), "check_trace": False}
+    with pytest.raises(ParityError, match=r"ignore=\['model.last'\]"):
+        assert_matches_eager(model, data(), **options)
+    assert_matches_eager(model, data(), ignore="model.last", **options)
+
+
 @pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, copy.deepcopy, lambda model: lambda x: model(x)])
 def test_any_conversion(convert):
     assert_matches_eager(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), data(), compile_with=convert)

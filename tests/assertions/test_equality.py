@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import numpy
 import pytest
@@ -108,6 +109,8 @@ class Result:
         (numpy.array([1e-9, 1.0]), [1e-8, 1.0], {}, False),
         ({"w": tensor(1.0), "eps": 1e-8}, {"w": tensor(1.0), "eps": 1e-7}, {}, False),
         ([tensor(1.0), 0.1 + 0.2], [tensor(1.0), 0.3], {}, True),
+        ([tensor(1.0), 1700000000.0], [tensor(1.0), 1700000100.0], {}, False),
+        (types.SimpleNamespace(a=torch.ones(2)), types.SimpleNamespace(a=torch.ones(2)), {}, True),
         (1e-8, 1e-7, {"rtol": 0.1}, False),
         # With no tensor and no tolerance, unittest's exact rules hold.
         (0.1 + 0.2, 0.3, {}, False),

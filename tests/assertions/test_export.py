@@ -8,7 +8,11 @@ from torch.export import Dim, ExportedProgram
 
 import compiler_testing as ct
 from compiler_testing import assert_export_matches_eager
+from tests.helpers import with_every_kernel, with_inductor
 
+pytestmark = pytest.mark.usefixtures("device")
+
+LOWERINGS = [None, *(pytest.param(name, marks=with_inductor) for name in ("save_load", "decompose"))]
 BATCH = ({0: Dim("batch")},)
 
 
@@ -21,7 +25,7 @@ def data(rows=4):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("through", [None, "save_load", "decompose", lambda program: program.module()])
+@pytest.mark.parametrize("through", [*LOWERINGS, lambda program: program.module()])
 def test_passes_and_leaves_the_model_and_the_program_untouched(through, strict):
     model = net()
     program = assert_export_matches_eager(
@@ -32,6 +36,7 @@ def test_passes_and_leaves_the_model_and_the_program_untouched(through, strict):
     assert model[1].num_batches_tracked == 0
 
 
+@with_every_kernel
 def test_aoti_and_an_input_that_it_was_not_built_for():
     model = net().eval()
     with pytest.raises(AssertionError, match=r"1 place\(s\):\n1\. also\[1\]: exception: exported raised"):
@@ -117,7 +122,7 @@ def for_inference(program):
     return torch.no_grad()(program.module().__call__)
 
 
-@pytest.mark.parametrize("through", [None, "save_load", "decompose", for_inference])
+@pytest.mark.parametrize("through", [*LOWERINGS, for_inference])
 def test_gradients_are_compared_in_training_mode(through):
     check = functools.partial(assert_export_matches_eager, args=data(), through=through)
     check(nn.Linear(3, 3))
@@ -139,7 +144,7 @@ def test_lowering_that_can_train_answers_for_its_own_gradients():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("through", [None, "save_load", "decompose"])
+@pytest.mark.parametrize("through", LOWERINGS)
 def test_tied_unused_and_frozen_parameters(through, strict):
     class Tied(nn.Module):
         def __init__(self):
@@ -157,6 +162,17 @@ def test_tied_unused_and_frozen_parameters(through, strict):
     if not strict:  # which keeps the custom backward
         with pytest.raises(ct.ParityError, match=r"gradient of model\.first\.weight"):
             assert_export_matches_eager(model, data(), through=through)
+
+
+def test_lowering_that_has_the_parameters_and_cannot_train():
+    with pytest.raises(ct.ParityError, match=r"gradient of model\.weight"):
+        assert_export_matches_eager(nn.Linear(3, 3), data(), through=lambda p: p.module().requires_grad_(False))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@with_every_kernel
+def test_parameters_that_are_in_a_list_too():
+    assert_export_matches_eager(nn.LSTM(3, 4), data())
 
 
 def test_additional_inputs_are_verified_and_compared():

@@ -104,7 +104,7 @@ def test_subgraphs_and_wrapped_custom_operators():
 def test_no_pass_without_a_graph_to_look_at():
     with pytest.raises(AssertionError, match="Nothing was compiled"):
         assert_ops(recorded(lambda x: x, "eager"), lacks=[aten.sin])
-    with pytest.raises(AssertionError, match="cannot see what these modules call: ReLU"):
+    with pytest.raises(AssertionError, match="cannot see what these modules or functions call: ReLU"):
         assert_ops(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), lacks=[aten.relu])
 
 
@@ -129,6 +129,15 @@ def test_lacks_cannot_speak_for_what_ran_eagerly(fn):
     assert_ops(record.graphs[0], lacks=[aten.sin])
     with pytest.raises(AssertionError, match="cannot see what was called outside the graphs"):
         assert_ops(record, lacks=[aten.sin])
+
+
+def test_function_that_was_allowed_in_the_graph_is_closed():
+    def hidden(x):
+        return x.sin()
+
+    allowed = torch.compiler.allow_in_graph(hidden)
+    with pytest.raises(AssertionError, match="cannot see what these modules or functions call: hidden"):
+        assert_ops(recorded(lambda x: allowed(x), "eager"), lacks=[aten.sin])
 
 
 def test_break_that_hides_no_operator():

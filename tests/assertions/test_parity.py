@@ -10,7 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 
 import compiler_testing as ct
 from compiler_testing import CompilerTestCase, InconclusiveWarning, ParityError, assert_matches_eager
-from tests.helpers import problems, run_classes
+from tests.helpers import only_on_cpu, problems, run_classes, with_inductor
+
+pytestmark = pytest.mark.usefixtures("device")
 
 matches = functools.partial(assert_matches_eager, backend="aot_eager")
 GLOBAL_MODEL = nn.BatchNorm1d(3)
@@ -36,7 +38,7 @@ def data():
     return torch.randn(4, 3, requires_grad=True)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=with_inductor)])
 def test_module_with_nested_outputs_buffers_and_dropout(backend):
     CompilerTestCase().assertMatchesEager(Net(), (data(),), {"scale": 2.0}, backend=backend)
 
@@ -49,7 +51,7 @@ def test_module_with_nested_outputs_buffers_and_dropout(backend):
         lambda model: lambda x: model(x),
         lambda model: functools.partial(model),
         lambda model: torch.compile(model, backend="eager"),
-        lambda model: lambda x: GLOBAL_MODEL(x),
+        pytest.param(lambda model: lambda x: GLOBAL_MODEL(x), marks=only_on_cpu),
     ],
 )
 def test_callers_model_inputs_and_generator_are_left_alone(wrap):
@@ -75,6 +77,7 @@ def test_mutated_aliased_and_non_leaf_inputs():
     assert (a.sum(), leaf.grad, log) == (0, None, [])
 
 
+@only_on_cpu
 def test_method_that_takes_a_training_step():
     class Trainer:
         def __init__(self):
@@ -238,8 +241,12 @@ def forgets_to_return(x):
         (lambda x: (-x.abs()).log(), "output is all NaN or infinite"),
         (lambda x: (x.abs() + 1e3).exp().sum().item(), "output is all NaN or infinite"),
         (lambda x: {"loss": x * torch.nan, "steps": 3}, "all NaN or infinite"),
-        (lambda x: GLOBAL_MODEL(x) * torch.nan, "all NaN or infinite"),
-        (lambda x: GLOBAL_MODEL(x * torch.nan) is None or None, "running_mean is all NaN"),
+        pytest.param(lambda x: GLOBAL_MODEL(x) * torch.nan, "all NaN or infinite", marks=only_on_cpu),
+        pytest.param(
+            lambda x: GLOBAL_MODEL(x * torch.nan) is None or None, "running_mean is all NaN", marks=only_on_cpu
+        ),
+        (lambda x: {"loss": x.sum() * torch.nan, "lr": 0.1, "input": x, "best": x.argmax()}, "all NaN or infinite"),
+        (lambda x: ((x + 1)[:0], len(x)), "returned no number"),
         (forgets_to_return, "returned no number and wrote to no tensor"),
         (lambda x: (x + 1)[:0], "returned no number"),
         (lambda x: (x + 1).detach().to("meta"), "(?s)returned no number.*has no values"),
@@ -279,6 +286,17 @@ def test_raises_does_not_excuse_another_error(slip):
         matches(checked_product, (torch.ones(2, 2),), also=[*meant, slip], raises=RuntimeError)
 
 
+@pytest.mark.parametrize(
+    "also, raises",
+    [([(torch.ones(4, 5),), (torch.ones(4, 3, dtype=torch.int64),)], RuntimeError), ([{"inptu": None}], TypeError)],
+)
+def test_raises_does_not_excuse_a_slip_inside_torch(also, raises):
+    also = [tuple(x.to(data().device) for x in call) if isinstance(call, tuple) else call for call in also]
+    with pytest.raises(ParityError, match="not the error that raises="):
+        matches(nn.Linear(3, 3), (data(),), also=also, raises=raises)
+
+
+@only_on_cpu
 def test_backward_pass_runs_outside_autocast():
     class Island(nn.Linear):
         def forward(self, x):
@@ -376,6 +394,7 @@ def compiled_helper(backend):
 
 
 @pytest.mark.parametrize("make", [compiled_whole, compiled_in_place, compiled_region, compiled_helper])
+@with_inductor
 def test_what_is_compiled_already_keeps_its_backend_unless_given_another(make):
     assert_matches_eager(make("aot_eager"), (data(),))
     with pytest.raises(AssertionError, match="values differ"):
@@ -383,6 +402,7 @@ def test_what_is_compiled_already_keeps_its_backend_unless_given_another(make):
     assert_matches_eager(make(adds_one), (data(),), backend="eager")
 
 
+@with_inductor
 def test_given_options_are_added_to_a_callables_own():
     with pytest.raises(AssertionError, match="values differ"):
         assert_matches_eager(compiled_region(adds_one), (data(),), dynamic=True)
@@ -453,6 +473,7 @@ def test_what_the_code_itself_changes_is_no_leak():
         assert torch.is_grad_enabled()
 
 
+@with_inductor
 def test_inductor_leaves_nothing():
     with ct.isolated(on_leak="fail"):
         assert_matches_eager(nn.Linear(3, 3), (data(),))

@@ -149,8 +149,22 @@ def test_accept_keeps_line_ends_and_encoding(tmp_path, monkeypatch, line_end, en
     assert (tmp_path / "it.py.bak").read_bytes() == saved(call)
 
 
-def test_accept_needs_a_triple_quoted_string(tmp_path, monkeypatch):
+@pytest.mark.parametrize("arguments", ['"""a""" and text, "old"', """\'a \"\"\" b\' and text, \'\'\'old\'\'\'"""])
+def test_accept_rewrites_the_snapshot_and_no_other_string(tmp_path, monkeypatch, arguments):
     file = tmp_path / "it.py"
-    file.write_text(SOURCE.format(call=CALL.format(prefix="").replace('"""', '"')), encoding="utf-8")
+    file.write_text(SOURCE.format(call=f"CompilerTestCase().assertExpectedInline({arguments})"), encoding="utf-8")
+    assert accepted(file, "new", monkeypatch).decode().count(arguments.partition(",")[0]) == 2
+
+
+def test_accept_after_an_edit_has_moved_the_lines(tmp_path, monkeypatch):
+    calls = [f'CompilerTestCase().assertExpectedInline({text!r}, """""")' for text in ("a\nb", "c", "d", "e", "f")]
+    file = tmp_path / "it.py"
+    file.write_text(SOURCE.format(call="\n    ".join(calls)), encoding="utf-8")
+    assert b'""""""' not in accepted(file, "", monkeypatch)
+
+
+def test_accept_needs_a_literal(tmp_path, monkeypatch):
+    file = tmp_path / "it.py"
+    file.write_text(SOURCE.format(call="CompilerTestCase().assertExpectedInline(text, __name__)"), encoding="utf-8")
     with pytest.raises(AssertionError, match="as a triple-quoted string"):
         accepted(file, "new", monkeypatch)

@@ -14,6 +14,8 @@ from compiler_testing import ParityError, assert_export_matches_eager, assert_ma
 from compiler_testing.comparison.walk import MAX_DEPTH
 from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
 
+pytestmark = pytest.mark.usefixtures("device")
+
 matches = functools.partial(assert_matches_eager, backend="aot_eager")
 five_percent_off = rewriting(lambda out, args: out * 1.05)
 

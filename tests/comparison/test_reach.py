@@ -11,6 +11,9 @@ from torch import nn
 
 from compiler_testing import assert_matches_eager
 from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
+from tests.helpers import only_on_cpu, with_every_kernel
+
+pytestmark = pytest.mark.usefixtures("device")
 
 matches = functools.partial(assert_matches_eager, backend="aot_eager")
 TOTAL = torch.zeros(3)
@@ -67,7 +70,7 @@ def in_a_partial(total):
 
 
 def in_a_global(total):
-    return lambda x: (TOTAL.add_(x), x * 2)[1]
+    return lambda x: (TOTAL.add_(x.cpu()), x * 2)[1]
 
 
 def in_a_gradient(total):
@@ -132,6 +135,7 @@ def test_copies_keep_mark_dynamic():
     assert len(seen) == 1
 
 
+@with_every_kernel
 def test_complex_gradients():
     x = torch.randn(3, dtype=torch.complex64, requires_grad=True)
     matches(torch.sin, (x,))
@@ -144,6 +148,7 @@ def test_complex_gradients():
         assert_matches_eager(torch.sin, (x,), backend=rewriting(conjugating))
 
 
+@with_every_kernel
 def test_no_gradient_equals_zeros_only():
     x = torch.ones(2, requires_grad=True)
     matches(lambda x, unused: x + unused.detach(), (x, x.detach().clone().requires_grad_()))
@@ -179,6 +184,7 @@ class Cache:
         lambda y: lambda: y,
     ],
 )
+@only_on_cpu
 def test_kinds_of_output(wrap):
     x, eager_wrap = torch.randn(2, 3, requires_grad=True), torch.compiler.disable(wrap)
     matches(lambda x: eager_wrap(x * 2), (x,))

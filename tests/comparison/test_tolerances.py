@@ -1,9 +1,14 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
 from compiler_testing import assert_matches_eager
 from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
+from tests.helpers import with_every_kernel
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def off_by(share):
@@ -62,6 +67,7 @@ def test_infinities_and_nan_have_to_be_in_the_same_places():
         assert_matches_eager(torch.log, (x,), backend=rewriting(lambda out, args: out.nan_to_num()))
 
 
+@with_every_kernel
 def test_falls_back_to_the_scale_and_says_so():
     def fn(x):
         if x.dtype != torch.float32:
@@ -118,6 +124,7 @@ def test_16_bit_tensor_elsewhere_loosens_nothing():
         assert_matches_eager(lambda x, y: (x.sin(), y.sin()), args, backend=off_by(1e-3))
 
 
+@with_every_kernel
 def test_float64_run_draws_the_same_random_numbers():
     with pytest.raises(AssertionError, match="Judged against a float64 run"):
         noisy = lambda x: x + torch.randn_like(x) + torch.rand(9, dtype=x.dtype)  # noqa: E731
@@ -169,14 +176,14 @@ HALF_PRECISION_FAULTS = {
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", pytest.param("autocast", marks=with_every_kernel)])
 @pytest.mark.parametrize("name", HALF_PRECISION_FAULTS)
-def test_plain_fault_in_half_precision(name, precision, seed):
+def test_plain_fault_in_half_precision(name, precision, seed, device):
     make, width, backend = HALF_PRECISION_FAULTS[name]
     torch.manual_seed(seed)
     dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
     model, x = make().to(dtype).requires_grad_("gradient" in name), torch.randn(32, width).to(dtype)
-    with torch.autocast("cpu", enabled=precision == "autocast"):
+    with torch.autocast(device, torch.bfloat16) if precision == "autocast" else contextlib.nullcontext():
         assert_matches_eager(model, (x,), backend="aot_eager_decomp_partition")
         with pytest.raises(AssertionError, match="values differ"):
             assert_matches_eager(model, (x,), backend=backend)

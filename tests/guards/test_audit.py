@@ -198,3 +198,13 @@ def test_compiled_function_keeps_its_dynamic_setting(own, given, compiles):
     compiled = torch.compile(scale, backend="eager", dynamic=own)
     options = {} if given is None else {"dynamic": given}
     assert audit_guard_filter(compiled, calls, drop(), **options).compiles_unfiltered == compiles
+
+
+def test_call_that_returns_only_a_shape_is_judged_by_the_result_too():
+    audit = audit_guard_filter(scale, [lambda f: f(x, 2), lambda f: f(x, 3).shape], drop("k"))
+    assert [found.index for found in audit.mismatches] == [1]
+
+
+@pytest.mark.parametrize("dropped, is_safe", [("k", False), ("other", True)])
+def test_audit_is_true_only_if_it_is_safe(dropped, is_safe):
+    assert bool(audit_guard_filter(scale, [lambda f: f(x, 2), lambda f: f(x, 3)], drop(dropped))) == is_safe

@@ -106,5 +106,12 @@ def test_plain_values_are_shown_and_objects_by_their_type(value, text, library, 
     assert f"(None -> {text})" in reported(lambda: setattr(library, "value", value), caplog, watch_packages="mylibrary")
 
 
+@pytest.mark.parametrize("value", [{"password": 12345678}, [("password", "hunter")], ["--token", "hunter"]])
+def test_no_secret_after_a_telling_word(value, library, caplog):
+    text = reported(lambda: setattr(library, "value", value), caplog, watch_packages="mylibrary")
+    assert "hunter" not in text
+    assert "12345678" not in text
+
+
 def test_text_of_a_known_setting_is_shown(caplog):
     assert "'/some/folder'" in reported(lambda: torch.hub.set_dir("/some/folder"), caplog)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import NonCallableMock
 
 import torch
-from torch._C import _get_privateuse1_backend_name as _plugin_name
+from torch._C import _get_privateuse1_backend_name as plugin_name
 
 from ..model import Row, differing
+from ..objects import namespace
 from .shapes import native, native_if_present
 
 _INTERFACE = (
@@ -20,6 +22,7 @@ _INTERFACE = (
     *("set_stream", "get_rng_state", "set_rng_state", "manual_seed", "manual_seed_all", "initial_seed", "seed_all"),
     "_lazy_seed_tracker",
 )
+_FIRST_SEED_OF_XLA = 101
 _first_cards: dict[str, int] = {}
 
 
@@ -43,8 +46,30 @@ def _with_plugin(name: str, module: Any) -> dict[str, Any]:
 
 def known() -> dict[str, Any]:
     """The built-in devices, and the PrivateUse1 device, such as ``torch.npu``, if there is one."""
-    name = _plugin_name()
+    name = plugin_name()
     return _with_plugin(name, _torchs_names.get(name))
+
+
+class _Xla:
+    """torch_xla's generators, in the interface of a device module. The state of each is its next seed."""
+
+    def __init__(self, runtime: dict[str, Any]) -> None:
+        self._get, self._set = runtime["_xla_get_rng_seed"], runtime["_xla_set_rng_seed"]
+        self._devices = runtime["_xla_get_devices"]()
+
+    def device_count(self) -> int:
+        return len(self._devices)
+
+    def get_rng_state(self, index: int) -> int:
+        return int(self._get(self._devices[index]))
+
+    def set_rng_state(self, state: int, index: int) -> None:
+        self._set(state, self._devices[index])
+
+    def manual_seed_all(self, seed: int) -> None:
+        """torch.manual_seed does not reach XLA, which starts from the same seed in every process."""
+        for index in range(self.device_count()):
+            self.set_rng_state(_FIRST_SEED_OF_XLA, index)
 
 
 def _started() -> dict[str, Any]:
@@ -55,7 +80,20 @@ def _started() -> dict[str, Any]:
             started[kind] = device
     if getattr(_mps, "_default_mps_generator", None) is not None:  # it has no is_initialized
         started["mps"] = _MPS
+    runtime = namespace(sys.modules.get("_XLAC"))
+    if "_xla_runtime_is_initialized" in runtime and runtime["_xla_runtime_is_initialized"]():
+        started["xla"] = _Xla(runtime)
     return started
+
+
+def watch_mps() -> None:
+    """Make MPS count as started. Its kernels draw from a generator that Python does not know of until it asks."""
+    if torch.backends.mps.is_available():
+        _MPS.get_rng_state()
+
+
+def started_kinds() -> set[str]:
+    return set(_started())
 
 
 def any_started() -> bool:

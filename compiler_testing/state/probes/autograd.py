@@ -14,7 +14,8 @@ from torch import (
 )
 from torch.autograd import forward_ad
 
-from ..model import Row, always
+from ..model import Leak, Row, always
+from .accelerators import plugin_name
 from .shapes import attribute, force, native, native_if_present
 
 _C: Any = torch._C
@@ -76,10 +77,18 @@ def _set_autocast_nesting(depth: int) -> None:
         step()
 
 
+class _DeviceRow(Row):
+    """Its leaks go by the name that a plug-in device has been given, such as "npu"."""
+
+    def leaks(self, before: Any, after: Any) -> list[Leak]:
+        name = self.name.replace("privateuseone", plugin_name())
+        return [leak._replace(name=name) for leak in super().leaks(before, after)]
+
+
 def _per_device(name: str, get: Any, put: Any) -> list[Row]:
     api = f"torch.{put.__name__}"
     return [
-        Row(f"{name} ({device})", functools.partial(get, device), functools.partial(put, device), api=api)
+        _DeviceRow(f"{name} ({device})", functools.partial(get, device), functools.partial(put, device), api=api)
         for device in _AUTOCAST_DEVICES
     ]
 

@@ -82,6 +82,11 @@ def _engine_name(engine: int) -> str:
     return str(torch.backends.quantized.m._get_qengine_str(engine))  # type: ignore[attr-defined]
 
 
+def _set_engine(engine: int) -> None:
+    if engine:  # on Apple silicon it starts as "none", which torch refuses to go back to
+        torch._C._set_qengine(engine)
+
+
 def _disabled_native_ops() -> list[set[str]]:
     state = _native_ops()._filter_state
     return [set(state._dsl_names), set(state._op_symbols), set(state._dispatch_keys)]
@@ -144,7 +149,13 @@ SETTINGS = [
     native_if_present(
         "torch.backends.cudnn.depthwise_kernel", "_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"
     ),
-    native("torch.backends.quantized.engine", "_get_qengine", "_set_qengine", view=_engine_name),
+    Row(
+        "torch.backends.quantized.engine",
+        "torch._C._get_qengine",
+        _set_engine,
+        view=_engine_name,
+        uses=("torch._C._set_qengine",),
+    ),
     attribute(
         "torch.backends.mha fast path",
         "torch.backends.mha._is_fastpath_enabled",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -75,9 +77,12 @@ _dynamo = functools.cache(_Dynamo)
 
 def _reset_graph_trees() -> None:
     """Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
+    # The trees belong to the thread that imported them. Some releases raise on any other, which has none to reset.
+    on_main_thread = threading.current_thread() is threading.main_thread()
     for module, function in _GRAPH_TREES.items():
         if module in sys.modules and function in namespace(sys.modules[module]):
-            getattr(sys.modules[module], function)()
+            with contextlib.suppress(*([] if on_main_thread else [RuntimeError, AssertionError])):
+                getattr(sys.modules[module], function)()
 
 
 def reset_dynamo() -> None:

@@ -58,6 +58,12 @@ def _effective(options: dict[str, str], name: str) -> str | None:
     return options.get(name, default)
 
 
+def allows_hf32(operation: str) -> bool:
+    """Whether "conv" or "matmul" may compute float32 in HF32."""
+    name = "ALLOW_CONV_HF32" if operation == "conv" else "ALLOW_MATMUL_HF32"
+    return _effective(_options(), name) == "enable"
+
+
 def _changed(before: dict[str, str], after: dict[str, str]) -> Iterator[str]:
     has_just_started = _STARTED in after and _STARTED not in before
     for name in differing(before, after):
