@@ -20,6 +20,7 @@ from ..comparison.pairs import Inexact
 __unittest = True
 
 _MAX_LISTED = 10
+_LOWER_PRECISIONS = {torch.float64: [torch.float32], torch.float32: [torch.bfloat16, torch.float16]}
 _IF_NO_KERNEL = 'If the device cannot run this eagerly, pass reference_device="cpu".'
 _AUTOCAST_ADVICE = (
     "The backward pass ran outside autocast, as in a training step. AOTAutograd compiles it as if it ran inside, "
@@ -100,10 +101,8 @@ def _has_inexact(differences: Sequence[Difference]) -> bool:
     return any(isinstance(found.text, Inexact) for found in differences)
 
 
-def _lacks_a_kernel(eager: Outcome) -> bool:
-    return isinstance(eager.error or eager.backward_error, NotImplementedError) and bool(
-        eager.devices - {"cpu", "meta"}
-    )
+def _fails_on_a_device(eager: Outcome) -> bool:
+    return bool(eager.error or eager.backward_error) and bool(eager.devices - {"cpu", "meta"})
 
 
 class Findings:
@@ -125,23 +124,26 @@ class Findings:
     def _advice_on_devices(self, differences: Sequence[Difference]) -> list[str]:
         """The keyword that describes what the backend or the device seems to do."""
         criteria, eager = self._judge.criteria, self._judge.expected
-        if any(found.kind == "strides" for found in differences):
+        kinds = {found.kind for found in differences}
+        if "strides" in kinds:
             return ["Strides are compared because of exact_stride=True."]
-        if not criteria.reference_device and any(_lacks_a_kernel(outcome) for outcome in eager):
+        if not criteria.reference_device and "exception" in kinds and any(map(_fails_on_a_device, eager)):
             return [_IF_NO_KERNEL]
         if not _has_inexact(differences):
             return []
         if criteria.reference_device and any(outcome.has_drawn for outcome in eager):
             return [
                 "The code draws random numbers, and each device has its own. "
-                "Turn that off, as model.eval() does for dropout, or leave reference_device out."
+                "If it draws them on the device, turn that off, as model.eval() does for dropout."
             ]
-        if criteria.computes_in or criteria.tolerances != Tolerances() or not self._numbers_agree_in(torch.bfloat16):
+        if criteria.computes_in or criteria.tolerances != Tolerances():
             return []
-        return [
-            "The numbers agree to the precision of 16 bits. If the backend computes in those, "
-            "pass computes_in=torch.bfloat16 or computes_in=torch.float16."
-        ]
+        dtypes = {getattr(entry.value, "dtype", None) for outcome in eager for entry in outcome.entries.values()}
+        for wider, lower in _LOWER_PRECISIONS.items():
+            if wider in dtypes and self._numbers_agree_in(lower[0]):
+                keywords = " or ".join(f"computes_in={dtype}" for dtype in lower)
+                return [f"The numbers agree to a lower precision. If the backend computes in one, pass {keywords}."]
+        return []
 
     def check_differences(self, advice: str = "") -> None:
         """Fail on any difference. ``advice`` is for one in the gradients."""

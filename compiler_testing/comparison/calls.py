@@ -100,6 +100,13 @@ class Runner:
 
     def run_eagerly(self, variation: Variation) -> list[Outcome]:
         device = variation.device or self.criteria.reference_device
+        if device and not self._expected and self.copier.devices - {device.type}:
+            self._run_on(None, Variation())  # or a cache that we cannot restore would get the other device's tensors
+        outcomes = self._run_on(device, variation)
+        self._expected = self._expected or outcomes
+        return outcomes
+
+    def _run_on(self, device: torch.device | None, variation: Variation) -> list[Outcome]:
         devices = self.copier.devices.union(*(outcome.devices for outcome in self._expected))
         copies = self.copier.copy(device)
         with self.undone(is_eager=True), torch.compiler.set_stance("force_eager"):
@@ -112,5 +119,4 @@ class Runner:
             outcomes = self.observe(copies.fn, copies, copies.state, mode)
         for outcome in outcomes if device else ():
             outcome.devices = devices
-        self._expected = self._expected or outcomes
         return outcomes

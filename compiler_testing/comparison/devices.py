@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._compat import without_modes
+from .._values import same
 from . import internals
 
 CPU = torch.device("cpu")
@@ -45,22 +46,22 @@ def move_in_place(values: Iterable[Any], device: torch.device) -> None:
                     value.grad = moved_copy(value.grad, device)
 
 
-def is_in_place(name: str) -> bool:
-    """Whether the function of this name writes to its first argument."""
-    is_operator = name.startswith("__") and name.endswith("__")
-    if is_operator:
-        return name == "__setitem__" or (
-            name.startswith("__i") and name not in ("__int__", "__index__", "__invert__", "__iter__")
-        )
-    return name.endswith("_")
-
-
 class Moved(TorchFunctionMode):
     """Everything happens on ``device``, whichever of ``sources`` the code asks for, and under their autocast."""
 
     def __init__(self, device: torch.device, sources: Collection[str]) -> None:
         super().__init__()
         self._device, self._sources = device, set(sources) - {device.type, "meta"}
+        # By id, each tensor that is still elsewhere, and the copy that stands for it until the call ends.
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        with without_modes():
+            for original, stand_in in self._stand_ins.values():
+                if not same(original.detach().to(self._device), stand_in.detach()):
+                    original.detach().copy_(stand_in.detach())
+        self._stand_ins.clear()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         for source in self._sources:
@@ -73,21 +74,25 @@ class Moved(TorchFunctionMode):
             return type(value)(map(self._moved, value))
         if isinstance(value, torch.device | str) and str(value).partition(":")[0] in self._sources:
             return self._device
-        if is_elsewhere(value, self._device):
-            with without_modes():
-                return value.to(self._device)
-        return value
+        if not is_elsewhere(value, self._device):
+            return value
+        if id(value) not in self._stand_ins:
+            with without_modes(), torch.enable_grad():
+                self._stand_ins[id(value)] = value, value.to(self._device)
+        return self._stand_ins[id(value)][1]
+
+    def _leaves_the_device(self, name: str, given: Iterable[Any]) -> bool:
+        """Whether this is a transfer to where everything is already, which would have made a copy."""
+        targets = [str(value).partition(":")[0] for value in given if isinstance(value, str)]
+        return bool(self._sources) and (name == self._device.type or (name == "to" and self._device.type in targets))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__get__", "__set__", "backward", "grad"):
+        if name in ("__get__", "__set__", "backward", "grad") or func is torch.device:
             return func(*args, **kwargs)
         if name in self._sources:  # such as x.cuda()
             return self._moved(args[0])
-        if args and is_in_place(name) and is_elsewhere(args[0], self._device):
-            raise RuntimeError(
-                f"The code writes to a tensor on {args[0].device} that cannot be swapped for a copy on {self._device}, "
-                "such as a global or a closure's. Pass that tensor as an argument."
-            )
         result = func(*self._moved(args), **{key: self._moved(value) for key, value in kwargs.items()})
+        if self._leaves_the_device(name, (*args, *kwargs.values())):
+            return result.clone()
         return self._moved(result) if isinstance(result, torch.Tensor) else result

@@ -145,7 +145,8 @@ class FloatJudge:
             return "the float64 run is too far from eager to be a reference"
         # A kernel may deal out the same random numbers in another order in float64, as CUDA's dropout does.
         is_small = error.rms <= max(_TRUSTED_ERROR[False], 2 * unit_roundoff(self._dtype(key))) * scale
-        if self._has_drawn and not is_small and error.rms > _TRUSTED_WITH_DRAWS * self._drift[key]:
+        has_drawn = self._has_drawn or self._references.widened.has_drawn
+        if has_drawn and not is_small and error.rms > _TRUSTED_WITH_DRAWS * self._drift[key]:
             return "the float64 run seems to have drawn other random numbers"
         return None
 

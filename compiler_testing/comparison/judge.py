@@ -125,7 +125,7 @@ class Judge:
         if not (actual and expected and _same_error(actual, expected)):
             label = "exception" if step == "call" else f"exception in the {step}"
             text = f"{label}: {side} {ending(actual)}, but eager {ending(expected)}"
-            verdict.differences.append(Difference("exception", text))
+            verdict.differences.append(Difference("exception", text, "" if step == "call" else "gradients"))
         elif expected in self._meant_errors:
             verdict.has_evidence = True
         else:

@@ -13,7 +13,7 @@ from .._decorating import Manager
 from .._values import same
 from ..state.probes import npu
 from . import internals
-from .devices import has_float64, is_elsewhere, is_in_place
+from .devices import has_float64, is_elsewhere
 from .variations import Variation
 from .walk import tensors as tensors_in
 
@@ -82,6 +82,8 @@ class Widened(Variation, TorchFunctionMode):
         self.coarsest = torch.float64
         #: Whether TF32 or the like was allowed, which one side may use and the other not.
         self.has_shortcut = False
+        #: Whether the code drew from a generator that it named, which may live only as long as the call.
+        self.has_drawn = False
         self._usual = torch.float64
         self._proven: set[str] = set()
 
@@ -131,6 +133,7 @@ class Widened(Variation, TorchFunctionMode):
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         if name in ("__get__", "__set__", "backward", "grad") or "out" in kwargs:
             return func(*args, **kwargs)
+        self.has_drawn |= kwargs.get("generator") is not None
         draws_like = name in ("rand_like", "randn_like")
         if name.startswith("rand") and kwargs.get("dtype", inputs[0].dtype if draws_like else None) == torch.float64:
             kwargs = kwargs | {"dtype": self._usual}  # taken from a tensor that has been widened
@@ -143,5 +146,6 @@ class Widened(Variation, TorchFunctionMode):
             self._note_shortcuts(name, inputs[0].device.type)
         if name in _CASTS:
             return args[0].to(self._widen(_CASTS[name]))
-        written = args[:1] if is_in_place(name) else ()
+        writes_first = name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
+        written = args[:1] if writes_first else ()
         return func(*written, *self._widen(args[len(written) :]), **{k: self._widen(v) for k, v in kwargs.items()})

@@ -72,6 +72,9 @@ class References:
         """The run in float64, on the CPU if the device cannot do all of it."""
         found = self._run(self.widened)
         if found.problem and self._devices - {"cpu"}:
+            as_it_is = Variation()
+            as_it_is.device = CPU
+            self._run(as_it_is)  # or a cache that we cannot restore would be filled in float64
             on_cpu = Widened(self._devices, CPU)
             other = self._run(on_cpu)
             if len(other.values) >= len(found.values):

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from compiler_testing import ParityError, assert_export_matches_eager, assert_matches_eager
 from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
-from tests.helpers import with_inductor
+from tests.helpers import with_every_kernel, with_inductor
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -158,7 +158,9 @@ class NamesItsDevice(nn.Module):
 
     def forward(self, x, view):
         x.add_(1)
-        return self.net(x) + torch.ones(8, device=self.device) + view.to(self.device).sum(), x[1:]
+        return self.net(x) + torch.ones(8, device=torch.device(self.device, x.device.index)) + view.to(
+            self.device
+        ).sum(), x[1:]
 
 
 @pytest.mark.parametrize("is_held", [False, True], ids=["copied", "in a closure"])
@@ -166,13 +168,41 @@ def test_reference_device(device, is_held):
     model, x = NamesItsDevice(device), torch.randn(4, 16)
     fn = (lambda *args: model(*args)) if is_held else model
     check = functools.partial(assert_matches_eager, fn, (x, x[0]), reference_device="cpu")
-    if is_held and device in ("toy", "xla"):  # whose tensors cannot take another device's data
-        assert "Pass that tensor as an argument" in str(failure(fn, (x, x[0]), reference_device="cpu", backend="eager"))
-        return
     check(backend="eager")
     with pytest.raises(ParityError, match="values differ"):
         check(backend=too_large(1.001))
     assert (model.net[1].running_mean.device.type, model.net[1].num_batches_tracked) == (device, 0)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, held: (held[0].add_(1), x + held)[1],
+        lambda x, held: torch.add(x, 1, out=held) * 2,
+        lambda x, held: x.cpu().mul_(2),
+        lambda x, held: (x + 1, x[0].cpu()),
+    ],
+)
+def test_writes_and_transfers_on_the_reference_device(fn):
+    held = torch.zeros(4, 8)
+    assert_matches_eager(lambda x: fn(x, held), (torch.randn(4, 8),), reference_device="cpu", backend="eager")
+    assert not held.any()
+
+
+def test_cache_out_of_reach_gets_no_tensor_of_the_reference_device(device):
+    table = torch.compiler.disable(functools.cache(lambda size: torch.ones(size, device=device)))
+    assert_matches_eager(lambda x: x + table(8), (torch.randn(8),), reference_device="cpu", backend="eager")
+    assert table(8).device.type == device
+
+
+@with_every_kernel
+def test_backend_that_computes_float64_in_float32():
+    def backend(graph, inputs):
+        return lambda x: [out.double() for out in graph(x.float())]
+
+    args = (torch.randn(16, 16, dtype=torch.float64),)
+    assert "computes_in=torch.float32" in str(failure(lambda x: x @ x.t(), args, backend=backend))
+    assert_matches_eager(lambda x: x @ x.t(), args, backend=backend, computes_in=torch.float32)
 
 
 def test_reference_device_of_an_export():

@@ -37,7 +37,12 @@ def drawn_by_dtype(x):
     return x + 0.1 * torch.empty_like(x).uniform_()
 
 
-@pytest.mark.parametrize("draw", [dealt_by_size, drawn_by_dtype])
+@torch.compiler.disable
+def from_a_generator_of_its_own(x):
+    return x + 0.1 * torch.empty_like(x).normal_(generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("draw", [dealt_by_size, drawn_by_dtype, from_a_generator_of_its_own])
 def test_float64_run_with_other_random_numbers_is_no_reference(draw):
     torch.manual_seed(0)
     layer, x = nn.Linear(64, 64).bfloat16().requires_grad_(False), torch.randn(32, 64).bfloat16()

@@ -55,16 +55,16 @@ class _Xla:
 
     def __init__(self, runtime: dict[str, Any]) -> None:
         self._get, self._set = runtime["_xla_get_rng_seed"], runtime["_xla_set_rng_seed"]
-        self._devices = runtime["_xla_get_devices"]()
+        self._count = len(runtime["_xla_get_devices"]())
 
     def device_count(self) -> int:
-        return len(self._devices)
+        return self._count
 
     def get_rng_state(self, index: int) -> int:
-        return int(self._get(self._devices[index]))
+        return int(self._get(f"xla:{index}"))
 
     def set_rng_state(self, state: int, index: int) -> None:
-        self._set(state, self._devices[index])
+        self._set(state, f"xla:{index}")
 
     def manual_seed_all(self, seed: int) -> None:
         """torch.manual_seed does not reach XLA, which starts from the same seed in every process."""
