@@ -19,13 +19,13 @@ from .tolerance import rms
 
 # The figures come from benchmarks/calibration, and docs/tolerances.rst says how close correct code gets to each.
 # What is always allowed, in roundings of the dtype. Two roundings of one factor can scale a whole tensor.
-_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.15
+_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.1
 # Times the worst nudged run. A gradient gets more, as its backward pass may be summed in another way.
 _WORST_FACTOR, _GRADIENTS_FACTOR = 1.3, 1.5
 # Times the median nudged run, for an output with so many elements that its peak varies little from run to run.
 _PEAK_FACTOR, _MANY = 0.9, 512
 # Times the standard deviation of the nudged runs' slopes, for a large tensor.
-_SLOPE_FACTOR = 3.75
+_SLOPE_FACTOR = 3.5
 # A result that scatters less than the nudged runs is held to a smaller slope, down to this share.
 _LEAST_SCATTER = 0.45
 # Fewer elements say nothing about scatter, and more are not needed for a slope.
