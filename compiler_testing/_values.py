@@ -35,13 +35,19 @@ def has_only_identity(value: Any) -> bool:
     return kind.__eq__ is object.__eq__
 
 
+def _are_equal_and_dense(a: Tensor, b: Any) -> bool:
+    """A first look, which makes no temporaries of the tensors' size."""
+    is_float8 = a.is_floating_point() and a.itemsize == 1
+    return a.dtype == b.dtype and isinstance(b, Tensor) and a.layout == strided and not is_float8 and a.equal(b)
+
+
 def same(a: Any, b: Any) -> bool:
     """Equality that never raises, and that holds for NaN and for equal tensors."""
     if a is b:
         return True
     try:
-        if isinstance(a, Tensor) and a.dtype == b.dtype and a.layout == strided and a.itemsize > 1 and a.equal(b):
-            return True  # without the temporaries below
+        if isinstance(a, Tensor) and _are_equal_and_dense(a, b):
+            return True
         if isinstance(a, Tensor) or is_array(a):
             return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
         if isinstance(a, dict) and isinstance(b, dict):

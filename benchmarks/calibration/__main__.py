@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from .architectures import HELD_OUT, TUNED_ON
+from .architectures import ARCHITECTURES
 from .faults import FAULTS
 from .trials import RULES, trials
 
@@ -26,8 +26,8 @@ def row(title, found):
     print(f"{title:<34}" + "".join(f"{cell:>7}" for cell in cells))
 
 
-def table(title, found):
-    print(f"\n{title:<34}{'float32':>28}{'bfloat16':>28}")
+def table(found):
+    print(f"{'':<34}{'float32':>28}{'bfloat16':>28}")
     print(f"{'':<34}" + "".join(f"{name:>7}" for name in ["runs", "ours", "close", "same"] * 2))
     row("Correct code failed", [trial for trial in found if not trial.fault])
     row("Faults missed", [trial for trial in found if trial.fault])
@@ -36,7 +36,7 @@ def table(title, found):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("architectures", nargs="*", default=[*TUNED_ON, *HELD_OUT])
+parser.add_argument("architectures", nargs="*", default=list(ARCHITECTURES))
 parser.add_argument("--backends", nargs="+", default=["aot_eager", "inductor"])
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--device", default="cpu")
@@ -49,6 +49,4 @@ for name in options.architectures:
             results.append(trial)
             if bool(trial.complaints[0]) != bool(trial.fault) and (dtype == torch.float32 or not trial.fault):
                 print("Wrong verdict:", *trial[:5], trial.complaints[0] or "", file=sys.stderr, flush=True)
-for title, names in (("Tuned on", TUNED_ON), ("Held out", HELD_OUT)):
-    if chosen := [trial for trial in results if trial.architecture in names]:
-        table(title, chosen)
+table(results)

@@ -93,7 +93,7 @@ def convnext():
     return hf.ConvNextForImageClassification(config)
 
 
-TUNED_ON = {
+ARCHITECTURES = {
     "Llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)), tokens),
     "BERT": (lambda: hf.BertForMaskedLM(hf.BertConfig(**TEXT)), tokens),
     "Mixtral": (mixtral, tokens),
@@ -107,8 +107,6 @@ TUNED_ON = {
     "Gemma2": (lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, head_dim=8)), tokens),
     "Swin": (swin, images),
     "ConvNeXt": (convnext, images),
-}
-HELD_OUT = {
     "GPT-NeoX": (lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**TEXT, use_cache=False)), tokens),
     "BART": (bart, tokens),
     "ResNet": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**RESNET)), lambda: images(32)),
@@ -117,7 +115,7 @@ HELD_OUT = {
 
 def build(name, dtype, seed, device):
     """The model, and the arguments of two calls."""
-    make, make_input = (TUNED_ON | HELD_OUT)[name]
+    make, make_input = ARCHITECTURES[name]
     torch.manual_seed(seed)
     model = make()
     for parameter in model.parameters():

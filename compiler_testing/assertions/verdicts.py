@@ -13,6 +13,8 @@ from .._inconclusive import warn_inconclusive
 from ..comparison import evidence, walk
 from ..comparison.copying import Call
 from ..comparison.criteria import IGNORABLE_KINDS, Kind, Tolerances
+from ..comparison.floats import flat_values
+from ..comparison.half_precision import deviation
 from ..comparison.judge import Difference, Judge, Verdict
 from ..comparison.outcome import Outcome
 from ..comparison.pairs import Inexact
@@ -20,6 +22,7 @@ from ..comparison.pairs import Inexact
 __unittest = True
 
 _MAX_LISTED = 10
+_ROUGHLY = 0.04
 _LOWER_PRECISIONS = {torch.float64: [torch.float32], torch.float32: [torch.bfloat16, torch.float16]}
 _IF_NO_KERNEL = 'If the device cannot run this eagerly, pass reference_device="cpu".'
 _AUTOCAST_ADVICE = (
@@ -101,6 +104,20 @@ def _has_inexact(differences: Sequence[Difference]) -> bool:
     return any(isinstance(found.text, Inexact) for found in differences)
 
 
+def _is_roughly_right(actual: Outcome, eager: Outcome) -> bool:
+    for path, entry in eager.entries.items():
+        if entry.kind == "values" and path in actual.entries:
+            got, wanted = flat_values(actual.entries[path].value), flat_values(entry.value)
+            if (
+                got is not None
+                and wanted is not None
+                and got.shape == wanted.shape
+                and deviation(got, wanted).rms > _ROUGHLY
+            ):
+                return False
+    return True
+
+
 def _fails_on_a_device(eager: Outcome) -> bool:
     return bool(eager.error or eager.backward_error) and bool(eager.devices - {"cpu", "meta"})
 
@@ -117,6 +134,8 @@ class Findings:
         return actual.error or actual.backward_error or expected.error or expected.backward_error
 
     def _numbers_agree_in(self, dtype: torch.dtype) -> bool:
+        if not all(map(_is_roughly_right, self._outcomes, self._judge.expected)):  # spares a plain fault many runs
+            return False
         judge = self._judge.allowing(dtype)
         inexact = [index for index, verdict in enumerate(self._verdicts) if _has_inexact(verdict.differences)]
         return not any(_has_inexact(judge.verdict(index, self._outcomes[index]).differences) for index in inexact)
