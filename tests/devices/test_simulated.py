@@ -161,20 +161,20 @@ kernel = Kernel()
 @pytest.mark.parametrize("folder", ["site-packages", "dist-packages", "target", "project"])
 def test_caches_of_an_installed_package_are_its_own(tmp_path, monkeypatch, folder):
     root = tmp_path / folder
-    (root / "kernels").mkdir(parents=True)
-    (root / "kernels/__init__.py").write_text(LIBRARY)
+    (root / "vendor_kernels").mkdir(parents=True)
+    (root / "vendor_kernels/__init__.py").write_text(LIBRARY)
     if folder == "target":
-        (root / "kernels-1.0.dist-info").mkdir()
-        (root / "kernels-1.0.dist-info/RECORD").write_text("kernels/__init__.py,,\n")
+        (root / "vendor_kernels-1.0.dist-info").mkdir()
+        (root / "vendor_kernels-1.0.dist-info/RECORD").write_text("vendor_kernels/__init__.py,,\n")
     monkeypatch.syspath_prepend(root)
-    kernel = importlib.import_module("kernels").kernel
+    kernel = importlib.import_module("vendor_kernels").kernel
     try:
         assert_matches_eager(lambda x: kernel(x), (torch.ones(2),), compile_with=lambda fn: lambda x: x * 2)
         has_passed = True
     except ParityError:
         has_passed = False
     finally:
-        del sys.modules["kernels"]
+        del sys.modules["vendor_kernels"]
     assert has_passed == (folder != "project")
 
 
