@@ -88,8 +88,8 @@ def _compiled_outcomes(subjects, backend_name):
                 torch.manual_seed(seed)
                 found[seed, fault] = runner.observe(functools.partial(compiled, copies.fn), copies, copies.state)
                 for outcome in found[seed, fault]:
-                    if outcome.error or outcome.backward_error:  # which is no test of a tolerance
-                        raise outcome.error or outcome.backward_error
+                    if outcome.any_error:  # which is no test of a tolerance
+                        raise outcome.any_error
                 if all(run.is_immune for run in backend.runs):
                     del found[seed, fault]
     assert backend.runs, "nothing was compiled"

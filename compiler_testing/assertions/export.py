@@ -194,12 +194,13 @@ def assert_export_matches_eager(
     calls = all_calls(args, kwargs, also)
     for index, (more_args, more_kwargs) in enumerate(additional_inputs(dynamic_shapes)):
         calls.append(Call(more_args, more_kwargs or {}, f"additional input {index}"))
+    is_training = any(module.training for module in model.modules())
+    calls = [call._replace(with_gradients=is_training) for call in calls]
     (again,) = Copier(None, calls[:1]).copy().calls  # with arguments that no earlier call has written to
     calls.append(again._replace(with_gradients=False))
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls[0].kwargs)
-    is_training = any(module.training for module in model.modules())
-    runner = Runner(model, calls, criteria, with_gradients=is_training)
+    runner = Runner(model, calls, criteria)
     judge = Judge(runner.run_eagerly, criteria)
 
     copies = runner.copier.copy()

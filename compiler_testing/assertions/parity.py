@@ -36,7 +36,7 @@ _IF_ANOTHER_ERROR = (
 
 
 def _check_raised(raises: tuple[type[BaseException], ...], eager: list[Outcome]) -> None:
-    errors = [outcome.error or outcome.backward_error for outcome in eager]
+    errors = [outcome.any_error for outcome in eager]
     if not any(isinstance(error, raises) for error in errors):
         error = next(filter(None, errors), None)
         wanted = " or ".join(kind.__name__ for kind in raises)

@@ -119,7 +119,7 @@ def _is_roughly_right(actual: Outcome, eager: Outcome) -> bool:
 
 
 def _fails_on_a_device(eager: Outcome) -> bool:
-    return bool(eager.error or eager.backward_error) and bool(eager.devices - {"cpu", "meta"})
+    return bool(eager.any_error) and bool(eager.devices - {"cpu", "meta"})
 
 
 class Findings:
@@ -131,7 +131,7 @@ class Findings:
 
     def _error_of(self, index: int) -> Exception | None:
         actual, expected = self._outcomes[index], self._judge.expected[index]
-        return actual.error or actual.backward_error or expected.error or expected.backward_error
+        return actual.any_error or expected.any_error
 
     def _numbers_agree_in(self, dtype: torch.dtype) -> bool:
         if not all(map(_is_roughly_right, self._outcomes, self._judge.expected)):  # spares a plain fault many runs

@@ -53,16 +53,8 @@ class Runner:
     The eager run has to come first, as it shows how the others are to be compiled and read.
     """
 
-    def __init__(
-        self,
-        fn: Any,
-        calls: Sequence[Call],
-        criteria: Criteria,
-        keeps_regions: bool = False,
-        with_gradients: bool = True,
-    ) -> None:
+    def __init__(self, fn: Any, calls: Sequence[Call], criteria: Criteria, keeps_regions: bool = False) -> None:
         self.fn, self.calls, self.criteria = fn, calls, criteria
-        self.with_gradients = with_gradients
         self.copier = Copier(fn, calls, keeps_regions)
         self._checkpoint = Checkpoint(self.copier.shared)
         self._has_kept_graphs = False
@@ -92,9 +84,7 @@ class Runner:
         for call in copies.calls:
             bound = functools.partial(target, *call.args, **call.kwargs)
             roots = {"args": call.args, "kwargs": call.kwargs, **state}
-            outcomes.append(
-                observer.observe(bound, roots, mode, self.with_gradients and call.with_gradients and can_train)
-            )
+            outcomes.append(observer.observe(bound, roots, mode, call.with_gradients and can_train))
         self._has_kept_graphs |= observer.keeps_graphs
         return outcomes
 

@@ -76,6 +76,9 @@ class Criteria:
                 f"computes_in must be torch.bfloat16, torch.float16, torch.float32 or None; got {self.computes_in!r}."
             )
 
+    def promises_output(self, path: str) -> bool:
+        return not self.ignored.covers("values", path)
+
     def is_in_loss(self, stored: str) -> bool:
         """Whether the backward pass also starts from the tensor that a call has stored at a path."""
         return not (self.ignored.covers("writes", stored) or (self.is_export and stored.startswith("model")))

@@ -91,7 +91,7 @@ def has_non_finite_input(arguments: Iterable[Any]) -> bool:
 
 def meant_errors(eager: Sequence[Outcome], raises: Sequence[type[BaseException]]) -> list[Exception]:
     """The errors that ``raises`` is about: for each type, those with the cause of the first."""
-    errors = [error for outcome in eager if (error := outcome.error or outcome.backward_error)]
+    errors = [outcome.any_error for outcome in eager if outcome.any_error]
     meant = []
     for kind in raises:
         of_kind = [error for error in errors if isinstance(error, kind) and not _is_wrong_call(error)]

@@ -17,7 +17,7 @@ import torch
 from .criteria import Kind
 from .tolerance import rms
 
-# The figures come from benchmarks/calibration, and docs/tolerances.rst says how close correct code gets to each.
+# The figures were tuned with benchmarks/calibration, and docs/tolerances.rst lists them.
 # What is always allowed, in roundings of the dtype. Two roundings of one factor can scale a whole tensor.
 _LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.1
 # Times the worst nudged run. A gradient gets more, as its backward pass may be summed in another way.

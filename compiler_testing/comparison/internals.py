@@ -13,11 +13,12 @@ from torch.distributions.utils import lazy_property
 from torch.utils import _pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ..state.probes.compiled import GRAPH_TREES
+
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _MODULE_HOOKS)
-_GRAPH_TREES = {"cuda": "torch._inductor.cudagraph_trees", "npu": "torch_npu.npu._graph_tree"}
 _NO_DATA = ("_validate_args", "_inv", "_cached_x_y")  # compiling changes the first, and the others are caches
 
 
@@ -109,7 +110,8 @@ def is_storageless(tensor: torch.Tensor) -> bool:
 
 def replays_graphs(device: torch.device) -> bool:
     """Whether CUDA or NPU graphs are in use on a device. Their outputs last only until the next call."""
-    trees = sys.modules.get(_GRAPH_TREES.get(device.type, ""))
+    module, _ = GRAPH_TREES.get(device.type, ("", ""))
+    trees = sys.modules.get(module)
     return trees is not None and trees.get_manager(device.index, create_if_none_exists=False) is not None
 
 

@@ -145,10 +145,7 @@ class Judge:
             verdict.doubts += [f"{entry.path} is all NaN" for entry in compared if evidence.is_all_nan(entry)]
 
     def _outputs(self, index: int, actual: Outcome) -> Iterator[Difference]:
-        def is_promised(path: str) -> bool:
-            return not self.criteria.ignored.covers("values", path)
-
-        for path, got, wanted in paired_outputs(actual, self.expected[index], is_promised):
+        for path, got, wanted in paired_outputs(actual, self.expected[index], self.criteria.promises_output):
             if got and wanted:
                 found = self._pairs.difference((index, wanted.path), got, wanted)
             else:
@@ -263,7 +260,7 @@ class Judge:
         def is_promised(path: str) -> bool:
             if ignored.covers("aliasing", path):
                 return False
-            if path not in expected.stored | actual.stored:
+            if path not in expected.stored and path not in actual.stored:
                 return True
             was_skipped = (
                 (path in actual.stored) == (path in self._told.outcomes[index].stored) != (path in expected.stored)

@@ -125,8 +125,10 @@ class Nudged(Variation, TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = func(*args, **kwargs)
+        if _EXACT.search(name):
+            return result
         given = {_memory(value) for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)}
-        if _EXACT.search(name) or not given:
+        if not given:
             return result
 
         def is_new(output: Any) -> bool:

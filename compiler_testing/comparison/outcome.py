@@ -81,6 +81,10 @@ class Outcome:
     random_state: Any = None
     has_drawn: bool = False
 
+    @property
+    def any_error(self) -> Exception | None:
+        return self.error or self.backward_error
+
 
 def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A nested tensor or a subclass as its type and the tensors in it, and anything else as it is."""

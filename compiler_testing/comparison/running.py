@@ -120,7 +120,7 @@ class CallObserver:
         outcome.has_drawn = not same(random_state, outcome.random_state)
 
         returned: dict[str, torch.Tensor] = {}  # under eager's paths, so that both sides have the same loss
-        for _, got, wanted in paired_outputs(outcome, expected or outcome, self._is_promised):
+        for _, got, wanted in paired_outputs(outcome, expected or outcome, self._criteria.promises_output):
             if got and wanted and got.path in nodes and isinstance(nodes[got.path].value, torch.Tensor):
                 returned.setdefault(wanted.path, nodes[got.path].value)
         outcome.devices = _devices([*after.tensors.values(), *returned.values()])
@@ -141,9 +141,6 @@ class CallObserver:
                 self._state = State(roots, self._twins, after)
                 outcome.entries |= self._state.entries(after, is_from_backward=True)
         return outcome
-
-    def _is_promised(self, path: str) -> bool:
-        return not self._criteria.ignored.covers("values", path)
 
     def _gradients(self, terms: dict[str, torch.Tensor], inputs: list[torch.Tensor]) -> Sequence[torch.Tensor | None]:
         dense, weights = [], []

@@ -151,7 +151,7 @@ class _Auditor:
 
     def why_unchecked(self, index: int, filtered: _Pass) -> str | None:
         outcome = filtered.outcomes[index]
-        if error := outcome.error or outcome.backward_error:
+        if error := outcome.any_error:
             return f"{'it' if outcome.error else 'its backward pass'} {ending(error)}"
         if reason := self.misuses[index] or filtered.escapes[index]:
             return reason

@@ -109,7 +109,7 @@ def test_output_of_a_replayed_graph_may_be_overwritten(monkeypatch):
     replaying = rewriting(lambda out, args: buffer.copy_(out))
     trees = types.SimpleNamespace(get_manager=lambda index, create_if_none_exists: None)
     monkeypatch.setitem(sys.modules, "graph_trees", trees)
-    monkeypatch.setitem(internals._GRAPH_TREES, "cpu", "graph_trees")
+    monkeypatch.setitem(internals.GRAPH_TREES, "cpu", ("graph_trees", "reset"))
     with pytest.raises(ParityError, match="an earlier call returned"):
         assert_matches_eager(torch.sin, calls[0], also=calls[1:], backend=replaying)
     trees.get_manager = lambda index, create_if_none_exists: object()

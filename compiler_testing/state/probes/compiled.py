@@ -32,9 +32,10 @@ _SIGNS_OF_USE = (
     "torch._dynamo.pgo._CODE_STATE",
     f"torch._dynamo.callback_handler.{_PENDING}",
 )
-_GRAPH_TREES = {
-    "torch._inductor.cudagraph_trees": "reset_cudagraph_trees",
-    "torch_npu.npu._graph_tree": "reset_npugraph_trees",
+# By device: the module that captures its graphs, and the function there that drops them.
+GRAPH_TREES = {
+    "cuda": ("torch._inductor.cudagraph_trees", "reset_cudagraph_trees"),
+    "npu": ("torch_npu.npu._graph_tree", "reset_npugraph_trees"),
 }
 
 
@@ -79,7 +80,7 @@ def _reset_graph_trees() -> None:
     """Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
     # The trees belong to the thread that imported them. Some releases raise on any other, which has none to reset.
     on_main_thread = threading.current_thread() is threading.main_thread()
-    for module, function in _GRAPH_TREES.items():
+    for module, function in GRAPH_TREES.values():
         if module in sys.modules and function in namespace(sys.modules[module]):
             with contextlib.suppress(*([] if on_main_thread else [RuntimeError, AssertionError])):
                 getattr(sys.modules[module], function)()
