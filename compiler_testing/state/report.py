@@ -21,7 +21,10 @@ log = logging.getLogger("compiler_testing")
 
 
 def _show(name: str, value: Any) -> str:
-    text = " ".join(shown(name, value, is_torchs_setting(name)).splitlines())
+    try:
+        text = " ".join(shown(name, value, is_torchs_setting(name)).splitlines())
+    except Exception:
+        text = f"<{type(value).__name__}>"
     return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 3] + "..."
 
 

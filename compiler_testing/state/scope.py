@@ -158,10 +158,11 @@ class Scope:
             restored.add(self.extra.restore(target, now, spared))
         restored.add(self._generators.restore(self._rewind))
         restored.add(self._clear())
-        still_changed = {leak.name for leak in restored.leaks}
-        undone = {leak.name: leak for leak in self.undone if leak.name not in still_changed}
-        restored.add(named(self._keep_state).without(Restored(list(undone.values()))))
-        self.undone = []
+        if self.undone:
+            still_changed = {leak.name for leak in restored.leaks}
+            undone = {leak.name: leak for leak in self.undone if leak.name not in still_changed}
+            restored.add(named(self._keep_state).without(Restored(list(undone.values()))))
+            self.undone = []
         restored = self.allowed.without(restored)
         self.leaks += restored.leaks
         return restored

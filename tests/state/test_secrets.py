@@ -115,3 +115,13 @@ def test_no_secret_after_a_telling_word(value, library, caplog):
 
 def test_text_of_a_known_setting_is_shown(caplog):
     assert "'/some/folder'" in reported(lambda: torch.hub.set_dir("/some/folder"), caplog)
+
+
+def test_value_whose_repr_raises_is_shown_by_its_type(library, caplog):
+    class Mode(str):
+        def __repr__(self):
+            raise RuntimeError
+
+    with isolated(watch_packages="mylibrary"):
+        library.value = Mode("fast")
+    assert "(None -> <Mode>)" in messages(caplog)[0]
