@@ -9,11 +9,9 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _twister as _twister  # looks at ``random`` before anything can draw from it
+from ._base import twister as twister  # looks at ``random`` before anything can draw from it
 
 if TYPE_CHECKING:
-    from ._inconclusive import InconclusiveWarning
-    from ._run_tests import run_tests
     from .assertions.counts import (
         assert_compiles,
         assert_graph_break_count,
@@ -25,11 +23,12 @@ if TYPE_CHECKING:
     from .assertions.ops import assert_ops
     from .assertions.parity import assert_matches_eager
     from .assertions.snapshots import assert_expected_graph
-    from .assertions.verdicts import ParityError
+    from .assertions.verdicts import InconclusiveWarning, ParityError
     from .guards.audit import audit_guard_filter
     from .guards.filters import FilterFn, make_npu_guard_filter
     from .guards.findings import Audit, Mismatch, Unchecked
     from .guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
+    from .lifecycle.run_tests import run_tests
     from .mixins import (
         CounterClearMixin,
         DynamoResetMixin,
@@ -38,17 +37,15 @@ if TYPE_CHECKING:
         GuardPolicyMixin,
         TorchStateMixin,
     )
-    from .recording.block import RecordingBlock
     from .recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
-    from .recording.recorder import record_compiles
+    from .recording.recorder import RecordingBlock, record_compiles
     from .state.isolated import isolated
-    from .state.model import Cache, Leak, Setting
+    from .state.row import Cache, Leak, Setting
     from .state.scope import Scope
     from .test_case import CompilerTestCase, InductorTestCase
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
 _MODULES = {
-    "_inconclusive": "InconclusiveWarning",
     "assertions.counts": (
         "assert_compiles assert_graph_break_count assert_max_compiles assert_no_recompile assert_recompile_count"
     ),
@@ -56,19 +53,18 @@ _MODULES = {
     "assertions.ops": "assert_ops",
     "assertions.parity": "assert_matches_eager",
     "assertions.snapshots": "assert_expected_graph",
-    "assertions.verdicts": "ParityError",
+    "assertions.verdicts": "InconclusiveWarning ParityError",
     "guards.audit": "audit_guard_filter",
     "guards.filters": "FilterFn make_npu_guard_filter",
     "guards.findings": "Audit Mismatch Unchecked",
     "guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
+    "lifecycle.run_tests": "run_tests",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
-    "recording.block": "RecordingBlock",
     "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
-    "recording.recorder": "record_compiles",
-    "state.model": "Cache Leak Setting",
-    "state.isolated": "isolated",
-    "state.scope": "Scope",
-    "test_case": "CompilerTestCase InductorTestCase run_tests",
+    "recording.recorder": "RecordingBlock record_compiles",
+    "state.isolated": "Scope isolated",
+    "state.row": "Cache Leak Setting",
+    "test_case": "CompilerTestCase InductorTestCase",
 }
 
 __all__ = [

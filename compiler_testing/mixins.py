@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ._lifecycle import Mixin
-from ._test_scopes import PolicyScope, TestScope, isolated_subtest, share_code
-from ._torch_classes import leave_grad_mode_to_us
-from ._undo import Undo, begin, options_of
 from .guards.policy import NpuGuardPolicy
-from .state.model import Cache, Setting
-from .state.probes.autograd import GRAD_MODE, INFERENCE_MODE
-from .state.probes.caches import CODE, COUNTERS
-from .state.probes.torchscript import EXECUTOR_OPTIMIZE
+from .lifecycle.bracket import Mixin
+from .lifecycle.scopes import PolicyScope, TestScope, Undo, begin, isolated_subtest, options_of, share_code
+from .lifecycle.torch_classes import leave_grad_mode_to_us
+from .state.row import Cache, Setting
+from .state.rows.autograd import GRAD_MODE, INFERENCE_MODE
+from .state.rows.caches import CODE, COUNTERS
+from .state.rows.torchscript import EXECUTOR_OPTIMIZE
 from .state.small_scopes import CacheScope, RowScope
 
 __unittest = True

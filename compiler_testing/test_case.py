@@ -9,14 +9,14 @@ from typing import Any
 
 import expecttest
 
-from ._audience import audience
-from ._compat import load_dynamo, patch_config, resolve
-from ._disabled import DisabledTestsMixin, load_disabled_tests
-from ._lifecycle import Bracketed
-from ._options import Options
-from ._run_tests import run_tests as run_tests
-from ._test_scopes import share_code, stop_sharing_code
+from ._base.options import Options
+from ._base.runner import current_runner
+from ._torch import load_dynamo, patch_config, resolve
 from .assertions.methods import CompileAssertions
+from .lifecycle.bracket import Bracketed
+from .lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
+from .lifecycle.run_tests import run_tests as run_tests
+from .lifecycle.scopes import share_code, stop_sharing_code
 from .mixins import (
     CounterClearMixin,
     DynamoResetMixin,
@@ -27,7 +27,7 @@ from .mixins import (
 )
 from .own_process.child import prepare as prepare_to_fork
 from .own_process.with_unittest import run_in_own_process
-from .state.probes.generators import seed_all
+from .state.rows.generators import seed_all
 from .state.scope import Scope
 
 _CONFIG = {
@@ -87,7 +87,7 @@ class CompilerTestCase(
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         if not isinstance(cls.seed, int | None):
             raise TypeError(f"{cls.__name__}.seed is {cls.seed!r}; set it to an int, or to None.")
-        options = audience().options_for_class(cls)
+        options = current_runner().options_for_class(cls)
         load_dynamo()
         if options.forks:
             prepare_to_fork()
@@ -105,7 +105,7 @@ class CompilerTestCase(
             seed_all(cls.seed)
 
     def run(self, result: Any = None) -> Any:
-        if self.own_process is True and Options(own_process=True).forks and not audience().forks_for(self):
+        if self.own_process is True and Options(own_process=True).forks and not current_runner().forks_for(self):
             return run_in_own_process(self, result, super().run)
         return super().run(result)
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from compiler_testing.state import probes
-from compiler_testing.state.model import always
+from compiler_testing.state import catalogue
+from compiler_testing.state.row import always
 
 PAGE = Path(__file__).with_name("state-names.rst")
 HEADER = """\
@@ -28,14 +28,14 @@ def treatment(row):
 def sections():
     """By title, the name, the API and the treatment of each piece of state."""
     found = {}
-    for title, rows in probes.SETTINGS.items():
+    for title, rows in catalogue.SETTINGS.items():
         lines = [(re.sub(r" \(\w+\)$", "", row.name), row.api or row.name, treatment(row)) for row in rows]
         found[title] = list(dict.fromkeys(lines))  # one line for the rows of all devices
-    found["Random generators"] = [(row.name, row.api, "Restored in silence") for row in probes.GENERATORS]
-    caches = [(row.name, row.api or row.path) for row in probes.CACHES]
-    caches.append((probes.caches.FOLDER_NAME, "torch._inductor.runtime.cache_dir_utils.cache_dir"))
+    found["Random generators"] = [(row.name, row.api, "Restored in silence") for row in catalogue.GENERATORS]
+    caches = [(row.name, row.api or row.path) for row in catalogue.CACHES]
+    caches.append((catalogue.caches.FOLDER_NAME, "torch._inductor.runtime.cache_dir_utils.cache_dir"))
     found["Caches"] = [(*cache, "Emptied before and after") for cache in caches]
-    found["Registrations"] = [(*pair, "Dropped if in the way") for pair in probes.REGISTRATIONS.items()]
+    found["Registrations"] = [(*pair, "Dropped if in the way") for pair in catalogue.REGISTRATIONS.items()]
     return found
 
 

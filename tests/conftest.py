@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiler_testing import isolated
-from compiler_testing._audience import Audience
+from compiler_testing._base.runner import Runner
 from tests import forked, helpers
 
 
@@ -78,7 +78,7 @@ def _clean_up_after_controls(request, monkeypatch):
     """Many tests leak on purpose, to show what happens without isolation. That is nothing for the summary."""
     monkeypatch.delenv("COMPILER_TESTING_ON_LEAK", raising=False)
     monkeypatch.setattr(helpers, "may_spawn", bool(request.node.get_closest_marker("spawns")))
-    hand_back = Audience().take_over()
+    hand_back = Runner().take_over()
     with isolated(on_leak="ignore"):
         yield
     hand_back()

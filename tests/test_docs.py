@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import compiler_testing
-from compiler_testing.state import probes
+from compiler_testing.state import catalogue
 from tests.helpers import ROOT, problems, python, run_classes
 
 README, DOCS = ROOT / "README.rst", ROOT / "docs"
@@ -113,7 +113,7 @@ def test_state_names_are_those_of_the_rows():
 
 @pytest.mark.filterwarnings("ignore")
 def test_api_beside_each_name_exists():
-    for row in [*probes.catalogue().settings.rows, *probes.GENERATORS]:
+    for row in [*catalogue.catalogue().settings.rows, *catalogue.GENERATORS]:
         path = row.api or row.name
         is_optional = row.name.startswith(("NPU", "Triton", "scripted")) or getattr(row, "feature", None)
         is_retired = path.startswith("torch.jit.") and not hasattr(torch.jit, "script")

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import compiler_testing
-from compiler_testing import Cache, CompilerTestCase, NpuGuardPolicy, Setting, _lifecycle, _undo, isolated
+from compiler_testing import Cache, CompilerTestCase, NpuGuardPolicy, Setting, isolated
+from compiler_testing.lifecycle import bracket, scopes
 from compiler_testing.state import scope, watch
 from compiler_testing.state.inductor import folder
 
@@ -22,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 def everything():
     return [
-        *map(list, (scope._open, watch._watches, folder._in_use, _lifecycle._brackets, _lifecycle.open_classes)),
-        dict(_undo._pending),
+        *map(list, (scope._open, watch._watches, folder._in_use, bracket._brackets, bracket.open_classes)),
+        dict(scopes._pending),
         compiler_testing.get_installed_guard_filter(),
         importlib._bootstrap._load_unlocked,
         torch._dynamo.guards.CheckFunctionManager.__init__,

@@ -7,12 +7,11 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from ..recording.block import RecordingBlock
-from ..recording.cached import Sightings
+from ..recording.cached import CachedCalls
 from ..recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
 from ..recording.history import Hidden
 from ..recording.messages import headline
-from ..recording.recorder import recording
+from ..recording.recorder import RecordingBlock, recording
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
 
@@ -38,19 +37,19 @@ def _limit_hits(events: Sequence[Compile]) -> list[Fallback]:
     return [event for event in events if isinstance(event, Fallback) and event.hit_recompile_limit]
 
 
-def _why_no_count_holds(record: CompileRecord, sightings: Sightings, hidden: list[Hidden]) -> str | None:
-    if sightings.why_off and not (sightings.calls or record._attempts):
-        return f"Compiling is off, so there is nothing to count: {sightings.why_off}. Turn it on, or skip the test."
+def _why_no_count_holds(record: CompileRecord, cached_calls: CachedCalls, hidden: list[Hidden]) -> str | None:
+    if cached_calls.why_off and not (cached_calls.calls or record._attempts):
+        return f"Compiling is off, so there is nothing to count: {cached_calls.why_off}. Turn it on, or skip the test."
     if hits := _limit_hits([*record.fallbacks, *hidden]):
         return listing("The count is not to be trusted, as a function is no longer compiled for new inputs:", hits)
     return None
 
 
-def _why_nothing_compiled_ran(name: str, record: CompileRecord, sightings: Sightings) -> str:
+def _why_nothing_compiled_ran(name: str, record: CompileRecord, cached_calls: CachedCalls) -> str:
     title = f"{name}() saw no compiled code run in its block, so it checked nothing."
-    if skipped := record.fallbacks + sightings.hidden():
+    if skipped := record.fallbacks + cached_calls.hidden():
         return listing(f"{title} Dynamo gave up on these:", skipped)
-    if sightings.calls:
+    if cached_calls.calls:
         return f"{title} The function that it calls has no tensor operation for Dynamo to compile."
     return (
         f"{title} Call what torch.compile returned, and not the original. "
@@ -60,22 +59,22 @@ def _why_nothing_compiled_ran(name: str, record: CompileRecord, sightings: Sight
 
 @contextlib.contextmanager
 def _checking(name: str, complaint: Complaint, needs_compiled_code: bool) -> Iterator[CompileRecord]:
-    sightings = Sightings()
-    with recording(sightings) as record:
+    cached_calls = CachedCalls()
+    with recording(cached_calls) as record:
         yield record
 
     def complaints(hidden: list[Hidden]) -> str:
-        return "\n".join(filter(None, [complaint(record, hidden), _why_no_count_holds(record, sightings, hidden)]))
+        return "\n".join(filter(None, [complaint(record, hidden), _why_no_count_holds(record, cached_calls, hidden)]))
 
-    if found := complaints(sightings.hidden()):
+    if found := complaints(cached_calls.hidden()):
         raise AssertionError(found)
-    if complaints(sightings.unseen()):
+    if complaints(cached_calls.unseen()):
         raise AssertionError(
             f"{name}() cannot see which cached code runs while a profiler is on, and some of it would fail the check. "
             f"Turn the profiler off. Or: {_FROM_THE_CACHE}"
         )
-    if needs_compiled_code and not (record.compiles or sightings.has_run_compiled_code):
-        raise AssertionError(_why_nothing_compiled_ran(name, record, sightings))
+    if needs_compiled_code and not (record.compiles or cached_calls.has_run_compiled_code):
+        raise AssertionError(_why_nothing_compiled_ran(name, record, cached_calls))
 
 
 def _assertion(name: str, complaint: Complaint, needs_compiled_code: bool = True) -> RecordingBlock:

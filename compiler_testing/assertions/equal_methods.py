@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .._compat import unseen_by_dynamo
-from .._torch_classes import torchs_root
+from .._torch import unseen_by_dynamo
 from ..comparison.closeness import check_tolerances
+from ..lifecycle.torch_classes import torchs_root
 from .equality import holds_tensor, shapes_as_lists, why_not_equal
 from .torch_style import TorchStyleAssertions, with_message
 

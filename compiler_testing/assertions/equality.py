@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._values import has_only_identity, same
 from ..comparison.closeness import default_tolerances, is_numeric, why_not_close
 from ..comparison.walk import has_own_attributes, parts
+from ..state.values import has_only_identity, same
 
 _SEQUENCES = (list, tuple, deque)
 _RTOL_OF_NUMBERS = 1e-9  # that of math.isclose

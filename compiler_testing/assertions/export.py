@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 
-from .._compat import resolve
+from .._torch import resolve
 from ..comparison.calls import Runner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copier

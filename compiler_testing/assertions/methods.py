@@ -9,16 +9,13 @@ from typing import Any
 
 import torch
 
-from ..recording.block import RecordingBlock
+from ..recording.recorder import RecordingBlock
 from . import counts
-from .equal_methods import (
-    EqualityAssertions,
-)
+from .equal_methods import EqualityAssertions
 from .export import assert_export_matches_eager
-from .munging import munge
 from .ops import assert_ops
 from .parity import assert_matches_eager
-from .snapshots import check_snapshot, graph_text
+from .snapshots import check_snapshot, graph_text, munge
 
 __unittest = True
 

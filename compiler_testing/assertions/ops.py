@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from ..recording.events import CompileRecord
 from ..recording.messages import may_hide_operators
 from ..recording.operators import Operator, called_by, identify
-from ..state.objects import is_foreign
+from ..state.objects.introspection import is_foreign
 from .counts import NOTHING_COMPILED, listing
 
 __unittest = True

@@ -18,8 +18,8 @@ from ..comparison.outcome import Outcome
 from ..comparison.walk import Converted, edges
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
-from ..state.probes import catalogue
-from ..state.probes.saved_generators import SavedGenerators
+from ..state.catalogue import catalogue
+from ..state.rows.saved_generators import SavedGenerators
 from .counts import NOTHING_COMPILED, listing
 from .verdicts import Findings, ParityError, name_of
 

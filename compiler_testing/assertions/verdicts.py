@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+import sys
 import typing
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._inconclusive import warn_inconclusive
+from .._torch import user_frame
 from ..comparison import evidence, walk
 from ..comparison.copying import Call
 from ..comparison.criteria import IGNORABLE_KINDS, Kind, Tolerances
@@ -204,3 +206,25 @@ class Findings:
         if doubts:
             title = f"{self._subject} shows no difference from eager, but not all of it was compared:"
             warn_inconclusive(_numbered(title, list(dict.fromkeys(doubts))))
+
+
+class InconclusiveWarning(UserWarning):
+    """A comparison with eager found equal numbers, beside a part that it could not compare.
+
+    Name that part in ``ignore`` to say that you know, or make this an error.
+
+    >>> import warnings
+    >>> handle = torch.compiler.disable(lambda: object())
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", InconclusiveWarning)
+    ...     assert_matches_eager(lambda x: (x + 1, handle()), (torch.ones(2),), backend="eager")
+    Traceback (most recent call last):
+    compiler_testing.assertions.verdicts.InconclusiveWarning: ...output[1] is a object, which cannot be compared
+    """
+
+
+def warn_inconclusive(message: str) -> None:
+    """Point to the user's line, however deep in the library this is."""
+    frame = user_frame() or sys._getframe()
+    module = frame.f_globals.get("__name__")
+    warnings.warn_explicit(message, InconclusiveWarning, frame.f_code.co_filename, frame.f_lineno, module)

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..processes.protocol import FAILED, TIMED_OUT, Job, Mode
-from ..processes.trial import Trial
 from . import progress
 from .dependence import DEPENDENT, FLAKY, POLLUTED, Dependence
 from .minimise import minimise
+from .protocol import FAILED, TIMED_OUT, Job, Mode
 from .suite import Result, Suite, result_of
 from .suite_run import SuiteRun
+from .trial import Trial
 
 # Runs that have to agree, both alone and after the culprits, before a test is not called flaky.
 # With the other runs, a test that fails half the time is mistaken about once in 2,000 times.

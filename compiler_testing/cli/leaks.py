@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from .._findings import Finding, Line, list_by_owner
-from ..processes.protocol import FAILED, Leaked, Mode
-from ..processes.trial import Trial
+from .._base.findings import Finding, Line, list_by_owner
+from .protocol import FAILED, Leaked, Mode
 from .suite import Result, Suite, result_of
+from .trial import Trial
 
 
 def _key(finding: Finding) -> tuple[str, str, str]:
@@ -42,7 +42,7 @@ class LeakSearch:
         leaks = [leak for leak in self._leaks() if not leak.finding.where]
         first_of_module = {test.module: test.label for test in reversed(self.suite.tests.values())}
         wanted = {leak.test or first_of_module.get(leak.finding.owner) for leak in leaks}
-        fatal = {trial.casualty for trial in self._trials}
+        fatal = {trial.stopped_by for trial in self._trials}
         if tests := [test for test in self.suite.tests if test in wanted - fatal]:
             names = tuple(dict.fromkeys(leak.finding.state for leak in leaks))
             for trial in self.suite.run_through(self.suite.job(tests, Mode.LOCATE, names=names)):

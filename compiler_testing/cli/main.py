@@ -13,20 +13,20 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..processes.pool import Pool
-from ..processes.protocol import Invocation
 from . import progress
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch
 from .order import OrderSearch
+from .pool import Pool
+from .protocol import Invocation
 from .suite import Suite, UsageError
 
 REPORT_VERSION = 1
 CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # What a trial would otherwise import for itself, every time.
-_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.processes.child.inspector"]
+_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.cli.worker.observers"]
 _PRELOADED_FOR_RECORDING = ["torch._dynamo.backends.common", "torch.export._trace", "torch._inductor.output_code"]
 _MAX_LISTED = 10
 
@@ -81,7 +81,7 @@ def _search(options: argparse.Namespace) -> int:
         optional = _pytest_plugins() if options.pytest else []
         if options.command == "order":
             optional += _PRELOADED_FOR_RECORDING
-        pool.preload([*_PRELOADED, f"compiler_testing.processes.child.run_{runner}"], optional)
+        pool.preload([*_PRELOADED, f"compiler_testing.cli.worker.run_{runner}"], optional)
         search.run()
     except KeyboardInterrupt:
         is_interrupted = True

@@ -8,13 +8,13 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from ..processes.protocol import FAILED
-from ..processes.trial import Trial
 from . import progress
 from .dependence import FLAKY, Dependence
 from .inquiry import Inquiry
+from .protocol import FAILED
 from .suite import Suite, UsageError, result_of
 from .suite_run import SuiteRun, shuffled
+from .trial import Trial
 
 
 class OrderSearch:

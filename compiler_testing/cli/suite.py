@@ -9,10 +9,10 @@ import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..processes.pool import Pool
-from ..processes.protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test
-from ..processes.trial import Trial
 from . import progress
+from .pool import Pool
+from .protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test
+from .trial import Trial
 
 
 class UsageError(Exception):
@@ -85,7 +85,7 @@ class Suite:
         while True:
             trial = self.run_whole(job, on_progress)
             yield trial
-            if not (trial.casualty and trial.waiting()):
+            if not (trial.stopped_by and trial.waiting()):
                 return
             job = dataclasses.replace(job, invocation=self.invocation, tests=self.job(trial.waiting()).tests)
 
@@ -93,8 +93,8 @@ class Suite:
         """Run jobs that each ask about their ``until`` test, one at a time. Another test that crashes is left out."""
         for job in jobs:
             (trial,) = self.pool.run([job])
-            while trial.casualty not in (None, job.until):
-                rest = tuple(test for test in trial.job.tests or () if test.label != trial.casualty)
+            while trial.stopped_by not in (None, job.until):
+                rest = tuple(test for test in trial.job.tests or () if test.label != trial.stopped_by)
                 (trial,) = self.pool.run([dataclasses.replace(job, tests=rest)])
             yield trial
 

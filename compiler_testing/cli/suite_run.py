@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..processes.protocol import Effects, Mode, Test
-from ..processes.trial import Trial
+from .protocol import Effects, Mode, Test
 from .suite import Result, Suite, result_of
+from .trial import Trial
 
 
 def shuffled(tests: Sequence[Test], rng: random.Random, levels: Sequence[str] = ("module", "cls")) -> list[str]:
@@ -39,11 +39,11 @@ class SuiteRun:
             job = self._suite.job(tests, Mode.OBSERVE, until=until, imports_all=self._order is None)
             trial = self._suite.run_whole(job, on_progress)
             self.turns = dict.fromkeys(trial.results, trial) | self.turns
-            if trial.casualty is None or not trial.waiting():
-                self.casualties.update(filter(None, [trial.casualty]))
+            if trial.stopped_by is None or not trial.waiting():
+                self.casualties.update(filter(None, [trial.stopped_by]))
                 return
             # Start over without it, so that later tests still follow all the earlier ones.
-            self.casualties.add(trial.casualty)
+            self.casualties.add(trial.stopped_by)
             tests = [test for test in self.order if test not in self.casualties]
 
     def blames_teardown(self, test: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._decorating import Manager
+from .._base.blocks import Manager
 from .checkpoint import Checkpoint
 from .copying import Call, Copier, Copies
 from .criteria import Criteria

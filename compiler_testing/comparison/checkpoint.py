@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from .._values import CONTAINERS, is_array, refill, same
-from ..state.objects import is_foreign
+from ..state.objects.introspection import is_foreign
+from ..state.values import CONTAINERS, is_array, refill, same
 from . import internals, walk
 
 Step = Callable[[], object]

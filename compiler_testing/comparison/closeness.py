@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._values import is_array
+from ..state.values import is_array
 
 # The defaults of torch.testing.assert_close, as (rtol, atol). It takes both or neither.
 _TOLERANCES = {

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._compat import without_modes
-from .._values import same
+from .._torch import without_modes
+from ..state.values import same
 from . import internals
 
 CPU = torch.device("cpu")

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._compat import is_library_file
-from .._values import is_array
+from .._torch import is_library_file
+from ..state.values import is_array
 from . import internals
 from .floats import as_floats, flat_values
 from .outcome import Entry, Outcome

@@ -13,7 +13,7 @@ from torch.distributions.utils import lazy_property
 from torch.utils import _pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..state.probes.compiled import GRAPH_TREES
+from ..state.compiled.reset import GRAPH_TREES
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

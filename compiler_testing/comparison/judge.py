@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat import is_compiler_error, is_tracing_error
-from .._values import is_array
+from .._torch import is_compiler_error, is_tracing_error
 from ..recording.messages import own_error
-from ..state.probes.accelerators import started_kinds
+from ..state.rows.accelerators import started_kinds
+from ..state.values import is_array
 from . import evidence
 from .criteria import Criteria, Kind
 from .floats import FloatJudge

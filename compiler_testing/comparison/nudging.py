@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._decorating import Manager
+from .._base.blocks import Manager
 from . import internals, walk
 from .precision import coarsest_of, replace_values, shortcut
 from .variations import Variation

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from .._values import detached_copy, has_only_identity, is_array, same
-from ..state.probes import device_generators
+from ..state.rows import device_generators
+from ..state.values import detached_copy, has_only_identity, is_array, same
 from . import internals
 from .criteria import Kind
 from .devices import CPU, is_elsewhere

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._values import has_only_identity, is_array, same
 from ..state.secrets import shown
+from ..state.values import has_only_identity, is_array, same
 from . import internals
 from .closeness import default_tolerances, why_not_close
 from .criteria import Criteria, Kind

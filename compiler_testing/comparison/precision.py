@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._decorating import Manager
-from .._values import same
-from ..state.probes import npu
+from .._base.blocks import Manager
+from ..state.rows import npu
+from ..state.values import same
 from . import internals
 from .devices import has_float64, is_elsewhere
 from .variations import Variation

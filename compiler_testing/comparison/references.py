@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._values import same
+from ..state.values import same
 from .devices import CPU
 from .nudging import Nudged, Nudges
 from .outcome import Outcome

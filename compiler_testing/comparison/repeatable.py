@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._compat import patch_config
-from ..state.model import Leak
+from .._torch import patch_config
+from ..state.catalogue import catalogue
+from ..state.compiled import kept_code
+from ..state.compiled.reset import reset_dynamo
 from ..state.names import named
-from ..state.probes import accelerators, catalogue, kept_code
-from ..state.probes.compiled import reset_dynamo
-from ..state.probes.saved_generators import SavedGenerators
+from ..state.row import Leak
+from ..state.rows import accelerators
+from ..state.rows.saved_generators import SavedGenerators
 from ..state.scope import report_undone
 from ..state.watch import Watch
 from .checkpoint import Checkpoint

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .._decorating import Manager
-from .._values import same
+from .._base.blocks import Manager
+from ..state.values import same
 from . import internals
 from .criteria import Criteria
 from .outcome import (

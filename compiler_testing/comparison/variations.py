@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._decorating import Manager
+from .._base.blocks import Manager
 
 NO_MODE = contextlib.nullcontext()
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..state import objects
-from ..state.objects import is_foreign
+from ..state.objects import introspection
+from ..state.objects.introspection import is_foreign
 from . import internals
 
 Parts = list[tuple[str, Any]]
@@ -96,7 +96,7 @@ def is_kernel(value: Any) -> bool:
 
 def slots(value: Any) -> dict[str, Any]:
     """The descriptors of an instance's slots, by name."""
-    return objects.slots(type(value))
+    return introspection.slots(type(value))
 
 
 def has_own_attributes(value: Any) -> bool:

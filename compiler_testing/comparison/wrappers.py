@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._compat import load_dynamo
+from .._torch import load_dynamo
 from .walk import closure, reachable
 
 

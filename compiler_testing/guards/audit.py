@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..comparison import walk
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.criteria import Criteria, Ignored, Tolerances
 from ..comparison.evidence import NO_NUMBERS
@@ -19,13 +21,12 @@ from ..comparison.repeatable import BackendLeaks, repeatable
 from ..comparison.running import CallObserver
 from ..comparison.variations import NO_MODE, ToldCompiling, Variation
 from ..comparison.wrappers import compile_anew, uncompiled, with_own_options
-from ..recording.cached import Sightings
+from ..recording.cached import CachedCalls
 from ..recording.events import CompileRecord, Fallback
 from ..recording.recorder import recording
 from .filters import FilterFn, apply_filter, check_filter
 from .findings import Audit, Mismatch, Unchecked
 from .policy import DroppedGuard, NpuGuardPolicy
-from .spy import Spy
 
 Call = Callable[[Any], Any]
 
@@ -45,10 +46,10 @@ class _Pass:
         return sum(len(record.compiles) for record in self.records)
 
 
-def _escape(record: CompileRecord, sightings: Sightings) -> str | None:
-    if sightings.why_off and not sightings.calls:
-        return f"compiling was off: {sightings.why_off}"
-    fallbacks = [event for event in [*record.fallbacks, *sightings.hidden()] if isinstance(event, Fallback)]
+def _escape(record: CompileRecord, cached_calls: CachedCalls) -> str | None:
+    if cached_calls.why_off and not cached_calls.calls:
+        return f"compiling was off: {cached_calls.why_off}"
+    fallbacks = [event for event in [*record.fallbacks, *cached_calls.hidden()] if isinstance(event, Fallback)]
     events = record._rejections + [event for event in fallbacks if event.hit_recompile_limit]
     return f"it ran eagerly: {events[0]}" if events else None
 
@@ -117,11 +118,11 @@ class _Auditor:
         ):
             spy, observer = Spy(compile_anew(self.fn, self.options)), self._observer()
             for index in range(len(self.calls)):
-                sightings = Sightings()
-                with recording(sightings) as record:
+                cached_calls = CachedCalls()
+                with recording(cached_calls) as record:
                     found.outcomes.append(self._observe(index, spy, observer))
                 found.records.append(record)
-                found.escapes.append(_escape(record, sightings))
+                found.escapes.append(_escape(record, cached_calls))
                 if self.filter_error:  # a broken filter is not a wrong result
                     raise self.filter_error
         found.dropped = list(dict.fromkeys(policy.dropped))
@@ -229,3 +230,66 @@ def audit_guard_filter(
         ],
         unchecked=[found for found in findings if isinstance(found, Unchecked)],
     )
+
+
+class Spy:
+    """``handed`` stands for ``compiled``, and adds the arguments that it gets to ``roots``."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.roots: dict[str, Any] = {}
+        self._on_new_roots: Callable[[dict[str, Any]], None] | None = None
+        self._results: list[Any] = []
+        self.uses, self.was_bypassed, self._depth = 0, False, 0
+        if isinstance(compiled, torch.nn.Module):  # a wrapper, which passes all else on to the model
+            compiled.forward = self._noting(compiled.forward)
+            self.handed: Any = compiled
+        else:
+            self.handed = self._noting(compiled)
+
+    def _noting(self, compiled: Any) -> Any:
+        @functools.wraps(compiled)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            use = f" of use {self.uses}" if self.uses else ""
+            arguments = {f"args{use}": args, f"kwargs{use}": kwargs}
+            self.roots |= arguments
+            if self._on_new_roots:
+                self._on_new_roots(arguments)
+            self.uses += 1
+            self._depth += 1
+            try:
+                self._results.append(compiled(*args, **kwargs))
+                return self._results[-1]
+            finally:
+                self._depth -= 1
+
+        return noted
+
+    def begin_call(self, roots: dict[str, Any], on_new_roots: Callable[[dict[str, Any]], None]) -> None:
+        self.roots, self.uses, self.was_bypassed = roots, 0, False
+        self._on_new_roots = on_new_roots
+
+    def run(self, call: Any) -> Any:
+        """What a call returns, or if that has no tensor, what the function returned to it as well."""
+        self._results = []
+        result = call(self.handed)
+        if result is None:
+            return self._results
+        return result if walk.tensors({"result": result}) else [result, *self._results]
+
+    @contextlib.contextmanager
+    def watching(self, fn: Any) -> Iterator[None]:
+        """For an eager run only, as Dynamo would trace the hook."""
+
+        def note(*_: Any) -> None:
+            self.was_bypassed |= not self._depth
+
+        with fn.register_forward_pre_hook(note) if isinstance(fn, torch.nn.Module) else contextlib.nullcontext():
+            yield
+
+    def complaint(self) -> str | None:
+        if self.was_bypassed:
+            return (
+                "it ran the model without the compiled wrapper, as a method such as generate() does. "
+                "Audit a function that makes that call"
+            )
+        return None if self.uses else "it never called the function that it was given. Put set-up in a call that does"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .._compat import add_guard, exists, load_dynamo, require, resolve
-from .._patching import Patch
+from .._base.patching import Patch
+from .._torch import add_guard, exists, load_dynamo, require, resolve
 
 _MANAGER = "torch._dynamo.guards.CheckFunctionManager"
 _RESET_CODE = "torch._C._dynamo.eval_frame.reset_code"

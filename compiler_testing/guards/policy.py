@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .._decorating import F, decorate
-from .._patching import POLICIES, Patch
+from .._base.blocks import F, decorate
+from .._base.patching import POLICIES, Patch
 from ..recording.entries import note_discard
 from ..state.secrets import shown
 from . import dynamo

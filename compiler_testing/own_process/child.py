@@ -19,13 +19,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from ..cli.protocol import CannotFork
 from ..processes.channel import Channel
-from ..processes.child.warm_up import warm_up
 from ..processes.forking import why_fork_was_bad, why_no_fork
 from ..processes.process import Process, describe, leave
-from ..processes.protocol import CannotFork
-from ..state.probes import catalogue
-from ..state.probes.saved_generators import SavedGenerators
+from ..processes.warm_up import warm_up
+from ..state.catalogue import catalogue
+from ..state.rows.saved_generators import SavedGenerators
 from .relay import Relay, coverage_options
 
 _SHOW_STACK = getattr(signal, "SIGRTMAX", None)

@@ -8,8 +8,8 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from .._audience import Audience, audience
-from .._findings import Finding
+from .._base.findings import Finding
+from .._base.runner import Runner, current_runner
 from ..state.report import log, tell
 
 Send = Callable[[object], None]
@@ -40,8 +40,8 @@ class _Heard:
     findings: list[Finding]
 
     def replay(self) -> None:
-        name_of = audience().name_of
-        audience().hear_leaks([dataclasses.replace(f, owner=name_of(f.owner, f.kind)) for f in self.findings])
+        name_of = current_runner().name_of
+        current_runner().on_leaks([dataclasses.replace(f, owner=name_of(f.owner, f.kind)) for f in self.findings])
 
 
 def streams_in_memory() -> list[str]:
@@ -58,17 +58,17 @@ class _Stream(io.StringIO):
         return super().write(text)
 
 
-class _Messenger(Audience, logging.Handler):
+class _Messenger(Runner, logging.Handler):
     """Leaks are logged and heard in the parent, as they would be with no child."""
 
     shows_leaks = True
 
     def __init__(self, send: Send, on_leak: str | None) -> None:
-        Audience.__init__(self)
+        Runner.__init__(self)
         logging.Handler.__init__(self, logging.WARNING)
         self._send, self.on_leak = send, on_leak
 
-    def hear_leaks(self, findings: Sequence[Finding]) -> None:
+    def on_leaks(self, findings: Sequence[Finding]) -> None:
         self._send(_Heard([found for found in findings if found.kind not in _ONLY_OF_THE_PARENT]))
 
     def handle(self, record: logging.LogRecord) -> bool:

@@ -15,14 +15,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .._audience import audience
-from .._lifecycle import method_name
-from .._options import OWN_PROCESS_VARIABLE
+from .._base.options import OWN_PROCESS_VARIABLE
+from .._base.runner import current_runner
+from ..lifecycle.bracket import method_name
 from ..state.report import tell
 from .child import Child
-from .errors import CarriedError
 from .output import streams_in_memory
-from .results import ChildResult, RunnerSettings, Stopped, Told
+from .results import CarriedError, ChildResult, ResultCall, RunnerSettings, Stopped
 
 __unittest = True
 
@@ -38,7 +37,7 @@ def _run_inside(child: Child, run: Callable[[ChildResult], object], settings: Ru
     except KeyboardInterrupt:
         child.send(Stopped(is_interrupt=True))
     except BaseException as error:
-        child.send(Told("addError", error=CarriedError.of(error)))
+        child.send(ResultCall("addError", error=CarriedError.of(error)))
         child.send(Stopped())
     finally:
         child.leave()
@@ -91,7 +90,7 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str | None) -> _Anew:
 
 def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
     child = Child()
-    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), audience().on_leak)
+    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), current_runner().on_leak)
     try:
         is_forked = child.fork(rewind=test.seed is not None)
         if child.is_inside:
@@ -103,7 +102,7 @@ def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
     finally:
         events = list(child.events())
     for event in events:
-        if isinstance(event, Told):
+        if isinstance(event, ResultCall):
             event.tell(result, test)
     if Stopped(is_interrupt=True) in events:
         raise KeyboardInterrupt

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .._options import ON_LEAK_CHOICES
-from .._unentered import requiring_entry
-from .audience import PytestAudience
+from .._base.blocks import requiring_entry
+from .._base.options import ON_LEAK_CHOICES
 from .options import FLAGS, MARKER, NAME_LISTS, has_own_process, is_isolated, is_subclass_of_ours
+from .runner import PytestRunner
 from .summary import Summary
 
 if TYPE_CHECKING:
-    from ..state.model import Cache, Setting
+    from ..state.row import Cache, Setting
 
-_AUDIENCE, _ISOLATION, _OWN_PROCESS = "compiler-audience", "compiler-isolation", "compiler-own-process"
+_RUNNER, _ISOLATION, _OWN_PROCESS = "compiler-runner", "compiler-isolation", "compiler-own-process"
 
 # pytester forgets what a run within a run has imported, and torch's compiler cannot be imported twice.
 _imported_by_us: dict[str, ModuleType] = {}
@@ -64,9 +64,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "isolate torch's state, or opt out with False",
     )
     _import_again()
-    audience = PytestAudience(config)
-    config.add_cleanup(audience.take_over())
-    config.pluginmanager.register(audience, _AUDIENCE)
+    runner = PytestRunner(config)
+    config.add_cleanup(runner.take_over())
+    config.pluginmanager.register(runner, _RUNNER)
     config.pluginmanager.register(Summary(), "compiler-leak-summary")
 
 
@@ -92,18 +92,18 @@ def pytest_runtest_call() -> Generator[None, object, object]:
 
 def _load_what_is_needed(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
     plugins, known = config.pluginmanager, None
-    audience: Any = plugins.get_plugin(_AUDIENCE)
+    runner: Any = plugins.get_plugin(_RUNNER)
     items = [item for item in items if is_isolated(item) or is_subclass_of_ours(item, "Bracketed")]
     if items and not plugins.has_plugin(_ISOLATION):
         known = set(sys.modules)
         from .isolation import Isolation
 
-        _register(config, Isolation(audience, any(map(is_isolated, items))), _ISOLATION)
+        _register(config, Isolation(runner, any(map(is_isolated, items))), _ISOLATION)
     if not plugins.has_plugin(_OWN_PROCESS) and any(map(has_own_process, items)):
         known = known or set(sys.modules)
         from .own_process import OwnProcess
 
-        _register(config, OwnProcess(config, audience), _OWN_PROCESS)
+        _register(config, OwnProcess(config, runner), _OWN_PROCESS)
     if known:
         _imported_by_us.update({name: module for name, module in list(sys.modules.items()) if name not in known})
 

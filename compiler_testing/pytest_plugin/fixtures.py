@@ -7,16 +7,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._audience import choose_on_leak
-from .._interrupts import to_the_end
-from .._options import Options
-from ..state.model import Change
+from .._base.interrupts import to_the_end
+from .._base.options import Options
+from .._base.runner import choose_on_leak
+from ..state.catalogue import catalogue
+from ..state.compiled.kept_code import KeptCode, can_keep_code
 from ..state.names import named
-from ..state.packages import settings_with
-from ..state.probes import catalogue
-from ..state.probes.kept_code import KeptCode, can_keep_code
-from ..state.probes.saved_generators import Generator, SavedGenerators
+from ..state.objects.packages import settings_with
 from ..state.report import report
+from ..state.row import Change
+from ..state.rows.saved_generators import Generator, SavedGenerators
 from ..state.watch import Aside, Reading, put_back
 
 # The fixtures that pytest makes from set-up functions, by prefix, and the kind of owner they stand for.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import _pytest.runner
 import pytest
 
-from .._patching import Patch
+from .._base.patching import Patch
 
 
 def around_each_phase(run_phase: Callable[..., pytest.TestReport]) -> list[Patch]:
@@ -77,3 +78,26 @@ def silence_terminal(config: Any) -> io.StringIO:
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
         reporter._tw._file = written
     return written
+
+
+@contextlib.contextmanager
+def noting_teardown_errors(item: Any) -> Iterator[list[Any]]:
+    """The list gets the item, or its class or module, for each of their finalizers that raises."""
+    failed: list[Any] = []
+
+    def noting(node: Any, finalizer: Callable[[], object]) -> None:
+        try:
+            finalizer()
+        except BaseException:
+            failed.append(node)
+            raise
+
+    stack = item.session._setupstate.stack
+    originals = {node: list(finalizers) for node, (finalizers, _) in stack.items()}
+    for node, (finalizers, _) in stack.items():
+        finalizers[:] = [functools.partial(noting, node, finalizer) for finalizer in finalizers]
+    try:
+        yield failed
+    finally:
+        for node in originals.keys() & stack.keys():
+            stack[node][0][: len(originals[node])] = originals[node]

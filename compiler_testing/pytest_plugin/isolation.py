@@ -9,17 +9,17 @@ from typing import Any
 
 import pytest
 
-from .._interrupts import uninterrupted
-from .._options import Options
+from .._base.interrupts import uninterrupted
+from .._base.options import Options
+from ..state.compiled import reset
 from ..state.names import named
-from ..state.packages import settings_with
-from ..state.probes import compiled
+from ..state.objects.packages import settings_with
 from ..state.scope import prepare
 from ..state.shared_code import SharedCode
 from ..state.watch import Aside
-from .audience import PytestAudience
 from .fixtures import WiderFixtures, is_set_up_class
 from .options import is_isolated, is_subclass_of_ours, sharing_node
+from .runner import PytestRunner
 from .tests import IsolatedTest
 
 _RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
@@ -43,9 +43,9 @@ def _undo_since(patches: Any) -> Callable[[], None]:
 
 
 class Isolation:
-    def __init__(self, audience: PytestAudience, keeps_code: bool) -> None:
+    def __init__(self, runner: PytestRunner, keeps_code: bool) -> None:
         uninterrupted(prepare)
-        self._audience, self._keeps_code = audience, keeps_code
+        self._runner, self._keeps_code = runner, keeps_code
         self._test: IsolatedTest | None = None  # None while the current test is not isolated
         self._fixtures = WiderFixtures()
         self._shared: tuple[Any, SharedCode] | None = None
@@ -69,8 +69,8 @@ class Isolation:
 
     def _options(self, item: pytest.Item) -> Options:
         if is_subclass_of_ours(item, "Mixin"):  # its mixins check the names, which an instance may add to
-            return self._audience.options_for_item(item, item.cls)  # type: ignore[attr-defined]
-        return self._audience.options_for_item(item, None).check_names()
+            return self._runner.options_for_item(item, item.cls)  # type: ignore[attr-defined]
+        return self._runner.options_for_item(item, None).check_names()
 
     def _begin_test(self, item: pytest.Item) -> None:
         options = self._options(item)
@@ -79,8 +79,8 @@ class Isolation:
             self._stop_sharing()
         if node is not None and self._shared is None:
             self._shared = node, SharedCode(options)
-        elif node is None and compiled.CODE_NAME not in named(options.keep_state):
-            compiled.reset_dynamo()  # wider fixtures compile from nothing too
+        elif node is None and reset.CODE_NAME not in named(options.keep_state):
+            reset.reset_dynamo()  # wider fixtures compile from nothing too
         self._keeps_code = True
         self._test = IsolatedTest(item, options, self._shared[1] if self._shared else None, self._blamed)
 
@@ -127,7 +127,7 @@ class Isolation:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        test, item = self._test, self._audience.item
+        test, item = self._test, self._runner.item
         if request.scope == "function":
             if test is None:
                 return (yield)
@@ -139,7 +139,7 @@ class Isolation:
         if item and is_set_up_class(fixturedef) and is_subclass_of_ours(item, "Bracketed"):
             value = yield  # the class has a scope of its own
             if test or _has_conftest_hooks(item):  # what happens between its tests is then not the class's doing
-                packages = self._audience.options_for_class(item.cls).watch_packages  # type: ignore[attr-defined]
+                packages = self._runner.options_for_class(item.cls).watch_packages  # type: ignore[attr-defined]
                 fixturedef.addfinalizer(Aside(settings_with(packages)).finish)
             return value
         is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
@@ -149,5 +149,5 @@ class Isolation:
 
     def _is_wanted(self, fixture: str) -> bool:
         """Whether the running test would have a fixture's code if it ran alone."""
-        request = getattr(self._audience.item, "_request", None)
+        request = getattr(self._runner.item, "_request", None)
         return bool(self._shared) or not request or fixture in request.fixturenames

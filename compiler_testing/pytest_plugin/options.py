@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .._options import OPTION_NAMES, Options, attributes_of
+from .._base.options import OPTION_NAMES, Options, attributes_of
 
 MARKER = "compiler_isolate"
 _SWITCHES = (MARKER, "compiler_own_process")
@@ -26,7 +26,7 @@ FLAGS = {
 
 def is_subclass_of_ours(item: pytest.Item, base: str) -> bool:
     """Whether a test's class derives from one in ``_lifecycle``, which is not worth importing to find out."""
-    lifecycle = sys.modules.get("compiler_testing._lifecycle")
+    lifecycle = sys.modules.get("compiler_testing.lifecycle.bracket")
     return hasattr(lifecycle, base) and issubclass(getattr(item, "cls", None) or object, getattr(lifecycle, base))
 
 

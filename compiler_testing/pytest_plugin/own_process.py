@@ -12,13 +12,13 @@ from typing import Any
 
 import pytest
 
-from .._options import OWN_PROCESS_VARIABLE
-from .._patching import OpenBlocks
+from .._base.options import OWN_PROCESS_VARIABLE
+from .._base.patching import OpenBlocks
 from ..own_process.child import Child, prepare
 from . import internals
-from .audience import PytestAudience
 from .options import has_own_process
 from .own_process_child import Anew, Marks, Reported, Stopped, divert, key_of
+from .runner import PytestRunner
 
 Phase = Callable[..., pytest.TestReport]
 
@@ -38,8 +38,8 @@ def _merged(own: Any, wider: Any) -> Any:
 class _Run:
     """One run of one test."""
 
-    def __init__(self, item: Any, audience: PytestAudience, fixtures: set[Any]) -> None:
-        self.item, self._audience, self._fixtures = item, audience, fixtures
+    def __init__(self, item: Any, runner: PytestRunner, fixtures: set[Any]) -> None:
+        self.item, self._runner, self._fixtures = item, runner, fixtures
         self.child: Child | None = None
         self.reports: list[pytest.TestReport] = []
         self.stop: Stopped | None = None
@@ -63,7 +63,7 @@ class _Run:
             self.ending = f"{type(error).__name__}: {error}"
         if child.is_inside:
             divert(self.item.config, child)
-            self._audience.forget_findings()
+            self._runner.forget_findings()
             internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
             return set_up()
         return self._take(child)
@@ -107,9 +107,9 @@ class _Run:
 
 
 class OwnProcess:
-    def __init__(self, config: pytest.Config, audience: PytestAudience) -> None:
+    def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
         prepare()
-        self._config, self._audience = config, audience
+        self._config, self._runner = config, runner
         self._run: _Run | None = None
         self._fixtures: set[Any] = set()  # the wider ones that have been set up
         self._patches: OpenBlocks[None] = OpenBlocks()
@@ -125,7 +125,7 @@ class OwnProcess:
     def _phase(self, original: Phase, item: Any, when: str, log: bool = True, **options: Any) -> pytest.TestReport:
         __tracebackhide__ = True
         if when == "setup" and item.config is self._config:
-            self._run = _Run(item, self._audience, self._fixtures) if has_own_process(item) else None
+            self._run = _Run(item, self._runner, self._fixtures) if has_own_process(item) else None
         run = self._run
         if run is None or run.item is not item:
             return original(item, when, log, **options)

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from ..own_process.child import Child
-from ..processes.child.pytest_options import Overrides
 from . import internals
+from .overrides import Overrides
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .._findings import Finding, list_by_state
+from .._base.findings import Finding, list_by_state
 
 # Advice is worth reading from this many seconds and tests, and this share of the module's time and of the run's.
 _WORTH_SECONDS, _WORTH_TESTS, _SHARE_OF_MODULE, _SHARE_OF_RUN = 1.0, 3, 0.25, 0.05

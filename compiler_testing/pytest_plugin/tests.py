@@ -11,14 +11,14 @@ from typing import Any
 
 import pytest
 
-from .._findings import Finding
-from .._interrupts import to_the_end
-from .._options import Options
-from .._test_scopes import isolated_subtest
+from .._base.findings import Finding
+from .._base.interrupts import to_the_end
+from .._base.options import Options
+from ..lifecycle.scopes import isolated_subtest
 from ..mixins import TorchStateMixin
 from ..state import registrations
-from ..state.model import Restored
 from ..state.report import announce, as_finding, conclude
+from ..state.row import Restored
 from ..state.scope import Scope
 from ..state.shared_code import SharedCode
 from .timeline import HOOKS, SET_UP, TEARDOWN, TEARDOWN_HOOKS, TEST, WIDER_FIXTURE, Actor, Timeline

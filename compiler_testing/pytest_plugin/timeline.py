@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._compat import without_modes
-from .._values import same
-from ..state.model import Change, Leak
+from .._torch import without_modes
+from ..state.row import Change, Leak
 from ..state.scope import Scope
 from ..state.table import Snapshot
+from ..state.values import same
 from ..state.watch import Reading, Watch, put_back
 
 

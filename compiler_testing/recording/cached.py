@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from .._compat import exists, load_dynamo, observing, resolve, unseen_by_dynamo
-from .._patching import OpenBlocks, Patch
+from .._base.patching import OpenBlocks, Patch
+from .._torch import exists, load_dynamo, observing, resolve, unseen_by_dynamo
 from .history import Hidden, suspects
 
 _FRAMES = "torch._dynamo.eval_frame"
@@ -32,7 +32,7 @@ def why_compiling_is_off() -> str | None:
 
 
 @dataclasses.dataclass(eq=False)
-class Sightings:
+class CachedCalls:
     """What was seen of compiled functions between ``open`` and ``close``."""
 
     #: Calls that Dynamo was free to compile, and why it was not for the others.
@@ -80,26 +80,26 @@ class Sightings:
         return bool(self._suspects) or (bool(self._cached) and not self.has_run_compiled_code)
 
 
-_open: OpenBlocks[Sightings] = OpenBlocks()
+_open: OpenBlocks[CachedCalls] = OpenBlocks()
 
 
 @unseen_by_dynamo
 def _profile(frame: FrameType, event: str, _: object) -> None:
     if event == "call":
-        for sightings in _open:
-            sightings.has_run_compiled_code |= id(frame.f_code) in sightings._cached
-            if id(frame.f_code) in sightings._suspects:
-                sightings._ran[id(frame.f_code)] = None
+        for cached_calls in _open:
+            cached_calls.has_run_compiled_code |= id(frame.f_code) in cached_calls._cached
+            if id(frame.f_code) in cached_calls._suspects:
+                cached_calls._ran[id(frame.f_code)] = None
 
 
 def _look_out(is_wanted: bool) -> None:
-    watching = [sightings for sightings in _open if sightings._needs_profile()] if is_wanted else []
+    watching = [cached_calls for cached_calls in _open if cached_calls._needs_profile()] if is_wanted else []
     if sys.getprofile() in (None, _profile):
         sys.setprofile(_profile if watching else None)
     else:
-        for sightings in watching:
-            sightings.is_incomplete = True
-            sightings.has_run_compiled_code |= bool(sightings._cached)  # a compiled function is being called
+        for cached_calls in watching:
+            cached_calls.is_incomplete = True
+            cached_calls.has_run_compiled_code |= bool(cached_calls._cached)  # a compiled function is being called
 
 
 def _on_call(original: Any, callback: Any) -> Any:
@@ -107,9 +107,9 @@ def _on_call(original: Any, callback: Any) -> Any:
         why_off = why_compiling_is_off()
         if exists(_UNDER_A_MODE) and resolve(_UNDER_A_MODE)():
             why_off = "Dynamo compiles nothing under a torch dispatch mode"
-        for sightings in _open:
-            sightings.calls += why_off is None
-            sightings.why_off = why_off or sightings.why_off
+        for cached_calls in _open:
+            cached_calls.calls += why_off is None
+            cached_calls.why_off = why_off or cached_calls.why_off
     return original(callback)
 
 
@@ -119,21 +119,21 @@ def _on_handover(original: Any, callback: Any) -> Any:
 
 
 def _on_compile(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-    for sightings in _open:
-        sightings._retraced.add(id(code))
+    for cached_calls in _open:
+        cached_calls._retraced.add(id(code))
     _look_out(False)  # it would slow the compiler down several times
     try:
         result = original(code, *args, **kwargs)
-        for sightings in _open:
-            sightings.has_run_compiled_code |= getattr(result, "guarded_code", None) is not None
+        for cached_calls in _open:
+            cached_calls.has_run_compiled_code |= getattr(result, "guarded_code", None) is not None
         return result
     finally:
         _look_out(True)
 
 
 def _on_disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
-    for sightings in _open:
-        sightings.why_off = sightings.why_off or "torch.compile was given disable=True"
+    for cached_calls in _open:
+        cached_calls.why_off = cached_calls.why_off or "torch.compile was given disable=True"
     return original(*args, **kwargs)
 
 

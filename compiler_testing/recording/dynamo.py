@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .._compat import bind, exists, is_library_file, observing, require, resolve, user_frame
-from .._patching import POLICIES, Patch
+from .._base.patching import POLICIES, Patch
+from .._torch import bind, exists, is_library_file, observing, require, resolve, user_frame
 from .entries import discards_of, entries_of, is_for_same_model, note_backend
 from .events import Compile, Fallback, GraphBreak, Recompile
 from .messages import LIMIT, LIMIT_FIX, explain, guard_failure, headline, own_error

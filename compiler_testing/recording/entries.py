@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._compat import resolve
-from .._patching import RECORDINGS
+from .._base.patching import RECORDINGS
+from .._torch import resolve
 
 _PATH = r"L\['(?P<name>\w+)'\](?P<modules>(?:\._modules\['[^']+'\])*)"
 _TYPE = re.compile(rf"___check_type_id\({_PATH}, (?P<id>\d+)\)")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .._compat import is_library_file, load_dynamo, resolve
-from ..state.probes.caches import CLEARED_METRICS
+from .._torch import is_library_file, load_dynamo, resolve
+from ..state.rows.caches import CLEARED_METRICS
 from .events import Fallback, GraphBreak
 from .messages import LIMIT, LIMIT_FIX, explain
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._compat import bind, observing, passing_through, patch_config, resolve
-from .._patching import Patch, patched
+from .._base.patching import Patch, patched
+from .._torch import bind, observing, passing_through, patch_config, resolve
 from .sink import Sink
 
 _STAGES = "torch._functorch._aot_autograd.graph_compile"

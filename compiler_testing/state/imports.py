@@ -16,10 +16,10 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from .._compat import unseen_by_dynamo
-from .._patching import Patch
-from .model import Change
-from .probes.modules import is_second_import
+from .._base.patching import Patch
+from .._torch import unseen_by_dynamo
+from .objects.modules import is_second_import
+from .row import Change
 from .table import Snapshot, Table
 
 _SETTLING_ROUNDS, _SETTLING_SECONDS = 20, 0.002

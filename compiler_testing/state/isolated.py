@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Sequence
 
-from .._decorating import F, decorate
-from .._options import Options
-from .model import Cache, Setting
+from .._base.blocks import F, decorate
+from .._base.options import Options
+from .row import Cache, Setting
 from .scope import Scope
 
 

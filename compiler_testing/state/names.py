@@ -7,10 +7,11 @@ import functools
 import re
 from collections.abc import Iterable
 
-from .._compat import load_dynamo
-from . import probes
-from .model import Restored, Row
-from .probes import accelerators, config, modules, monkeypatches
+from .._torch import load_dynamo
+from . import catalogue
+from .objects import modules, monkeypatches
+from .row import Restored, Row
+from .rows import accelerators, config
 from .table import Snapshot, Table
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
@@ -38,7 +39,9 @@ class Names:
 
     def _covers(self, leak_name: str) -> bool:
         """Whether a leak is named here, itself or through its row."""
-        rows = [row.name for row in probes.all_settings() if row.entry_names and leak_name in named((row.entry_names,))]
+        rows = [
+            row.name for row in catalogue.all_settings() if row.entry_names and leak_name in named((row.entry_names,))
+        ]
         if leak_name in config.key_names():
             rows.append(config.CONFIG.name)
         if monkeypatches.may_be_a_patch(leak_name):
@@ -58,7 +61,7 @@ NOTHING = named(())
 
 def is_torchs_setting(name: str) -> bool:
     """Whether a leak is of a setting that we know, as opposed to an object that a test has put somewhere."""
-    rows = [row for row in probes.all_settings() if row not in (modules.MODULES, monkeypatches.MONKEYPATCHES)]
+    rows = [row for row in catalogue.all_settings() if row not in (modules.MODULES, monkeypatches.MONKEYPATCHES)]
     patterns = tuple(row.entry_names or row.name for row in rows)
     return name in named(patterns) or (name.startswith("torch.") and name in config.key_names())
 
@@ -66,7 +69,7 @@ def is_torchs_setting(name: str) -> bool:
 def spare(table: Table, target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
     """What to restore to, with the kept entries of keyed rows as they are now, and the other rows to leave."""
     changes = table.diff(target, now) if kept.patterns else []
-    for name, mirrors in probes.MIRRORS.items():
+    for name, mirrors in catalogue.MIRRORS.items():
         if any(change.row.name in kept and change.row.name in named((name,)) for change in changes):
             kept += mirrors
     entries = [
@@ -81,7 +84,7 @@ def spare(table: Table, target: Snapshot, now: Snapshot, kept: Names) -> tuple[S
 def check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
     """Refuse a name that can match nothing."""
     load_dynamo()
-    known = [*extra_names, *probes.all_names(), *config.key_names()]
+    known = [*extra_names, *catalogue.all_names(), *config.key_names()]
     if any(_can_both_match(pattern, name) for name in known):
         return
     if config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern):

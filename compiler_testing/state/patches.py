@@ -6,10 +6,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .._compat import exists, patch_or_warn, resolve
-from .._patching import Patch
+from .._base.patching import Patch
+from .._torch import exists, patch_or_warn, resolve
+from .compiled import reset
 from .inductor.folder import reclaim_variables
-from .probes import compiled, inductor, torchscript
+from .rows import inductor, torchscript
 from .watch import once_only
 
 
@@ -27,7 +28,7 @@ def _crediting_lazy_registrations(init_lazy_module: Any) -> Any:
 
 def _preparing_each_frame(increment_frame: Any) -> Any:
     def before_frame() -> None:
-        compiled.finish_wrapping()
+        reset.finish_wrapping()
         reclaim_variables()
         increment_frame()
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._audience import audience
-from .._findings import ADVICE, Finding
-from .model import Leak, Restored, differing
+from .._base.findings import ADVICE, Finding
+from .._base.runner import current_runner
 from .names import is_torchs_setting
+from .row import Leak, Restored, differing
 from .secrets import shown
 
 _MAX_VALUE_WIDTH = 200
@@ -59,12 +59,12 @@ def tell(level: int, message: str, *values: object, advice: str | None = None) -
     """The ``advice`` goes where a stack would: handlers print it, but it is no part of the message."""
     if log.isEnabledFor(level):
         log.handle(log.makeRecord(log.name, level, __file__, 0, message, values, None, sinfo=advice))
-    if not audience().shows_leaks and _log_is_lost(level):
+    if not current_runner().shows_leaks and _log_is_lost(level):
         print(message % values, *filter(None, [advice]), sep="\n", file=sys.__stderr__)
 
 
 def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -> AssertionError | None:
-    """Log the findings and pass them to the audience. Return the failure to raise, if any.
+    """Log the findings and pass them to the runner. Return the failure to raise, if any.
 
     Findings that are late are about a test that has ended, and have the runner's name for it.
     """
@@ -74,8 +74,10 @@ def announce(findings: Sequence[Finding], on_leak: str, is_late: bool = False) -
         values = found.kind, found.state, found.owner, found.change
         advice = f"  {ADVICE}" if found is findings[-1] and not found.where else None
         tell(logging.WARNING, "Running %s changed %s: %s (%s)", *values, advice=advice)
-    renamed = [dataclasses.replace(found, owner=audience().name_of(found.owner, found.kind)) for found in findings]
-    audience().hear_leaks(findings if is_late else renamed)
+    renamed = [
+        dataclasses.replace(found, owner=current_runner().name_of(found.owner, found.kind)) for found in findings
+    ]
+    current_runner().on_leaks(findings if is_late else renamed)
     if on_leak != "fail":
         return None
     lines = []

@@ -6,20 +6,21 @@ import functools
 from collections.abc import Iterable, Sequence
 from os import getpid
 
-from .._audience import choose_on_leak
-from .._interrupts import to_the_end, uninterrupted
-from .._options import Options
-from .._patching import OpenBlocks
+from .._base.interrupts import to_the_end, uninterrupted
+from .._base.options import Options
+from .._base.patching import OpenBlocks
+from .._base.runner import choose_on_leak
 from . import patches, registrations
+from .catalogue import catalogue
+from .compiled import kept_code, reset
 from .inductor.folder import FolderInUse, folder_patches
-from .model import Cache, Leak, Restored, Setting, failure
 from .names import Names, named, spare
-from .packages import settings_with
-from .probes import catalogue, compiled, kept_code
-from .probes.caches import FOLDER_NAME
-from .probes.inductor import KERNEL_TABLE
-from .probes.saved_generators import Generator, SavedGenerators
+from .objects.packages import settings_with
 from .report import report
+from .row import Cache, Leak, Restored, Setting, failure
+from .rows.caches import FOLDER_NAME
+from .rows.inductor import KERNEL_TABLE
+from .rows.saved_generators import Generator, SavedGenerators
 from .shared_code import SharedCode
 from .table import Snapshot, Table
 from .watch import Watch
@@ -97,8 +98,8 @@ class Scope:
             self.on_leak = "warn"
         self.allowed = named(options.allowed_leaks)
         self._keep_state = options.keep_state
-        self.kept = named((*options.keep_state, *not_ours, *([compiled.CODE_NAME] if shared else ())))
-        if shared or compiled.CODE_NAME in named(options.keep_state):
+        self.kept = named((*options.keep_state, *not_ours, *([reset.CODE_NAME] if shared else ())))
+        if shared or reset.CODE_NAME in named(options.keep_state):
             self.kept += [KERNEL_TABLE.name]
         self._shared, self._rewind, self._cold = shared, rewind, cold
         self._own_caches = [row for row in options.extra_state if isinstance(row, Cache)]
@@ -129,7 +130,7 @@ class Scope:
                 break
             outer.kept += self._keep_state
         _open.enter(self, patches.scope_patches)
-        if self._cold and compiled.CODE_NAME not in self.kept:
+        if self._cold and reset.CODE_NAME not in self.kept:
             kept_code.hide(self)
         if errors := self._clear().errors:
             raise errors[0]
@@ -142,7 +143,7 @@ class Scope:
         registrations.begin(self.registrant)
         self._is_ready = True
         if self._shared:
-            compiled.resume_shared_code()
+            reset.resume_shared_code()
 
     def restore(self) -> Restored:
         """Put everything back, and stay open."""

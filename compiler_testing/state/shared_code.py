@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._options import Options
+from .._base.options import Options
+from .compiled import reset
 from .inductor.folder import Folder
 from .names import named
-from .probes import compiled
 
 
 class SharedCode:
@@ -17,8 +17,8 @@ class SharedCode:
         self._forget_code()
 
     def _forget_code(self) -> None:
-        if compiled.CODE_NAME not in self._kept:
-            compiled.reset_dynamo()
+        if reset.CODE_NAME not in self._kept:
+            reset.reset_dynamo()
 
     def close(self) -> None:
         self.folder.remove()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from .._options import Options
-from .._values import surely_equal
-from .model import Restored, Row
+from .._base.options import Options
 from .names import named
-from .probes.binding import table_of
-from .probes.caches import TorchCache
+from .row import Restored, Row
+from .rows.binding import table_of
+from .rows.caches import TorchCache
 from .scope import clear, open_scopes
+from .values import surely_equal
 from .watch import Watch, put_back
 
 

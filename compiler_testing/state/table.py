@@ -7,8 +7,8 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from .._values import same, surely_equal
-from .model import UNSET, Change, LastingLeak, Leak, Restored, Row, differing, failure
+from .row import UNSET, Change, LastingLeak, Leak, Restored, Row, differing, failure
+from .values import same, surely_equal
 
 _call = getattr(operator, "call", lambda get: get())  # the C version is new in Python 3.11
 

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 from torch import inference_mode
 
-from .._compat import unseen_by_dynamo
-from .._patching import OpenBlocks, Patch
-from .._values import surely_equal
+from .._base.patching import OpenBlocks, Patch
+from .._torch import unseen_by_dynamo
 from . import imports, registrations
-from .model import Change, Leak, Restored
 from .names import NOTHING, Names, spare
-from .probes import config, modules, npu
+from .objects import modules
+from .row import Change, Leak, Restored
+from .rows import config, npu
 from .table import Snapshot, Table
+from .values import surely_equal
 
 _watches: OpenBlocks[Watch] = OpenBlocks()
 _pinned: list[Any] = []

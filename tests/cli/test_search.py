@@ -5,11 +5,11 @@ import random
 
 import pytest
 
+from compiler_testing.cli import protocol
 from compiler_testing.cli.order import OrderSearch
+from compiler_testing.cli.protocol import CRASHED, FAILED, PASSED, Invocation, Mode
 from compiler_testing.cli.suite import Suite
-from compiler_testing.processes import protocol
-from compiler_testing.processes.protocol import CRASHED, FAILED, PASSED, Invocation, Mode
-from compiler_testing.processes.trial import Trial
+from compiler_testing.cli.trial import Trial
 
 
 @dataclasses.dataclass

@@ -15,9 +15,9 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from compiler_testing import ParityError, assert_matches_eager, isolated
-from compiler_testing.assertions.munging import munge
+from compiler_testing.assertions.snapshots import munge
 from compiler_testing.comparison import internals
-from compiler_testing.state.probes import npu
+from compiler_testing.state.rows import npu
 from tests.comparison.backends import rewriting
 from tests.devices.test_comparison import attend, mlp, too_large
 from tests.helpers import ROOT, script

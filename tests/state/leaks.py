@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _python_dispatch
 
 from compiler_testing import NpuGuardPolicy, get_installed_guard_filter, record_compiles
-from compiler_testing._compat import exists, resolve
+from compiler_testing._torch import exists, resolve
 
 entered = []
 

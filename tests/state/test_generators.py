@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from compiler_testing import _twister
+from compiler_testing._base import twister
 from tests.helpers import script
 
 
@@ -19,8 +19,8 @@ def words_after(seed, draws=0):
 @pytest.mark.parametrize("seed", [0, 1234, -1, 2**64 + 1, 2**500, 0.5, "a name", b"x" * 200])
 @pytest.mark.parametrize("draws", [0, 1, 5000])
 def test_chosen_seed_is_told_from_the_systems(seed, draws):
-    assert not any(map(_twister.is_unseeded, words_after(seed, draws)))
-    assert all(map(_twister.is_unseeded, words_after(None, draws)))
+    assert not any(map(twister.is_unseeded, words_after(seed, draws)))
+    assert all(map(twister.is_unseeded, words_after(None, draws)))
 
 
 SUITE = """
@@ -81,8 +81,8 @@ def test_seed_from_before_the_package_was_imported(tmp_path):
         random.seed(0)
         random.random()
         from compiler_testing import _twister
-        assert not _twister.is_unseeded(random.getstate()[1])
+        assert not twister.is_unseeded(random.getstate()[1])
         random.seed()
-        print(_twister.is_unseeded(random.getstate()[1]))
+        print(twister.is_unseeded(random.getstate()[1]))
     """
     assert script(tmp_path, source) == "True\n"

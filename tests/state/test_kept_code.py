@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from compiler_testing import assert_matches_eager, isolated, record_compiles
-from compiler_testing._options import Options
-from compiler_testing.state.probes.accelerators import any_started
-from compiler_testing.state.probes.kept_code import KeptCode
+from compiler_testing._base.options import Options
+from compiler_testing.state.compiled.kept_code import KeptCode
+from compiler_testing.state.rows.accelerators import any_started
 from compiler_testing.state.scope import Scope
 from tests.helpers import Counting, cached
 

@@ -158,7 +158,7 @@ def test_leak_is_restored_and_named(lib, name, leak, see, reported):
 @pytest.mark.parametrize("without_versions", [False, True])
 def test_writes_by_code_that_python_has_specialised(lib, name, without_versions, monkeypatch):
     if without_versions:
-        monkeypatch.setattr("compiler_testing.state.objects.versions_follow_attributes", lambda: False)
+        monkeypatch.setattr("compiler_testing.state.objects.introspection.versions_follow_attributes", lambda: False)
 
     def write_often(target, value):
         for _ in range(2000):

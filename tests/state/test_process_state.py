@@ -12,7 +12,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.virtualized import V
 
 from compiler_testing import isolated
-from compiler_testing._compat import exists
+from compiler_testing._torch import exists
 from tests.helpers import messages, script
 from tests.state.leaks import Choices, start_fake_group
 

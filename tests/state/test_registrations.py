@@ -10,7 +10,7 @@ from torch.utils import _pytree
 from torch.utils._pytree import register_pytree_node
 
 from compiler_testing import CompilerTestCase, isolated
-from compiler_testing._compat import exists
+from compiler_testing._torch import exists
 from tests.helpers import messages, problems, run_classes, script
 
 _numbers = itertools.count()

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from compiler_testing.state.model import UNSET, Change, Row
+from compiler_testing.state.row import UNSET, Change, Row
 from compiler_testing.state.table import Table
 
 PLAIN, KEYED, FOREIGN = Row("plain", int, None), Row("keyed", dict, None, keyed=True), Row("foreign", int, None)

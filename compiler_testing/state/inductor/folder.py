@@ -12,7 +12,7 @@ from os import F_OK, access, getpid, urandom
 from pathlib import Path
 from shutil import rmtree
 
-from ..._patching import OpenBlocks, Patch
+from ..._base.patching import OpenBlocks, Patch
 from . import internals, store
 from .inputs import Build
 

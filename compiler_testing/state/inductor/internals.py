@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._compat import exists, patch_or_warn, resolve
-from ..._patching import Patch
+from ..._base.patching import Patch
+from ..._torch import exists, patch_or_warn, resolve
 from .inputs import Build
 
 _DIRECTORIES = "torch._inductor.runtime.cache_dir_utils"

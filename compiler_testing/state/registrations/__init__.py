@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 
-from ..._patching import Patch
+from ..._base.patching import Patch
 from . import operators, types
-from .owners import OWNERS, Owner
+from .claims import OWNERS, Owner
 
 
 @functools.cache

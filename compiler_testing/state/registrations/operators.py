@@ -7,10 +7,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..._compat import passing_through, patch_or_warn, resolve
-from ..._patching import Patch, once
-from .callers import expects_a_collision
-from .owners import Claim, claim
+from ..._base.patching import Patch, once
+from ..._torch import passing_through, patch_or_warn, resolve
+from .claims import Claim, claim, expects_a_collision
 
 _LIBRARY = "torch.library.Library"
 
@@ -25,7 +24,7 @@ class _Made:
     serves: set[str] = dataclasses.field(default_factory=set)
 
 
-class _Lodger(NamedTuple):
+class _OpInSharedLibrary(NamedTuple):
     """A test's operator in a library that has to stay. It cannot be dropped, but the same one can take it over."""
 
     claim: Claim
@@ -33,7 +32,7 @@ class _Lodger(NamedTuple):
     is_taken_over: bool
 
 
-_lodgers: weakref.WeakKeyDictionary[Any, dict[str, _Lodger]] = weakref.WeakKeyDictionary()
+_in_shared: weakref.WeakKeyDictionary[Any, dict[str, _OpInSharedLibrary]] = weakref.WeakKeyDictionary()
 # By the library's handle in C++, so that one that is collected is forgotten.
 _made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
 
@@ -58,7 +57,7 @@ def _destroy(handle: Any) -> None:
 
 def _drop(name: str, is_in_the_way: Callable[[_Made], bool]) -> bool:
     label = _label(name)
-    lapsed = {handle: made for handle, made in _made.items() if made.claim.has_lapsed(label)}
+    lapsed = {handle: made for handle, made in _made.items() if made.claim.owner_has_ended(label)}
     culprits = {handle: made for handle, made in lapsed.items() if is_in_the_way(made)}
     defined = set().union(*(made.defines for made in culprits.values()))
     for handle, made in lapsed.items():  # kernels outlive their operator, and would serve the new one
@@ -104,22 +103,22 @@ def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any)
     if not isinstance(schema, str):
         return original(library, schema, *args, **kwargs)
     name, found = _qualified(library, schema), claim()
-    lodger = _lodgers.get(library, {}).get(name)
-    if lodger and lodger.schema == schema and lodger.claim.has_lapsed(_label(name)) and not expects_a_collision():
-        lodger.claim.blame(_label(name))
+    shared = _in_shared.get(library, {}).get(name)
+    if shared and shared.schema == schema and shared.claim.owner_has_ended(_label(name)) and not expects_a_collision():
+        shared.claim.blame(_label(name))
         result = name.partition("::")[2].partition(".")[0]
     else:
-        lodger = None
+        shared = None
         result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda m: name in m.defines)
     if made := _note(library):
         made.defines.add(name)
     elif found:
-        _lodgers.setdefault(library, {})[name] = _Lodger(found, schema, is_taken_over=lodger is not None)
+        _in_shared.setdefault(library, {})[name] = _OpInSharedLibrary(found, schema, is_taken_over=shared is not None)
     return result
 
 
 def _is_taken_over(name: str) -> bool:
-    return any(name in lodgers and lodgers[name].is_taken_over for lodgers in _lodgers.values())
+    return any(name in ops and ops[name].is_taken_over for ops in _in_shared.values())
 
 
 def _serves_only(name: str) -> Callable[[_Made], bool]:

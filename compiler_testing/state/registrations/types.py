@@ -10,11 +10,10 @@ from typing import Any
 
 from torch.utils import _pytree
 
-from ..._compat import exists, passing_through, resolve, unseen_by_dynamo
-from ..._patching import Patch, once
-from ..probes.shapes import describe
-from .callers import expects_a_collision
-from .owners import Claim, claim
+from ..._base.patching import Patch, once
+from ..._torch import exists, passing_through, resolve, unseen_by_dynamo
+from ..rows.shapes import describe
+from .claims import Claim, claim, expects_a_collision
 
 _WITH_OPTREE = "torch.utils._cxx_pytree"
 
@@ -46,7 +45,7 @@ def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if (
         earlier
         and node == id(_pytree.SUPPORTED_NODES.get(cls))
-        and earlier.has_lapsed(label)
+        and earlier.owner_has_ended(label)
         and not expects_a_collision()
     ):
         _deregister(cls)
@@ -64,7 +63,7 @@ def _register_opaque(original: Any, name: str) -> None:
     try:
         original(name)
     except RuntimeError:
-        if name not in _opaque or not _opaque[name].has_lapsed(label) or expects_a_collision():
+        if name not in _opaque or not _opaque[name].owner_has_ended(label) or expects_a_collision():
             raise
         _opaque[name].blame(label)
     _opaque.pop(name, None)

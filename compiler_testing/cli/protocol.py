@@ -1,0 +1,165 @@
+"""What a command asks of a child, and what the child tells it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from .._base.findings import Finding
+
+JOB, EVENTS, OUTPUT = "job.pickle", "events.pickle", "output.txt"
+
+PASSED, SKIPPED, FAILED, CRASHED, TIMED_OUT = "passed", "skipped", "failed", "crashed", "timed out"
+
+
+class Mode(enum.Enum):
+    #: Only run the tests.
+    RUN = enum.auto()
+    #: Run each alone, in a fork of the process that has loaded them.
+    EACH_ALONE = enum.auto()
+    #: Also note what each changes and compiles.
+    OBSERVE = enum.auto()
+    #: Note what the others have left when the last one starts, and restore the state in ``Job.names``.
+    INSPECT = enum.auto()
+    #: Isolate them, and report the leaks.
+    LEAKS = enum.auto()
+    #: The same, with the line that changed each state in ``Job.names``.
+    LOCATE = enum.auto()
+
+
+class Test(NamedTuple):
+    #: The id, with a number if it shares that with an earlier test.
+    label: str
+    #: What a command line calls it.
+    name: str
+    module: str
+    cls: str
+    #: The id less its parameters, and the place among the tests that share that. This finds a test whose id changes.
+    place: tuple[str, int]
+    is_shared: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """How the user's suite is run."""
+
+    runner: str
+    targets: tuple[str, ...]
+    watch_packages: tuple[str, ...] = ()
+    #: Those that the tests' own options name.
+    packages_of_tests: tuple[str, ...] = ()
+    #: For a command that names tests: the runner's options, and the folders that it needs on the path.
+    options: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    #: Whether the suite has to be imported before torch is.
+    torch_last: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    invocation: Invocation
+    mode: Mode = Mode.RUN
+    #: The tests to load, in order. None stands for all of the targets.
+    tests: tuple[Test, ...] | None = None
+    #: The label of the last one to run.
+    until: str | None = None
+    names: tuple[str, ...] = ()
+    #: Whether to use a new interpreter, and whether to load by name, exactly as a printed command does.
+    is_fresh: bool = False
+    by_name: bool = False
+    #: Whether to import all the targets, however few tests are to run.
+    imports_all: bool = False
+    #: False saves the time that setting up the kernel store takes.
+    uses_inductor: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    tests: tuple[Test, ...]
+    invocation: Invocation
+
+
+@dataclasses.dataclass(frozen=True)
+class Started:
+    test: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    test: str
+    outcome: str
+    message: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class TeardownFailed:
+    """That of a class, a module or a wider fixture, which came after ``test``."""
+
+    test: str
+    message: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Effects:
+    test: str
+    changes: tuple[Finding, ...] = ()
+    compiled: tuple[str, ...] = ()
+    uses_inductor: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaked:
+    finding: Finding
+    #: The test that was running, or had just run.
+    test: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Left:
+    """A line on each piece of state that other tests had left, by its name."""
+
+    state: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class CannotLoad:
+    error: str
+
+
+@dataclasses.dataclass(frozen=True)
+class CannotFork:
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    reason: str = ""
+
+
+T = TypeVar("T")
+
+
+def labelled(found: Iterable[tuple[T, str, str, str]]) -> dict[Test, T]:
+    """Give each of a runner's tests, which come with an id, a module and a class, a label of its own."""
+    found = list(found)
+    totals = collections.Counter(name for _, name, _, _ in found)
+    names, stems = collections.Counter[str](), collections.Counter[str]()
+    tests = {}
+    for test, name, module, cls in found:
+        stem = name.partition("[")[0] if "::" in name else name
+        label = f"{name} #{names[name] + 1}" if names[name] else name
+        tests[Test(label, name, module, cls, (stem, stems[stem]), totals[name] > 1)] = test
+        names[name] += 1
+        stems[stem] += 1
+    return tests
+
+
+def chosen(found: dict[Test, T], wanted: Sequence[Test]) -> dict[Test, T]:
+    """The wanted tests in their order, less those that are not there."""
+    by_label = {test.label: item for test, item in found.items()}
+    by_place = {test.place: item for test, item in found.items()}
+    items = ((test, by_label.get(test.label, by_place.get(test.place))) for test in wanted)
+    return {test: item for test, item in items if item is not None}

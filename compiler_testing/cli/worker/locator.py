@@ -1,0 +1,151 @@
+"""Finding the line of the user's code that changed some state, by reading it after each line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from ..._base.findings import Finding, Line
+from ..._base.options import OWN_PROCESS_VARIABLE
+from ..._torch import is_library_file, unseen_by_dynamo
+from ...state.names import named
+from ...state.objects.introspection import is_a, namespace
+from ...state.objects.packages import settings_with
+from ...state.report import as_finding
+from ...state.row import Leak, Row
+from ...state.scope import open_scopes
+from ...state.table import Table
+from ...state.values import same
+from ..protocol import Job
+from .observers import ImportObserver
+
+_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
+
+
+class _Write(NamedTuple):
+    change: Leak
+    line: Line
+
+
+def _can_show(row: Row, names: tuple[str, ...]) -> bool:
+    patterns = named((row.name, row.entry_names or ("*" if row.keyed else row.name)))
+    return any(name in patterns for name in names)
+
+
+def _qualified_name(frame: FrameType) -> str:
+    code = frame.f_code
+    if hasattr(code, "co_qualname"):
+        return code.co_qualname
+    for owner in list(frame.f_globals.values()):  # Python 3.10's code does not know its class
+        method: Any = namespace(owner).get(code.co_name) if is_a(owner, type) else None
+        if is_a(method, FunctionType) and method.__code__ is code:
+            return f"{owner.__qualname__}.{code.co_name}"
+    return code.co_name
+
+
+def _name_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{_qualified_name(frame).removesuffix('.__init__')}"
+
+
+class Locator(ImportObserver):
+    def __init__(self, job: Job, send: Callable[[object], None]) -> None:
+        super().__init__(job, send)
+        os.environ[OWN_PROCESS_VARIABLE] = "off"  # what is seen in a child would be lost
+        self._directory = os.getcwd()
+        self._of_body = 0, 0
+        self._rows: dict[Row, Any] = {}
+        self._writes: list[_Write] = []
+        self._line: tuple[str, int] | None = None  # the user's line that is running
+        self._is_users = functools.cache(self._is_users_file)
+        self._add_rows(settings_with(job.invocation.watch_packages))
+        sys.settrace(self._on_call)
+
+    def _is_users_file(self, file: str) -> bool:
+        return not (is_library_file(file) or file.startswith("<") or any(part in file for part in _INSTALLED))
+
+    def _add_rows(self, table: Table) -> None:
+        for row in table.rows:
+            if row not in self._rows and _can_show(row, self.job.names):
+                self._rows[row] = row.get()
+
+    def _look(self, call: str | None = None) -> None:
+        for row, before in self._rows.items():
+            with contextlib.suppress(Exception):  # the scope reports a getter that fails
+                self._rows[row] = now = row.get()
+                for leak in row.leaks(before, now) if self._line and now is not before else ():
+                    if leak.name in self.job.names:
+                        self._note(leak, call)
+
+    def _note(self, change: Leak, call: str | None) -> None:
+        assert self._line is not None
+        file, number = self._line
+        shown = file.removeprefix(self._directory + os.sep)
+        line = Line(shown, number, linecache.getline(file, number).strip(), call)
+        earlier = [index for index, write in enumerate(self._writes) if write.change.name == change.name]
+        last = self._writes[earlier[-1]] if earlier else None
+        # A with statement has ended, or a value that an earlier line had written has been saved and put back.
+        is_paired = last and (
+            last.line[:2] == line[:2] or not same(self._writes[earlier[0]].change.before, change.after)
+        )
+        if last and is_paired and same(last.change.before, change.after):
+            del self._writes[earlier[-1]]
+        else:
+            self._writes.append(_Write(change, line))
+
+    def _callers_line(self, frame: FrameType) -> tuple[str, int] | None:
+        caller = frame.f_back
+        while caller and not self._is_users(caller.f_code.co_filename):
+            caller = caller.f_back
+        return (caller.f_code.co_filename, caller.f_lineno) if caller else None
+
+    @unseen_by_dynamo
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._is_users(frame.f_code.co_filename):
+            if self._line is None:
+                for scope in open_scopes():
+                    self._add_rows(scope.watch.table)
+                    self._add_rows(scope.extra)
+            self._look()
+            return self._on_line
+        if frame.f_back and self._is_users(frame.f_back.f_code.co_filename):
+            self._look()
+            frame.f_trace_lines = False
+            return self._on_return_from_library
+        return None
+
+    @unseen_by_dynamo
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        self._look()
+        self._line = self._callers_line(frame) if event == "return" else (frame.f_code.co_filename, frame.f_lineno)
+        return self._on_line
+
+    @unseen_by_dynamo
+    def _on_return_from_library(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "return":
+            self._look(_name_of(frame))
+        return self._on_return_from_library
+
+    @contextlib.contextmanager
+    def running_body(self) -> Iterator[None]:
+        """What a test wrote says nothing about the leaks of its class, once its own have been reported."""
+        start = len(self._writes)
+        try:
+            yield
+        finally:
+            self._of_body = start, len(self._writes)
+
+    def ended(self, test: str) -> None:
+        del self._writes[slice(*self._of_body)]
+        self._of_body = 0, 0
+
+    def located(self, finding: Finding) -> Finding:
+        writes = [write for write in self._writes if write.change.name == finding.state]
+        exact = [write for write in writes if as_finding("", "", write.change).after == finding.after]
+        return dataclasses.replace(finding, where=(exact or writes)[-1].line) if writes else finding

@@ -1,0 +1,151 @@
+"""Collecting and running a trial's tests with pytest."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..._base.findings import Finding
+from ..._base.runner import current_runner
+from ...pytest_plugin.internals import noting_teardown_errors
+from ...pytest_plugin.overrides import Overrides, options_for_a_command
+from .. import protocol
+from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test, chosen, labelled
+from .session import Session, first_line
+
+_PLUGIN = "compiler_testing.pytest_plugin"
+
+
+def _message(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext)
+
+
+class _Reporter:
+    def __init__(self, session: Session) -> None:
+        self.session, self.job = session, session.job
+        self.problems: list[str] = []
+        self.is_loaded, self.stop_reason = False, ""
+        self.verdict = PASSED, ""
+        self.tests: dict[pytest.Item, Test] = {}
+        self.owners: dict[str, str] = {}
+        self.last: Any = None
+        self.failed_teardowns: list[Any] = []
+
+    def _path(self, node: pytest.Item | pytest.Collector) -> str:
+        """Relative to where the command was started, as a command line needs it."""
+        return os.path.relpath(node.path, self.session.directory)
+
+    def _described(self, item: pytest.Item) -> tuple[pytest.Item, str, str, str]:
+        name = "::".join([self._path(item), *item.nodeid.split("::", 1)[1:]])
+        return item, name, self._path(item), getattr(getattr(item, "cls", None), "__qualname__", "")
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if self.session.isolates:
+            config.getini("compiler_watch_packages").extend(self.job.invocation.watch_packages)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.Module):
+            return (yield)
+        with self.session.importing(collector.path.stem, self._path(collector)):
+            return (yield)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.problems.append(f"{report.nodeid}:\n{report.longreprtext}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if self.problems:
+            return True
+        tests = labelled(map(self._described, session.items))
+        if self.job.tests is not None:
+            found = chosen(tests, self.job.tests)
+            # A printed command is run to the letter, in whatever order pytest gives it.
+            order = {item: index for index, item in enumerate(session.items)}
+            tests = dict(sorted(found.items(), key=lambda pair: order[pair[1]])) if self.job.by_name else found
+        self.is_loaded, self.tests = True, {item: test for test, item in tests.items()}
+        self.owners = {item.nodeid: test.name for test, item in tests.items()}
+        self.last = next((item for test, item in tests.items() if test.label == self.job.until), None)
+        packages = {name for item in self.tests for name in current_runner().packages_of(item)}
+        invocation = dataclasses.replace(self.job.invocation, packages_of_tests=tuple(sorted(packages)))
+        if self.job.tests is None:
+            options = options_for_a_command(session.config, invocation.targets)
+            invocation = dataclasses.replace(invocation, options=options)
+        self.session.loaded(tests, invocation)
+        session.config.option.tbstyle = "native"  # only the message is used, and pytest's own styles parse each file
+        session.items[:] = self.session.up_to_last(tests).values()
+        if self.job.mode is Mode.EACH_ALONE:
+            self.session.run_each_alone(tests, self._run_alone)
+            return True
+        return None
+
+    def _run_alone(self, test: Test, item: pytest.Item) -> None:
+        item.session.items[:] = [item]
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        label, self.verdict = self.tests[item].label, (PASSED, "")
+        self.session.hooks.approaching(label)
+        self.session.started(label)
+        result = yield
+        self.session.ended(label, *self.verdict)
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        is_shared = self.last and fixturedef.argname in self.last.fixturenames and request.node in self.last.listchain()
+        if not is_shared or request.scope == "function":
+            return (yield)
+        with self.session.hooks.setting_up_for_last_test():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        with self.session.hooks.running_body():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        with noting_teardown_errors(item) as self.failed_teardowns:
+            return (yield)
+
+    def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
+        self.stop_reason = excinfo.exconly()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        findings = [Finding.from_plain(fields) for fields in getattr(report, "compiler_leaks", ())]
+        self.session.leaked(dataclasses.replace(f, owner=self.owners.get(f.owner, f.owner)) for f in findings)
+        is_wider = self.failed_teardowns and not any(isinstance(node, pytest.Item) for node in self.failed_teardowns)
+        if report.outcome == "rerun":  # type: ignore[comparison-overlap]
+            self.verdict = PASSED, ""
+        elif report.failed and report.when == "teardown" and is_wider:
+            self.session.send(protocol.TeardownFailed(self.session.last_test or "", first_line(_message(report))))
+        elif self.verdict[0] != FAILED and not report.passed and not (report.skipped and hasattr(report, "wasxfail")):
+            self.verdict = FAILED if report.failed else SKIPPED, _message(report)
+
+
+def run(session: Session) -> str:
+    job = session.job
+    arguments, targets = list(job.invocation.targets), None
+    if job.tests is not None and job.by_name:
+        arguments = [*job.invocation.options, *(test.name for test in job.tests)]
+    elif job.tests is not None and not job.imports_all:
+        targets = list(dict.fromkeys(test.module for test in job.tests))
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    arguments[end:end] = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # a fork has the plugins imported already
+    if session.isolates:
+        arguments[end:end] = ["-p", _PLUGIN, "--compiler-isolate", "--compiler-on-leak=warn"]
+    reporter = _Reporter(session)
+    overrides = Overrides(session.folder, targets, tbstyle="short", verbose=-1, randomly_reset_seed=False)
+    status = pytest.main(arguments, plugins=[overrides, reporter])
+    if not reporter.is_loaded:
+        unknown = f"pytest exited with status {int(status)}:\n{session.output()}"
+        session.send(protocol.CannotLoad("\n".join(reporter.problems) or unknown))
+    return reporter.stop_reason

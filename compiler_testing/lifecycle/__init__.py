@@ -1,0 +1,1 @@
+"""Running the mixins around each test and each class of unittest's."""

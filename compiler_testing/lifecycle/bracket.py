@@ -1,0 +1,306 @@
+"""The bracket, which makes ``super()`` optional. unittest's private API is used here and in ``_class_lifecycle``.
+
+In a class laid out as ``(Bracketed, *mixins)``, a runner gets this order::
+
+    the mixins' setUp, the test's setUp, the test, its tearDown, its cleanups, the mixins' tearDown
+
+The bracket hooks the instance, and rewrites no ``setUp``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+from .._base.blocks import requiring_entry
+from .._base.interrupts import to_the_end, uninterrupted
+from ..state.catalogue import catalogue
+from ..state.rows.config import CONFIG
+from ..state.watch import Aside
+from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
+from .torch_classes import fit_beside_torchs
+
+__unittest = True  # keeps these frames out of unittest's tracebacks
+
+Cleanup = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
+
+_brackets: dict[int, _Bracket] = {}  # by id, as test cases compare equal by name
+
+
+def pending_cleanups(test: Any) -> list[Cleanup]:
+    return test._cleanups  # type: ignore[no-any-return]
+
+
+def is_bracketed(test: unittest.TestCase) -> bool:
+    return id(test) in _brackets
+
+
+def cleanups_will_run(test: Any) -> bool:
+    return test._outcome is not None
+
+
+def method_name(test: Any) -> str:
+    return str(test._testMethodName)
+
+
+def subtest_id(test: Any) -> str:
+    return str((test._subtest or test).id())
+
+
+def teardown_is_postponed(test: unittest.TestCase) -> bool:
+    """``pytest --pdb`` swaps ``tearDown`` for a no-op on the instance, and calls the real one later."""
+    return "_pytest" in str(getattr(vars(test).get("tearDown"), "__module__", ""))
+
+
+class Repeatable(functools.partial[None]):
+    """A cleanup that is run again if an interrupt cuts it short."""
+
+
+class _Hook(functools.partial[Any]):
+    """Stands in for a method on one instance. Unlike a closure, it can be pickled and copied with the test."""
+
+
+def _unhook(test: Any, *names: str) -> None:
+    for name in names:
+        if isinstance(vars(test).get(name), _Hook):
+            del vars(test)[name]
+
+
+def _method(test: Any, name: str) -> Any:
+    """The class's method, whatever the instance has by that name."""
+    return bound(inspect.getattr_static(type(test), name), test, type(test))
+
+
+class _Bracket:
+    """The mixins' part in one run of one test."""
+
+    def __init__(self, test: Any, by_runner: bool) -> None:
+        self.test, self.by_runner = test, by_runner
+        self.in_mixins = self.in_hook = False
+        self.cleanups = pending_cleanups(test)
+        self.closers: list[Cleanup] = []  # the mixins' own cleanups, out of reach of a test's doCleanups()
+        self.own_set_up = None if isinstance(vars(test).get("setUp"), _Hook) else vars(test).get("setUp")
+        self.aside: Aside | None = None
+        # An async test's context was copied when it was loaded, and so lacks the config that its class set.
+        self.config = CONFIG.get() if by_runner and hasattr(test, "asyncSetUp") else None
+
+    def _call_mixins(self, name: str) -> None:
+        self.in_mixins, self.test._cleanups = True, self.closers
+        try:
+            getattr(super(Bracketed, self.test), name)()
+        finally:
+            self.in_mixins, self.test._cleanups = False, self.cleanups
+
+    def open(self) -> None:
+        if self.config is not None:
+            CONFIG.set(self.config)
+        uninterrupted(lambda: self._call_mixins("setUp"))
+        self.closers.append((self._call_mixins, ("tearDown",), {}))
+
+    def queue_close(self) -> None:
+        self.cleanups.insert(0, (self.close, (), {}))
+
+    def end_aside(self) -> None:
+        if self.aside:
+            self.aside.finish()
+            self.aside = None
+
+    def close(self) -> None:
+        errors = to_the_end(self._run_closers)
+        if errors:
+            raise errors[0]
+
+    def _run_closers(self) -> list[Exception]:
+        errors = []
+        self.test._cleanups = self.cleanups
+        self.end_aside()
+        while self.closers:
+            function, args, kwargs = closer = self.closers[-1]
+            if not isinstance(function, Repeatable):
+                self.closers.pop()
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+            if self.closers and self.closers[-1] is closer:
+                self.closers.pop()
+        if not self.by_runner:
+            _brackets.pop(id(self.test), None)
+        return errors
+
+    def abandon(self) -> None:
+        """Close while an error is on its way up. Leaks are logged, and nothing is raised over it."""
+        self.by_runner = False
+        with contextlib.suppress(Exception):
+            self.close()
+
+    def hook(self) -> None:
+        """Take the place of the calls that only a runner makes."""
+        _unhook(self.test, "tearDown")
+        vars(self.test).update({name: _Hook(hook, self.test) for name, hook in _RUNNERS_CALLS.items()})
+
+    def unhook(self, *names: str) -> None:
+        _unhook(self.test, *names)
+        if self.own_set_up is not None:
+            vars(self.test)["setUp"] = self.own_set_up
+
+    def end_run(self) -> None:
+        self.unhook(*_RUNNERS_CALLS)
+        self.by_runner = False
+        if self.closers and teardown_is_postponed(self.test):
+            self.aside = Aside(catalogue().settings)  # pytest tears its fixtures down first
+        elif self.closers:
+            self.close()
+        else:
+            _brackets.pop(id(self.test), None)
+
+
+def _set_up_for_runner(test: Any) -> None:
+    """An async test calls ``setUp``, unlike ``_callSetUp``, inside its own context."""
+    bracket = _brackets[id(test)]
+    bracket.unhook("setUp")
+    bracket.open()
+    test.setUp()
+
+
+def _call_set_up(test: Any) -> None:
+    try:
+        type(test)._callSetUp(test)
+    except BaseException:  # unittest goes straight to the cleanups
+        _brackets[id(test)].queue_close()
+        raise
+
+
+def _call_test_method(test: Any, method: Callable[[], object]) -> None:
+    with requiring_entry():
+        type(test)._callTestMethod(test, method)
+
+
+def _call_tear_down(test: Any) -> None:
+    try:
+        type(test)._callTearDown(test)
+    finally:
+        if not teardown_is_postponed(test):
+            _brackets[id(test)].queue_close()
+
+
+_RUNNERS_CALLS: dict[str, Callable[..., None]] = {
+    "setUp": _set_up_for_runner,
+    "_callSetUp": _call_set_up,
+    "_callTestMethod": _call_test_method,
+    "_callTearDown": _call_tear_down,
+}
+
+
+def _hook_by_hand(test: Any) -> None:
+    vars(test).update(setUp=_Hook(_set_up_by_hand, test), tearDown=_Hook(_tear_down_by_hand, test))
+
+
+def _open_around(test: Any, set_up: Callable[[], Any]) -> Any:
+    if is_bracketed(test):
+        return set_up()
+    bracket = _Bracket(test, by_runner=False)
+    try:
+        _brackets[id(test)] = bracket
+        bracket.open()
+        return set_up()
+    except BaseException:
+        bracket.abandon()
+        raise
+
+
+def _close_after(test: Any, tear_down: Callable[[], Any]) -> Any:
+    bracket = _brackets.get(id(test))
+    if bracket is None or bracket.by_runner or bracket.in_hook:
+        return tear_down()
+    try:
+        bracket.in_hook = True
+        bracket.end_aside()
+        result = tear_down()
+        bracket.close()
+        return result
+    except BaseException:
+        bracket.abandon()
+        raise
+
+
+def _set_up_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _open_around(test, functools.partial(_method(test, "setUp"), *args, **kwargs))
+
+
+def _tear_down_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _close_after(test, functools.partial(_method(test, "tearDown"), *args, **kwargs))
+
+
+def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
+    cls, bracket = type(test), _Bracket(test, by_runner=True)
+    has_no_suite = cls not in open_classes and not getattr(cls, "__unittest_skip__", False)
+    try:
+        if has_no_suite:
+            open_class(cls)
+            bracket = _Bracket(test, by_runner=True)  # with the class's config
+        _brackets[id(test)] = bracket
+        bracket.hook()
+        outcome = run()
+        bracket.end_run()
+        if has_no_suite:
+            close_class(cls)
+        return outcome
+    except BaseException:
+        bracket.unhook(*_RUNNERS_CALLS)
+        bracket.abandon()
+        if has_no_suite or isinstance(result, unittest.TestResult):  # unittest never comes back to the class
+            close_class(cls)
+        raise
+
+
+class Mixin(unittest.TestCase):
+    """The base of every mixin, and so the end of their stretch of the MRO."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        fit_beside_torchs(cls, Mixin)
+
+    def setUp(self) -> None:
+        if not (is_bracketed(self) and _brackets[id(self)].in_mixins):
+            super().setUp()
+
+    def tearDown(self) -> None:
+        if not (is_bracketed(self) and _brackets[id(self)].in_mixins):
+            super().tearDown()
+
+
+class Bracketed(unittest.TestCase):
+    """Runs the mixins that follow it in the MRO around each test, whatever a subclass does."""
+
+    @classmethod
+    def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
+        """Runs before ``setUpClass``. The stack is closed after ``tearDownClass`` and the class's cleanups."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        wrap_class_fixtures(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
+        test = super().__new__(cls)
+        _hook_by_hand(test)
+        return test
+
+    # The mixins have had their turn, so a subclass's super() passes over them.
+
+    def setUp(self) -> None:
+        _open_around(self, super(Mixin, self).setUp)  # type: ignore[misc]
+
+    def tearDown(self) -> None:
+        _close_after(self, super(Mixin, self).tearDown)  # type: ignore[misc]
+
+    def run(self, result: Any = None) -> Any:
+        return _run(self, functools.partial(super().run, result), result)
+
+    def debug(self) -> None:
+        _run(self, super().debug, None)

@@ -1,1 +1,0 @@
-"""What runs in a child process, and the warm-up of a parent that is going to fork."""

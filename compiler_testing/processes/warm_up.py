@@ -1,0 +1,35 @@
+"""Paying once, in a parent, for all that the first compile of a process imports and sets up."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+
+import torch
+
+from .._torch import patch_config
+from ..state.isolated import isolated
+from ..state.scope import prepare
+from .forking import devices
+
+_ON_THIS_THREAD = {"torch._inductor.config.compile_threads": 1}
+
+
+def _step(backend: str) -> None:
+    """No gradients: a CUDA build with no GPU fakes devices as it compiles, and autograd starts threads for those."""
+    torch.compile(lambda x: x @ x, backend=backend)(torch.ones(2, 2, device="cpu"))
+
+
+@functools.cache
+def warm_up() -> None:
+    """A compile asks the drivers for their devices, after which no fork could use one. So with any, it only imports."""
+    prepare()
+    if any(devices()):
+        return
+    for backend in ("aot_eager", "inductor"):
+        # A test that needs what is missing here, such as a C++ compiler, gets its own error.
+        with warnings.catch_warnings(), contextlib.suppress(Exception), isolated(on_leak="ignore"):
+            warnings.simplefilter("ignore")
+            with patch_config(_ON_THIS_THREAD)[0]:
+                _step(backend)

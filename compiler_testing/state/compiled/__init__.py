@@ -1,0 +1,1 @@
+"""Compiled code: resetting Dynamo, keeping a fixture's code, and the graph caches on disk."""

@@ -1,0 +1,1 @@
+"""State that lives in Python objects: namespaces, containers, packages and ``sys.modules``."""

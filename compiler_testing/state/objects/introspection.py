@@ -1,0 +1,143 @@
+"""Looking inside objects without running their code. This leans on CPython's and torch's private API."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..._torch import is_library_file
+
+_CACHE = type(functools.cache(int))
+_REAL_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
+# Wrappers of torch's that only a user puts around a function.
+_DECORATORS = ("compile_wrapper", "_contextlib.py", "grad_mode.py", "autocast_mode.py")  # by name or by file
+_NESTED = 0x10  # the flag of code that is defined in a function
+_MAX_LAYERS = 20
+_FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "pluggy", "torch", "triton"} - {
+    "__main__",
+    "test",
+}
+
+#: A number that changes with a dict, at a thousandth of the cost of comparing it. From Python 3.12 on, it
+#: misses an ``update`` of an empty dict.
+dict_version = torch._C._dynamo.guards.dict_version
+
+
+@functools.cache
+def versions_follow_attributes() -> bool:
+    """Early releases of Python 3.13 leave the version of an instance's dict as it was when an attribute is set."""
+    instance = type("Probe", (), {})()
+    instance.value = 0
+    version = dict_version(vars(instance))
+    instance.value = 1
+    return dict_version(vars(instance)) != version
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """``isinstance`` would ask a lazy proxy for its class, which loads it."""
+    return issubclass(type(value), kinds)
+
+
+def is_foreign(module: object) -> bool:
+    """Whether the objects of a module belong to the process, as loggers and files do, and not to the user's data."""
+    return str(module).partition(".")[0] in _FOREIGN
+
+
+def plain_copy(entries: dict[Any, Any]) -> dict[Any, Any]:
+    return entries.copy() if type(entries) is dict else dict(dict.items(entries))
+
+
+def from_class(cls: type, name: str, default: Any = None, skip: int = 0) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__[skip:] if name in vars(base)), default)
+
+
+def native_method(cls: type, name: str) -> Any:
+    """The method that a class has in C, whatever it has put before that in Python."""
+    methods = (vars(base).get(name) for base in cls.__mro__)
+    return next(method for method in methods if type(method) is types.WrapperDescriptorType)
+
+
+def namespace(value: Any) -> dict[str, Any]:
+    """The very dict that holds the attributes of a module, a class or an instance, or else an empty one."""
+    if is_a(value, type):
+        return gc.get_referents(type.__getattribute__(value, "__dict__"))[0]  # type: ignore[no-any-return]
+    if is_a(value, threading.local):
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    descriptor = from_class(type(value), "__dict__")
+    found = descriptor.__get__(value) if is_a(descriptor, _REAL_ATTRIBUTES) else None
+    return found if is_a(found, dict) else {}  # type: ignore[return-value]
+
+
+def has_namespace(value: Any) -> bool:
+    return is_a(value, threading.local) or is_a(from_class(type(value), "__dict__"), _REAL_ATTRIBUTES)
+
+
+def slots(cls: type) -> dict[str, Any]:
+    """The descriptors of a class's slots, by name."""
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return {name: member for name, member in members if is_a(member, types.MemberDescriptorType)}
+
+
+def results_of(cached: Any) -> dict[Any, Any] | None:
+    """Where a ``functools`` cache keeps its results. It is safe to take entries out of that, but not to put any in."""
+    if type(cached) is not _CACHE:
+        return None
+    return [found for found in gc.get_referents(cached) if type(found) is dict and found is not vars(cached)][-1]
+
+
+def cached_values(cached: Any) -> list[Any]:
+    """What a ``functools`` cache holds, its keys among it."""
+    results = results_of(cached)
+    if results is None:
+        return []
+    held = [*gc.get_referents(cached), *results.values()]
+    return [value for value in held if value is not results and value is not vars(cached)]
+
+
+def was_imported(module: Any) -> bool:
+    """Whether an import made this module, and has finished."""
+    return namespace(namespace(module).get("__spec__")).get("_initializing") is False
+
+
+def is_being_imported(module: Any) -> bool:
+    return namespace(namespace(module).get("__spec__")).get("_initializing") is True
+
+
+def is_made_by_torch(value: Any) -> bool:
+    """Whether this is a function that torch, or this package, made while it ran."""
+    function = value.fget if type(value) is property else value
+    if type(function) is not types.FunctionType:
+        return False
+    code = function.__code__
+    if code.co_name == "_fn" and vars(function).get("_torchdynamo_disable_msg", "") is None:
+        return False  # torch gives a reason whenever it disables Dynamo for a function of its own
+    is_decorator = code.co_name in _DECORATORS or code.co_filename.endswith(_DECORATORS)
+    return bool(code.co_flags & _NESTED) and is_library_file(code.co_filename) and not is_decorator
+
+
+def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+    return (found for cell in function.__closure__ or () for found in gc.get_referents(cell) if callable(found))
+
+
+def bare(value: Any) -> Any:
+    """An attribute without what makes it a static or class method, and without the wrappers that torch has added."""
+    for _ in range(_MAX_LAYERS):
+        if type(value) in (staticmethod, classmethod) or (
+            type(value) is types.MethodType and is_a(value.__self__, type)
+        ):
+            value = value.__func__
+        elif type(value) is types.FunctionType and is_made_by_torch(value):
+            inner = [vars(value)["__wrapped__"]] if "__wrapped__" in vars(value) else list(_enclosed(value))
+            if len(inner) != 1:
+                break
+            value = inner[0]
+        else:
+            break
+    return value

@@ -1,0 +1,1 @@
+"""The rows of torch's state, one module a subject."""

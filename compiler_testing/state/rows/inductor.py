@@ -1,0 +1,102 @@
+"""What Inductor and Triton keep outside the config modules."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from ..._base.patching import Patch
+from ..._torch import patch_or_warn
+from ..objects.container_row import ContainerRow
+from ..objects.containers import Attributes, Items
+from ..objects.introspection import is_being_imported, namespace
+from ..row import UNSET, Row, always
+from .shapes import lazy_object
+
+_virtualized = lazy_object("torch._inductor.virtualized")
+_kernels = lazy_object("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table")
+_TABLES = ("id_to_kernel", "kernel_to_id", "constant_args")
+_SET_BY_TORCH = ("libdevice_path",)
+
+_made_from_config: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _choices() -> Any:
+    return getattr(_virtualized().threadlocal, _virtualized()._choices._key, None)
+
+
+def _set_choices(handler: Any) -> None:
+    handlers, key = vars(_virtualized().threadlocal), _virtualized()._choices._key
+    handlers.pop(key, None)
+    if handler is not None:
+        handlers[key] = handler
+
+
+def patches() -> Iterator[Patch]:
+    """Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that."""
+
+    def noting(make: Any) -> Any:
+        def make_handler() -> Any:
+            _made_from_config.add(handler := make())
+            return handler
+
+        return make_handler
+
+    loss = "the choices handler that Inductor makes for itself may be called a leak"
+    return patch_or_warn("torch._inductor.virtualized._choices._default", noting, loss)
+
+
+def _kernel_table() -> list[dict[Any, Any]]:
+    return [getattr(_kernels(), name).copy() for name in _TABLES]
+
+
+def _set_kernel_table(tables: list[dict[Any, Any]]) -> None:
+    for name, table in zip(_TABLES, tables, strict=True):
+        setattr(_kernels(), name, table.copy())
+
+
+class _Knobs(Attributes):
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        return key in _SET_BY_TORCH or super().stays(key, old, new)
+
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        return (old is UNSET and new is None) or super().is_quiet(key, old, new)
+
+
+class _Triton(ContainerRow):
+    is_loaded = False
+
+    def discover(self) -> None:
+        knobs = sys.modules.get("triton.knobs")
+        if self.is_loaded or "base_knobs" not in namespace(knobs) or is_being_imported(knobs):
+            return
+        self.is_loaded = True
+        for name, group in vars(knobs).items():
+            if isinstance(group, vars(knobs)["base_knobs"]):
+                self.add(_Knobs(f"triton.knobs.{name}", group))
+                for hook, chain in vars(type(group)).items():
+                    if type(namespace(chain).get("calls")) is list:
+                        self.add(Items(f"triton.knobs.{name}.{hook}", chain.calls))
+
+
+# Graphs name their kernels by place in this table, so it has to last for as long as compiled code does.
+KERNEL_TABLE = Row(
+    "Triton's kernel table",
+    _kernel_table,
+    _set_kernel_table,
+    excuse=always,
+    api="torch._higher_order_ops.triton_kernel_wrap.kernel_side_table",
+)
+SETTINGS = [
+    Row(
+        "Inductor's choices handler",
+        _choices,
+        _set_choices,
+        excuse=lambda before, after: after is None or after in _made_from_config,
+        api="torch._inductor.virtualized.V.set_choices_handler",
+    ),
+    _Triton().row("Triton's knobs", entry_names="triton.knobs.*", api="triton.knobs"),
+    KERNEL_TABLE,
+]
