@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ._base import twister as twister  # looks at ``random`` before anything can draw from it
 
 if TYPE_CHECKING:
+    from ._base.options import Cache, Setting
     from .assertions.counts import (
         assert_compiles,
         assert_graph_break_count,
@@ -39,13 +40,13 @@ if TYPE_CHECKING:
     )
     from .recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
     from .recording.recorder import RecordingBlock, record_compiles
-    from .state.isolated import isolated
-    from .state.row import Cache, Leak, Setting
-    from .state.scope import Scope
+    from .state.isolated import Scope, isolated
+    from .state.row import Leak
     from .test_case import CompilerTestCase, InductorTestCase
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
 _MODULES = {
+    "_base.options": "Cache Setting",
     "assertions.counts": (
         "assert_compiles assert_graph_break_count assert_max_compiles assert_no_recompile assert_recompile_count"
     ),
@@ -63,7 +64,7 @@ _MODULES = {
     "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
     "recording.recorder": "RecordingBlock record_compiles",
     "state.isolated": "Scope isolated",
-    "state.row": "Cache Leak Setting",
+    "state.row": "Leak",
     "test_case": "CompilerTestCase InductorTestCase",
 }
 
@@ -116,7 +117,10 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names.split():
-                globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+                try:
+                    globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+                except AttributeError as error:  # Python would hide it, and say only that the name is not there
+                    raise ImportError(f"compiler_testing cannot load {name}: {error}") from error
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

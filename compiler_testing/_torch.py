@@ -1,44 +1,39 @@
-"""Access to torch internals that more than one feature needs."""
+"""The gate to torch's private API.
+
+Each use of a private name belongs to a ``Feature``, which lists the names that it needs. They are looked up when the
+feature is first used, never on import. If one has gone, the feature warns once and stays off, or raises if a user has
+asked for it by name.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
-import os
 import pkgutil
-import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ._base.blocks import F
-from ._base.patching import Patch
+from ._base.patching import Patch, Wrap
 
-_LIBRARY_DIRS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+#: Every feature that has been declared, so that the tests can take each of its names away.
+FEATURES: list[Feature] = []
 
+_ADVICE = "Install a torch release that compiler_testing's README lists as tested."
+_ROOT_TEST_CLASS = "torch.testing._internal.common_utils", "TestCase"
 
-def load_dynamo() -> Any:
-    """Import Dynamo. Done on first use, as it takes seconds and writes to the environment."""
-    return importlib.import_module("torch._dynamo")
-
-
-def resolve(path: str) -> Any:
-    """The object at a dotted path under ``torch``; AttributeError or ImportError if there is none."""
-    found: Any = torch
-    try:
-        for name in path.split(".")[1:]:
-            found = getattr(found, name)
-    except AttributeError:
-        return pkgutil.resolve_name(path)  # a submodule that nothing has imported yet
-    return found
+resolve = pkgutil.resolve_name
 
 
 def exists(path: str) -> bool:
+    """Whether the installed torch has something at a dotted path."""
     try:
         resolve(path)
     except (AttributeError, ImportError):
@@ -46,107 +41,177 @@ def exists(path: str) -> bool:
     return True
 
 
-def require(feature: str, *paths: str) -> None:
-    """Refuse to go on where a feature would otherwise do nothing."""
-    load_dynamo()
-    if missing := [path for path in paths if not exists(path)]:
-        raise RuntimeError(
-            f"{feature} cannot work on torch {torch.__version__}, which has no {', '.join(missing)}. "
-            "Install a torch release that compiler_testing's README lists as tested."
-        )
+def lazy(path: str) -> Callable[[], Any]:
+    """Return a function that gives the object at a path. It looks only once, so later mocks do not reach it."""
+    return functools.cache(functools.partial(resolve, path))
 
 
-def patch_or_warn(path: str, wrap: Callable[[Any], Any], loss: str) -> Iterator[Patch]:
-    """The patch of a private name, or a warning about what is lost without it."""
-    owner, _, name = path.rpartition(".")
-    if exists(path):
-        yield resolve(owner), name, wrap
-    else:
-        warnings.warn(f"torch {torch.__version__} has no {path}, so {loss}.", RuntimeWarning, stacklevel=2)
+@dataclasses.dataclass(eq=False)
+class Feature:
+    """One thing that we do through torch's private API."""
+
+    #: What happens if it is off, as the start of a sentence that goes on "on torch 2.13".
+    loss: str
+    #: The dotted paths of the names that it uses.
+    needs: Sequence[str] = ()
+    #: By path, the functions that it replaces, and for each a function from the original to the replacement.
+    wraps: Mapping[str, Wrap] = dataclasses.field(default_factory=dict)
+    #: For something that not every release has. If none of these paths exists, nothing is lost and nothing is said.
+    only_with: Sequence[str] = ()
+    has_warned: bool = False
+
+    def __post_init__(self) -> None:
+        self.needs = (*self.needs, *self.wraps)
+        if self.needs:
+            FEATURES.append(self)
+
+    def _missing(self) -> str:
+        return ", ".join(path for path in self.needs if not exists(path))
+
+    def _message(self, cause: str) -> str:
+        return f"{self.loss} on torch {torch.__version__}, which {cause}. {_ADVICE}"
+
+    def warn(self, cause: str) -> None:
+        """Say what is lost, unless that has been said."""
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(self._message(cause), RuntimeWarning, stacklevel=2)
+
+    @functools.cached_property
+    def works(self) -> bool:
+        if self.only_with and not any(map(exists, self.only_with)):
+            return False
+        if missing := self._missing():
+            self.warn(f"has no {missing}")
+        return not missing
+
+    def require(self) -> None:
+        """Refuse to go on where a user has asked for the feature, and it would do nothing."""
+        load_dynamo()
+        if missing := self._missing():
+            raise RuntimeError(self._message(f"has no {missing}"))
+
+    @functools.cached_property
+    def patches(self) -> list[Patch]:
+        """The patches that it consists of, or none if it cannot work."""
+        return patches_at(self.wraps) if self.works else []
 
 
-def passing_through(observer: Callable[..., Any]) -> Callable[[Any], Any]:
-    """A patch that calls ``observer`` with the original and its arguments."""
-
-    def wrap(original: Any) -> Any:
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            return observer(original, *args, **kwargs)
-
-        return observed
-
-    return wrap
-
-
-def observing(feature: str, observers: Mapping[str, Callable[..., Any]]) -> Iterator[Patch]:
-    require(feature, *observers)
-    for path, observer in observers.items():
+def patches_at(wraps: Mapping[str, Wrap]) -> list[Patch]:
+    """Turn dotted paths into the owners and names that a patch needs."""
+    patches = []
+    for path, wrap in wraps.items():
         owner, _, name = path.rpartition(".")
-        yield resolve(owner), name, passing_through(observer)
+        patches.append((resolve(owner), name, wrap))
+    return patches
+
+
+def with_fallback(path: str, fallback: Any, loss: str) -> Callable[[], Any]:
+    """Like ``lazy``, for a name that has a poorer substitute."""
+    feature = Feature(loss, [path])
+
+    @functools.cache
+    def look_up() -> Any:
+        return resolve(path) if feature.works else fallback
+
+    return look_up
+
+
+def load_dynamo() -> Any:
+    """Import Dynamo. That is done on first use, as it takes seconds and writes to the environment."""
+    hide_from_dynamo()
+    return importlib.import_module("torch._dynamo")
 
 
 _signature = functools.lru_cache(maxsize=16)(inspect.signature)
 
 
 def bind(fn: Any, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """Arguments by name, as their order differs between releases."""
+    """Give the arguments of a call by name, as their order differs between releases."""
     return _signature(fn).bind(*args, **kwargs)
 
 
-def add_guard(guards: Any, check: Callable[[Any], bool], reason: str) -> None:
-    """Give a cache entry a last guard, which is called with the frame's variables."""
-    try:
-        guards.root.add_epilogue_lambda_guard(check, [reason], None)
-    except TypeError:  # this release takes no user stack
-        guards.root.add_epilogue_lambda_guard(check, [reason])
+_plugin_name = with_fallback(
+    "torch._C._get_privateuse1_backend_name", lambda: "privateuseone", "A plug-in device such as an NPU is not isolated"
+)
 
 
-def is_library_file(filename: str) -> bool:
-    """Whether a file is torch's or ours, and so not where a user should be sent to look."""
-    return filename.startswith(_LIBRARY_DIRS)
+def plugin_name() -> str:
+    """The name that the PrivateUse1 device has been given, such as "npu"."""
+    return str(_plugin_name()())
 
 
-def user_frame() -> types.FrameType | None:
-    """The innermost caller that is the user's code."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame and (is_library_file(frame.f_code.co_filename) or frame.f_globals is vars(contextlib)):
-        frame = frame.f_back
-    return frame
-
-
-def is_tracing_error(error: BaseException) -> bool:
-    """Whether Dynamo raised this to stand for an exception that it met in the user's code."""
-    exc = load_dynamo().exc
-    return isinstance(error, exc.TorchRuntimeError | exc.Unsupported)
-
-
-def is_compiler_error(error: BaseException) -> bool:
-    return isinstance(error, load_dynamo().exc.TorchDynamoException)
-
-
-def patch_config(changes: dict[str, Any]) -> list[Any]:
-    """Context managers that set config keys given by their full dotted names."""
-    split = ((*path.rpartition("."), value) for path, value in changes.items())
-    return [resolve(module).patch(key, value) for module, _, key, value in split]
+_IGNORING_MODES = Feature(
+    "A test's modes also see the tensors that isolation reads",
+    ["torch._C.DisableTorchFunction", "torch._C._DisableTorchDispatch", "torch._C._DisableFuncTorch"],
+)
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """For a look at tensors while a test's function or dispatch modes may be on."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    """Set a test's function and dispatch modes and its transforms aside, for a look at tensors."""
+    if not _IGNORING_MODES.works:
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
 
 
-def unseen_by_dynamo(fn: F) -> F:
-    """Keep Dynamo from compiling a function, or what it calls, when it runs in the eager part of compiled code.
-
-    Unlike ``torch.compiler.disable``, this adds no frame and does not import Dynamo.
-    """
-    set_strategy(fn.__code__, "SKIP")
-    return fn
+_FRAMES = "torch._C._dynamo.eval_frame"
+_STRATEGIES = Feature(
+    "Dynamo may compile the library's own functions, and a test may use up the recompile limit of a fixture's code",
+    [f"{_FRAMES}._FrameAction", f"{_FRAMES}._FrameExecStrategy", f"{_FRAMES}.set_code_exec_strategy"],
+)
+_to_hide: list[types.CodeType] = []
 
 
 def set_strategy(code: types.CodeType, action: str) -> None:
-    frames: Any = torch._C._dynamo.eval_frame
-    chosen = getattr(frames._FrameAction, action)
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(chosen, chosen))
+    """Tell Dynamo what to do with some code and with what that calls: "SKIP" or "DEFAULT"."""
+    if _STRATEGIES.works:
+        frames = resolve(_FRAMES)
+        chosen = getattr(frames._FrameAction, action)
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(chosen, chosen))
+
+
+def unseen_by_dynamo(fn: F) -> F:
+    """Keep Dynamo from compiling a function, or what it calls, from the next ``hide_from_dynamo`` on.
+
+    Unlike ``torch.compiler.disable``, this adds no frame and does not import Dynamo.
+    """
+    _to_hide.append(fn.__code__)
+    return fn
+
+
+def hide_from_dynamo() -> None:
+    """Make ``unseen_by_dynamo`` take effect. It cannot by itself, as it runs on import."""
+    while _to_hide:
+        set_strategy(_to_hide.pop(), "SKIP")
+
+
+@contextlib.contextmanager
+def patched_config(changes: Mapping[str, Any]) -> Iterator[None]:
+    """Set config keys, given by their full names, for a block.
+
+    One that this torch lacks is left out, with a warning.
+    """
+    with contextlib.ExitStack() as stack:
+        for path, value in changes.items():
+            module, _, key = path.rpartition(".")
+            if _config_key(path).works:
+                stack.enter_context(resolve(module).patch(key, value))
+        yield
+
+
+@functools.cache
+def _config_key(path: str) -> Feature:
+    return Feature("compiler_testing cannot set a config key", [path])
+
+
+@functools.lru_cache(maxsize=4)
+def _root_among(bases: tuple[type, ...]) -> Any:
+    return next((base for base in bases if (base.__module__, base.__name__) == _ROOT_TEST_CLASS), None)
+
+
+def torchs_root(cls: type) -> Any:
+    """Find the class that all of torch's test classes derive from among the bases, without importing it."""
+    return _root_among(cls.__mro__)

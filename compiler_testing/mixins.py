@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ._base.options import Cache, Setting
 from .guards.policy import NpuGuardPolicy
-from .lifecycle.bracket import Mixin
-from .lifecycle.scopes import PolicyScope, TestScope, Undo, begin, isolated_subtest, options_of, share_code
+from .lifecycle.bracket import Mixin, subtest_id
+from .lifecycle.scopes import isolated_subtest, scope_of
 from .lifecycle.torch_classes import leave_grad_mode_to_us
-from .state.row import Cache, Setting
-from .state.rows.autograd import GRAD_MODE, INFERENCE_MODE
-from .state.rows.caches import CODE, COUNTERS
-from .state.rows.torchscript import EXECUTOR_OPTIMIZE
-from .state.small_scopes import CacheScope, RowScope
+from .state.catalogue import COUNTERS, DYNAMO_CODE, EXECUTOR_OPTIMIZE, GRAD_MODE, TORCH_STATE
 
 __unittest = True
 
@@ -33,16 +30,15 @@ class GuardPolicyMixin(Mixin):
     #: The policy, or None for all guards.
     guard_policy: NpuGuardPolicy | None = None
 
-    __undo = Undo()
-
     def setUp(self) -> None:
         if self.guard_policy is not None:
-            self.__undo = begin(self, lambda _: PolicyScope(self.guard_policy))
+            scope_of(self).activate(self.guard_policy)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        if self.guard_policy is not None:
+            scope_of(self).deactivate()
 
 
 class TorchStateMixin(Mixin):
@@ -60,21 +56,19 @@ class TorchStateMixin(Mixin):
     #: Names of packages or modules whose own state is watched.
     watch_packages: str | Sequence[str] = ()
 
-    __undo = Undo()
-
     def setUp(self) -> None:
-        self.__undo = begin(self, partial(TestScope, self, resets_code=isinstance(self, DynamoResetMixin)))
+        scope_of(self).save(TORCH_STATE)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        scope_of(self).restore(TORCH_STATE)
 
     def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        subtest, options = super().subTest(*args, **kwargs), options_of(self)
+        subtest, options = super().subTest(*args, **kwargs), scope_of(self).options
         if not options.isolate_subtests:
             return subtest
-        return isolated_subtest(self, subtest, options, share_code(type(self), options))
+        return isolated_subtest(subtest, partial(subtest_id, self), options)
 
 
 class DynamoResetMixin(Mixin):
@@ -88,16 +82,13 @@ class DynamoResetMixin(Mixin):
     ...             torch.compile(torch.sin, backend="eager")(torch.ones(2))
     """
 
-    __undo = Undo()
-
     def setUp(self) -> None:
-        if not share_code(type(self), options_of(self)):
-            self.__undo = begin(self, partial(CacheScope, CODE))
+        scope_of(self).clear(DYNAMO_CODE)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        scope_of(self).restore(DYNAMO_CODE)  # resets it again
 
 
 class CounterClearMixin(Mixin):
@@ -108,15 +99,13 @@ class CounterClearMixin(Mixin):
     ...         self.assertFalse(torch._dynamo.utils.counters)
     """
 
-    __undo = Undo()
-
     def setUp(self) -> None:
-        self.__undo = begin(self, partial(CacheScope, COUNTERS))
+        scope_of(self).clear(COUNTERS)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        scope_of(self).restore(COUNTERS)  # clears them again
 
 
 class GradModeMixin(Mixin):
@@ -127,19 +116,17 @@ class GradModeMixin(Mixin):
     ...         torch.set_grad_enabled(False)  # logs "Running test changed grad mode"
     """
 
-    __undo = Undo()
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         leave_grad_mode_to_us(cls)
 
     def setUp(self) -> None:
-        self.__undo = begin(self, partial(RowScope, GRAD_MODE, set_by=INFERENCE_MODE))
+        scope_of(self).save(GRAD_MODE)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        scope_of(self).restore(GRAD_MODE)  # warns "Running test changed grad mode"
 
 
 class ExecutorOptimizeMixin(Mixin):
@@ -150,12 +137,10 @@ class ExecutorOptimizeMixin(Mixin):
     ...         torch._C._set_graph_executor_optimize(False)  # restored and reported
     """
 
-    __undo = Undo()
-
     def setUp(self) -> None:
-        self.__undo = begin(self, partial(RowScope, EXECUTOR_OPTIMIZE))
+        scope_of(self).save(EXECUTOR_OPTIMIZE)
         super().setUp()
 
     def tearDown(self) -> None:
         super().tearDown()
-        self.__undo.run(self)
+        scope_of(self).restore(EXECUTOR_OPTIMIZE)

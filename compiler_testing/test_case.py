@@ -9,14 +9,12 @@ from typing import Any
 
 import expecttest
 
-from ._base.options import Options
+from ._base.options import may_fork
 from ._base.runner import current_runner
-from ._torch import load_dynamo, patch_config, resolve
+from ._torch import exists, load_dynamo, patched_config, resolve
 from .assertions.methods import CompileAssertions
 from .lifecycle.bracket import Bracketed
 from .lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
-from .lifecycle.run_tests import run_tests as run_tests
-from .lifecycle.scopes import share_code, stop_sharing_code
 from .mixins import (
     CounterClearMixin,
     DynamoResetMixin,
@@ -89,23 +87,24 @@ class CompilerTestCase(
             raise TypeError(f"{cls.__name__}.seed is {cls.seed!r}; set it to an int, or to None.")
         options = current_runner().options_for_class(cls)
         load_dynamo()
-        if options.forks:
+        if options.own_process and may_fork():
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
-        stack.callback(stop_sharing_code, cls)
-        name, is_seeded = f"{cls.__module__}.{cls.__qualname__}", cls.seed is not None
-        scope = Scope(name, options, "class", shared=share_code(cls, options), rewind=is_seeded)
-        stack.callback(scope.close)
-        scope.open()
-        for patch in patch_config(_CONFIG):
-            stack.enter_context(patch)
+        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", rewind=cls.seed is not None)
+        stack.callback(scope.open().close)
+        stack.enter_context(patched_config(_CONFIG))
         cls._exit_stack = stack.enter_context(contextlib.ExitStack())
-        stack.callback(lambda: getattr(cls._exit_stack, "close", tuple)())  # torch's class puts its own in its place
+
+        @stack.callback
+        def close_exit_stack() -> None:  # torch's setUpClass replaces it with its own
+            if hasattr(cls._exit_stack, "close"):
+                cls._exit_stack.close()
+
         if cls.seed is not None:
             seed_all(cls.seed)
 
     def run(self, result: Any = None) -> Any:
-        if self.own_process is True and Options(own_process=True).forks and not current_runner().forks_for(self):
+        if current_runner().should_fork(self):
             return run_in_own_process(self, result, super().run)
         return super().run(result)
 
@@ -123,9 +122,8 @@ class InductorTestCase(CompilerTestCase):
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         super()._compiler_testing_open_class(stack)
-        for patch in patch_config(_INDUCTOR_CONFIG):
-            cls._exit_stack.enter_context(patch)
+        cls._exit_stack.enter_context(patched_config(_INDUCTOR_CONFIG))
         for path, value in _INDUCTOR_CONFIG.items():
-            if resolve(path) != value:
+            if exists(path) and resolve(path) != value:
                 message = f"{cls.__name__} cannot set {path} to {value}: an environment variable forces it."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)

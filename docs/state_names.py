@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from compiler_testing.state import catalogue
-from compiler_testing.state.row import always
+from compiler_testing.state.row import Policy
 
 PAGE = Path(__file__).with_name("state-names.rst")
 HEADER = """\
@@ -19,22 +19,24 @@ them all. See also :doc:`state`.
 """
 
 
+TREATMENTS = {
+    Policy.REPORT: "Restored and reported",
+    Policy.RESTORE: "Restored in silence",
+    Policy.RESEED: "Restored in silence",
+    Policy.CLEAR: "Emptied before and after",
+}
+
+
 def treatment(row):
-    if row.set is None:
-        return "Reported; cannot be restored"
-    return "Restored in silence" if row.excuse is always else "Restored and reported"
+    return "Reported; cannot be restored" if row.set is None else TREATMENTS[row.policy]
 
 
 def sections():
     """By title, the name, the API and the treatment of each piece of state."""
     found = {}
-    for title, rows in catalogue.SETTINGS.items():
+    for title, rows in catalogue.ROWS.items():
         lines = [(re.sub(r" \(\w+\)$", "", row.name), row.api or row.name, treatment(row)) for row in rows]
         found[title] = list(dict.fromkeys(lines))  # one line for the rows of all devices
-    found["Random generators"] = [(row.name, row.api, "Restored in silence") for row in catalogue.GENERATORS]
-    caches = [(row.name, row.api or row.path) for row in catalogue.CACHES]
-    caches.append((catalogue.caches.FOLDER_NAME, "torch._inductor.runtime.cache_dir_utils.cache_dir"))
-    found["Caches"] = [(*cache, "Emptied before and after") for cache in caches]
     found["Registrations"] = [(*pair, "Dropped if in the way") for pair in catalogue.REGISTRATIONS.items()]
     return found
 

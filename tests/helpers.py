@@ -12,8 +12,6 @@ import torch._dynamo.guards
 from tests import forked
 
 ROOT = Path(__file__).parent.parent
-# Taken on import, before any scope: child processes then share the kernel store of this run.
-_CACHE_DIR = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
 _TIMEOUT = 900
 # conftest.py sets these.
 may_spawn = may_fork = False
@@ -58,7 +56,9 @@ def problems(result):
 
 
 def messages(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "compiler_testing"]
+    """What the package has logged, without the advice that follows a report."""
+    logged = [record.getMessage() for record in caplog.records if record.name == "compiler_testing"]
+    return [message.partition("\n  To find the line")[0] for message in logged]
 
 
 def write(folder, **files):
@@ -67,11 +67,8 @@ def write(folder, **files):
 
 
 def clean_environment():
-    dropped = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTEST_", "PYTHONDONTWRITEBYTECODE")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    if _CACHE_DIR:
-        env["TORCHINDUCTOR_CACHE_DIR"] = _CACHE_DIR
-    return env
+    dropped = ("TORCH_COMPILE_CACHE_KEY_TAG", "PYTEST_", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
 def environment(**extra):

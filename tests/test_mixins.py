@@ -187,15 +187,3 @@ def test_grad_mode_that_inference_mode_changed_is_not_a_second_leak(grad, caplog
         [grad],
         ["Running test changed inference mode"],
     )
-
-
-def test_a_test_that_used_no_compiler_pays_for_no_reset(caplog):
-    caplog.set_level(logging.INFO, "torch._dynamo")
-    logging.getLogger("torch._dynamo").addHandler(caplog.handler)
-    try:
-        for body, resets in ((lambda _: torch.nn.Linear(1, 1).reset_parameters(), 0), (lambda _: compile_double(), 1)):
-            caplog.clear()
-            run_classes(type("T", (ct.CompilerTestCase,), {"test": body}))
-            assert len({id(record) for record in caplog.records if record.message == "torch._dynamo.reset"}) == resets
-    finally:
-        logging.getLogger("torch._dynamo").removeHandler(caplog.handler)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch._dynamo
 
-from compiler_testing.comparison.calls import Runner, all_calls
+from compiler_testing.comparison.calls import CallRunner, all_calls
 from compiler_testing.comparison.checkpoint import Checkpoint
 from compiler_testing.comparison.criteria import Criteria
 from compiler_testing.comparison.judge import Judge
@@ -103,7 +103,7 @@ def _has_effect(faulty, correct):
 
 
 def _runner(model, arguments):
-    return Runner(model, all_calls(arguments[0], None, arguments[1:]), Criteria())
+    return CallRunner(model, all_calls(arguments[0], None, arguments[1:]), Criteria())
 
 
 def trials(name, dtype, backends, seeds, device):

@@ -1,4 +1,4 @@
-"""Using a context manager as a decorator."""
+"""What our context managers have in common: use as a decorator, and failing when one is never entered."""
 
 from __future__ import annotations
 
@@ -10,68 +10,34 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+__unittest = True
+
 F = TypeVar("F", bound=Callable[..., Any])
 Manager = contextlib.AbstractContextManager[Any]
 
 
-def decorate(
-    fn: F, block: Callable[[], Manager], class_advice: str, paused: Callable[[Any], Manager] = contextlib.nullcontext
-) -> F:
-    """Run each call of ``fn`` inside ``block()``, to its end even if it is a coroutine or generator.
-
-    ``paused`` is given what the block yielded, and is entered while a generator waits for its caller.
-    """
+def decorate(fn: F, block: Callable[[], Manager], class_advice: str) -> F:
+    """Run each call of a function, or of a coroutine function, inside ``block()``."""
     if inspect.isclass(fn):
         raise TypeError(f"Cannot decorate the class {fn.__name__}: {class_advice}.")
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(
+            f"Cannot decorate the generator {fn.__name__}, whose body runs only after the call has returned. "
+            "Put a with statement around the loop that uses it."
+        )
 
+    @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         with block():
             return fn(*args, **kwargs)
 
+    @functools.wraps(fn)
     async def wait(*args: Any, **kwargs: Any) -> Any:
         with block():
             return await fn(*args, **kwargs)
 
-    def iterate(*args: Any, **kwargs: Any) -> Any:
-        with block() as entered:
-            steps = fn(*args, **kwargs)
-            resume, given = steps.send, None
-            while True:
-                try:
-                    item = resume(given)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    with paused(entered):
-                        resume, given = steps.send, (yield item)
-                except BaseException as error:
-                    resume, given = steps.throw, error
+    return cast(F, wait if inspect.iscoroutinefunction(fn) else call)
 
-    async def stream(*args: Any, **kwargs: Any) -> Any:
-        with block() as entered:
-            steps = fn(*args, **kwargs)
-            resume, given = steps.asend, None
-            while True:
-                try:
-                    item = await resume(given)
-                except StopAsyncIteration:
-                    return
-                try:
-                    with paused(entered):
-                        resume, given = steps.asend, (yield item)
-                except BaseException as error:
-                    resume, given = steps.athrow, error
-
-    kinds = {
-        inspect.iscoroutinefunction: wait,
-        inspect.isgeneratorfunction: iterate,
-        inspect.isasyncgenfunction: stream,
-    }
-    wrapper: Any = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(fn)), call)
-    return cast(F, functools.wraps(fn)(wrapper))
-
-
-__unittest = True
 
 # For each test that is running, the checks that it has made and not yet entered.
 _waiting: list[list[Unentered]] = []

@@ -1,19 +1,67 @@
-"""The options of isolation, which classes, markers, ini files and ``isolated()`` spell alike. Imports no torch."""
+"""The options of isolation, which classes, markers, ini files and ``isolated()`` spell alike."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ..state.row import Cache, Setting
+from typing import Any
 
 ON_LEAK_CHOICES = ("warn", "fail", "ignore")
 OWN_PROCESS_VARIABLE = "COMPILER_TESTING_OWN_PROCESS"
+
+
+def _check_state(state: Setting | Cache) -> None:
+    kind = type(state).__name__
+    if not isinstance(state.name, str):
+        raise TypeError(f"{kind} takes a name first, such as {kind}('mylib.mode', ...); got {state.name!r}.")
+    for field in dataclasses.fields(state)[1:]:
+        if not callable(value := getattr(state, field.name)):
+            raise TypeError(
+                f"{kind} {state.name!r}: {field.name} must be callable, got {value!r}. "
+                "Pass the function itself, without calling it."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A value of your own, for ``extra_state``, so that it is restored and reported like torch's.
+
+    ``get`` returns the value, and ``set`` takes one. Changes in place to lists, sets, dicts and tensors count.
+
+    >>> options = {"mode": "fast"}
+    >>> mode = Setting("mylib.mode", lambda: options["mode"], lambda value: options.update(mode=value))
+    >>> with isolated(on_leak="ignore", extra_state=[mode]):
+    ...     options["mode"] = "exact"
+    >>> options
+    {'mode': 'fast'}
+    """
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    def __post_init__(self) -> None:
+        _check_state(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """A cache of your own, for ``extra_state``. Filling one is no fault, so it is emptied in silence at both ends.
+
+    >>> plans = {}
+    >>> with isolated(extra_state=[Cache("mylib.plans", plans.clear)]):
+    ...     plans["conv"] = "winograd"
+    >>> plans
+    {}
+    """
+
+    name: str
+    clear: Callable[[], object]
+
+    def __post_init__(self) -> None:
+        _check_state(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +76,7 @@ class Options:
     own_process: bool = False
 
     def overridden(self, **given: Any) -> Options:
-        """These options with more specific ones, which are checked. Lists add up, and None changes nothing."""
+        """Add more specific options, which are checked. Lists add up, and None changes nothing."""
         changes = {}
         for name, value in given.items():
             if value is not None:
@@ -36,25 +84,10 @@ class Options:
                 changes[name] = getattr(self, name) + checked if isinstance(checked, tuple) else checked
         return dataclasses.replace(self, **changes) if changes else self
 
-    @property
-    def forks(self) -> bool:
-        """``own_process``, unless that has been turned off, as for a debugger."""
-        return self.own_process and os.environ.get(OWN_PROCESS_VARIABLE) not in ("off", "0")
 
-    def check_names(self) -> Options:
-        """A step of its own, as a name may be that of state which later options add."""
-        if not (self.keep_state or self.allowed_leaks or self.watch_packages):
-            return self
-        from ..state.names import check_name
-        from ..state.objects.packages import check_package, state_names
-
-        for package in self.watch_packages:
-            check_package(package)
-        own = (*(row.name for row in self.extra_state), *state_names(self.watch_packages))
-        for option in ("keep_state", "allowed_leaks"):
-            for pattern in getattr(self, option):
-                check_name(option, pattern, own)
-        return self
+def may_fork() -> bool:
+    """Whether ``own_process`` is heeded. It can be turned off, as for a debugger."""
+    return os.environ.get(OWN_PROCESS_VARIABLE) not in ("off", "0")
 
 
 def check_on_leak(source: str, value: Any) -> str:
@@ -82,8 +115,6 @@ def _check_rows(name: str, value: Any) -> tuple[Setting | Cache, ...]:
         raise TypeError(f"{name} must be a list of Setting and Cache objects, got {value!r}.")
     rows = tuple(value)
     for row in rows:
-        from ..state.row import Cache, Setting
-
         if not isinstance(row, Setting | Cache):
             raise TypeError(f"{name} holds {row!r}; wrap it as Setting(name, get, set) or Cache(name, clear).")
     return rows
@@ -103,23 +134,23 @@ OPTION_NAMES = tuple(_CHECKS)
 
 
 @functools.lru_cache(maxsize=4)
-def _split_bases(order: tuple[type, ...]) -> tuple[list[Any], list[str]]:
-    """The namespaces of the user's classes, and the options that ours have."""
-    ours = [vars(base) for base in order if base.__module__.startswith("compiler_testing.")]
-    users = [vars(base) for base in order if not base.__module__.startswith(("compiler_testing.", "unittest."))]
-    needs_its_mixin = ("extra_state", "isolate_subtests", "watch_packages", "own_process")
-    return users, [name for name in _CHECKS if name not in needs_its_mixin or any(name in own for own in ours)]
+def _users_namespaces(order: tuple[type, ...]) -> list[Any]:
+    return [vars(base) for base in order if not base.__module__.startswith(("compiler_testing.", "unittest."))]
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
-    """The options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
+    """Give the options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
     cls = owner if isinstance(owner, type) else type(owner)
-    users, declared = _split_bases(cls.__mro__)
-    named = [name for name in declared for holder in (vars(owner), *users) if name in holder]
-    values = {name: getattr(owner, name) for name in named}
-    # A property has a value only on a test, and a method is a helper that happens to have the name.
-    return {name: value for name, value in values.items() if not (isinstance(value, property) or _is_method(cls, name))}
+    namespaces = vars(owner), *_users_namespaces(cls.__mro__)
+    values = {name: getattr(owner, name) for name in OPTION_NAMES if any(name in own for own in namespaces)}
+    return {name: value for name, value in values.items() if not isinstance(value, property)}  # on a class, it has none
 
 
-def _is_method(cls: type, name: str) -> bool:
-    return name not in ("on_leak", "extra_state") and inspect.isfunction(getattr(cls, name, None))
+def is_ours(cls: Any) -> bool:
+    """Whether a test class has one of our mixins, and so takes the options as attributes."""
+    return getattr(cls, "_compiler_testing_has_mixins", False) is True
+
+
+def isolates_itself(cls: Any) -> bool:
+    """Whether a test class has a scope of its own and one for each test, as a ``CompilerTestCase`` does."""
+    return getattr(cls, "_compiler_testing_isolates_itself", False) is True

@@ -7,23 +7,32 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 B = TypeVar("B")
 
-# The owner, the attribute, and a function from the original value to its replacement.
-Patch = tuple[Any, str, Callable[[Any], Any]]
+#: A function from an attribute's original value to its replacement.
+Wrap = Callable[[Any], Any]
+#: The owner, the attribute, and how to replace it.
+Patch = tuple[Any, str, Wrap]
 
 
-def once(wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a patch that is applied for every test: make its replacement only once."""
-    return functools.lru_cache(maxsize=1)(wrap)
+def passing_through(observer: Callable[..., Any]) -> Wrap:
+    """Replace a function with one that calls ``observer`` with the original and the arguments."""
+
+    @functools.lru_cache(maxsize=1)  # some patches are applied for every test
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            return observer(original, *args, **kwargs)
+
+        return observed
+
+    return wrap
 
 
 class OpenBlocks(list[B]):
-    """The open blocks of one feature, outermost first. Its patches are in place while there is one.
-
-    ``leave`` is safe after an ``enter`` or a ``leave`` that was interrupted at any point.
-    """
+    """The open blocks of one feature, outermost first. Its patches are in place while there is one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +49,8 @@ class OpenBlocks(list[B]):
         for owner, name, wrap in patches:
             original = getattr(owner, name)
             replacement = wrap(original)
-            self._applied.append((owner, name, original, replacement))
+            stored = vars(owner).get(name, original)  # a static or class method has to come back as one
+            self._applied.append((owner, name, stored, replacement))
             setattr(owner, name, replacement)
 
     def add(self, patches: Iterable[Patch]) -> None:
@@ -50,15 +60,15 @@ class OpenBlocks(list[B]):
             self._apply([patch for patch in patches if self and getattr(*patch[:2]) not in done])
 
     def leave(self, block: B) -> None:
+        """Close a block, if it is open. The last one takes the patches with it."""
         with self._lock:
             if block in self:
                 self.remove(block)
             while self._applied and not self:
-                owner, name, original, replacement = self._applied[-1]
+                owner, name, original, replacement = self._applied.pop()
                 # Someone who patched over us keeps their patch; ours is inert with no block open.
                 if getattr(owner, name, None) is replacement:
                     setattr(owner, name, original)
-                self._applied.pop()
 
 
 # These live here so that ``state`` can close what a test left open without importing the features.
@@ -68,9 +78,8 @@ RECORDINGS: OpenBlocks[Any] = OpenBlocks()
 
 @contextlib.contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
-    blocks: OpenBlocks[None] = OpenBlocks()
-    try:
-        blocks.enter(None, lambda: patches)
+    """Apply patches for the length of a ``with`` statement."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, wrap in patches:
+            stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         yield
-    finally:
-        blocks.leave(None)

@@ -1,15 +1,19 @@
-"""Who hears what a scope finds: a plain script, or a runner that has put its own object in place. Imports no torch."""
+"""The runner, which supplies a test's options and tells people what isolation has found."""
 
 from __future__ import annotations
 
+import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .findings import Finding
-from .options import Options, attributes_of, check_on_leak
+from .findings import ADVICE, Finding
+from .options import Options, attributes_of, check_on_leak, may_fork
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
+
+log = logging.getLogger("compiler_testing")
 
 
 class CompileCost(NamedTuple):
@@ -18,39 +22,58 @@ class CompileCost(NamedTuple):
 
 
 class Runner:
-    """What holds with no runner's help. Test cases are made by the runner, so this cannot be passed to them."""
+    """What holds under unittest or in a script. The plugin and the commands put a subclass in its place."""
 
     #: For code that chooses none, ahead of the environment.
     on_leak: str | None = None
-    #: Whether people see what ``on_leaks`` gets, even if logging is off.
-    shows_leaks = False
 
     def __init__(self) -> None:
         self.variable_at_start = os.environ.get(ON_LEAK_VARIABLE)  # a suite may clear the environment
 
     def options_for(self, test: Any) -> Options:
-        return Options().overridden(**attributes_of(test)).check_names()
+        return Options().overridden(**attributes_of(test))
 
     def options_for_class(self, cls: type) -> Options:
         return Options().overridden(**attributes_of(cls))
 
     def packages_of(self, test: Any) -> tuple[str, ...]:
-        """The ``watch_packages`` of one of the runner's own tests, before it runs."""
+        """Give the ``watch_packages`` of one of the runner's own tests, before it runs."""
         return ()
 
-    def forks_for(self, test: Any) -> bool:
-        """Whether the runner sees to this test's ``own_process`` itself."""
-        return False
+    def should_fork(self, test: Any) -> bool:
+        """Whether a test case has to start a process for itself."""
+        return test.own_process is True and may_fork()
 
     def name_of(self, owner: str, kind: str) -> str:
-        """What the runner calls the owner of a scope that is open."""
+        """Give the runner's own name for the owner of a scope that is open."""
         return owner
 
-    def on_leaks(self, findings: Sequence[Finding]) -> None:
-        pass
+    def tell(self, level: int, message: str) -> None:
+        """Log a message. If logging is off or has no handler, print it to the real standard error instead."""
+        handlers = [*log.handlers, *logging.root.handlers]
+        if log.isEnabledFor(level) and any(type(handler) is not logging.NullHandler for handler in handlers):
+            log.log(level, "%s", message)
+        elif log.level <= level:
+            self.show(level, message)
+
+    def show(self, level: int, message: str) -> None:
+        """Print a message that logging would lose."""
+        print(message, file=sys.__stderr__)
+
+    def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
+        """Log leaks, and collect them."""
+        for found in findings:
+            message = f"Running {found.kind} changed {found.state}: {found.owner} ({found.change})"
+            if found is findings[-1] and not found.where:
+                message += f"\n  {ADVICE}"
+            self.tell(logging.WARNING, message)
+        self.collect(findings, is_late)
+
+    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
+        """Keep leaks for a summary. Late ones are about a test that has ended, and have the runner's name for it."""
 
     def on_compiles(self, costs: Sequence[CompileCost]) -> None:
-        pass
+        """Take note of what was compiled since Dynamo's metrics were last cleared."""
 
     def take_over(self) -> Callable[[], None]:
         """Be the runner until the returned function is called. A run within a run has its own."""
@@ -66,5 +89,7 @@ def current_runner() -> Runner:
 
 
 def choose_on_leak(choice: str | None) -> str:
-    variable = os.environ.get(ON_LEAK_VARIABLE, current_runner().variable_at_start)
-    return choice or current_runner().on_leak or check_on_leak(f"${ON_LEAK_VARIABLE}", variable or "warn")
+    """Give the ``on_leak`` in effect: the code's own choice, else the runner's, else the environment's."""
+    runner = current_runner()
+    variable = os.environ.get(ON_LEAK_VARIABLE, runner.variable_at_start)
+    return choice or runner.on_leak or check_on_leak(f"${ON_LEAK_VARIABLE}", variable or "warn")

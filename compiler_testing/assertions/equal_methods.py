@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
-from .._torch import unseen_by_dynamo
+from .._torch import torchs_root, unseen_by_dynamo
 from ..comparison.closeness import check_tolerances
-from ..lifecycle.torch_classes import torchs_root
 from .equality import holds_tensor, shapes_as_lists, why_not_equal
 from .torch_style import TorchStyleAssertions, with_message
 
 __unittest = True
 
-_CLOSENESS = {"rtol", "atol", "equal_nan"}
-_CLOSENESS |= {f"check_{what}" for what in ("device", "dtype", "layout", "stride", "is_coalesced")}
+# Our options, and what assert_close calls them.
+_OPTIONS = {name: name for name in ("rtol", "atol", "equal_nan")}
+_OPTIONS |= {f"exact_{what}": f"check_{what}" for what in ("device", "dtype", "layout", "stride", "is_coalesced")}
 _MISSING: Any = object()
 _CONSTANTS = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.layout, torch.SymInt)
 
 
 def _closeness(test: Any, first: Any, second: Any, given: dict[str, Any]) -> dict[str, Any] | None:
-    """The options for ``why_not_equal``, or None if the comparison is not ours to make."""
-    options = {name.replace("exact_", "check_"): value for name, value in given.items() if value is not None}
-    if not options.keys() <= _CLOSENESS:  # they may be for a later base
+    """Give the options for ``why_not_equal``, or None if the comparison is not ours to make."""
+    if not _given(given).keys() <= _OPTIONS.keys():  # they may be for a later base
         return None
+    options = {_OPTIONS[name]: value for name, value in _given(given).items()}
     check_tolerances(rtol=options.get("rtol"), atol=options.get("atol"))
     # Only a float is a tolerance. A class may have an attribute of its own, such as precision = 16.
     floors = tuple(floor if isinstance(floor, float) else 0.0 for floor in (test.rel_tol, test.precision))

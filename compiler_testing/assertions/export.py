@@ -14,12 +14,12 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 
-from .._torch import resolve
-from ..comparison.calls import Runner, all_calls, check_call
+from .._torch import Feature, resolve
+from ..comparison.calls import CallRunner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copier
 from ..comparison.criteria import Criteria, Ignored, Tolerances, usable_device
-from ..comparison.internals import additional_inputs
+from ..comparison.internals import COMPARING, additional_inputs
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.walk import parts
@@ -33,6 +33,11 @@ Through = Callable[[ExportedProgram], Any]
 _IF_FOR_INFERENCE = "The model is in training mode. If the export is only for inference, call model.eval() first."
 
 
+_AOTI = Feature(
+    'through="aoti" cannot work', ["torch._inductor.aoti_compile_and_package", "torch._inductor.aoti_load_package"]
+)
+
+
 def _save_load(program: ExportedProgram) -> ExportedProgram:
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -41,6 +46,7 @@ def _save_load(program: ExportedProgram) -> ExportedProgram:
 
 
 def _aoti(program: ExportedProgram) -> Any:
+    _AOTI.require()
     inductor = resolve("torch._inductor")
     with tempfile.TemporaryDirectory() as folder:
         path = inductor.aoti_compile_and_package(program, package_path=os.path.join(folder, "model.pt2"))
@@ -132,7 +138,7 @@ def _check_next_output(subject: str, judge: Judge, outcome: Outcome) -> None:
             ) from outcome.error
 
 
-def _run(target: Any, runner: Runner, pristine: Checkpoint) -> list[Outcome]:
+def _run(target: Any, runner: CallRunner, pristine: Checkpoint) -> list[Outcome]:
     parameters = _parameters_of(target, runner.fn)
     can_train = isinstance(uncompiled(target), torch.nn.Module) and bool(parameters or not _tied_names(runner.fn))
     copies = runner.copier.copy(with_fn=False)
@@ -144,7 +150,7 @@ def _run(target: Any, runner: Runner, pristine: Checkpoint) -> list[Outcome]:
         pristine.restore()
 
 
-def _check(subject: str, outcomes: list[Outcome], runner: Runner, judge: Judge) -> Findings:
+def _check(subject: str, outcomes: list[Outcome], runner: CallRunner, judge: Judge) -> Findings:
     findings = Findings(subject, judge, runner.calls[:-1], outcomes)
     findings.check_differences(_IF_FOR_INFERENCE)
     _check_next_output(subject, judge, outcomes[-1])
@@ -179,6 +185,7 @@ def assert_export_matches_eager(
 
     >>> program = assert_export_matches_eager(torch.nn.Linear(3, 3), (torch.randn(4, 3),), through="save_load")
     """
+    COMPARING.require()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
@@ -200,7 +207,7 @@ def assert_export_matches_eager(
     calls.append(again._replace(with_gradients=False))
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls[0].kwargs)
-    runner = Runner(model, calls, criteria)
+    runner = CallRunner(model, calls, criteria)
     judge = Judge(runner.run_eagerly, criteria)
 
     copies = runner.copier.copy()

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from ..recording.events import CompileRecord
 from ..recording.messages import may_hide_operators
-from ..recording.operators import Operator, called_by, identify
+from ..recording.operators import IDENTIFYING, Operator, called_by, identify
 from ..state.objects.introspection import is_foreign
 from .counts import NOTHING_COMPILED, listing
 
@@ -122,6 +122,7 @@ def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
     >>> program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(3, 2),)).run_decompositions()
     >>> assert_ops(program, has=[torch.ops.aten.addmm], lacks=[torch.ops.aten.linear])
     """
+    IDENTIFYING.require()
     wanted, unwanted = _operators("has", has), _operators("lacks", lacks)
     if not wanted and not unwanted:
         raise ValueError("assert_ops() was given nothing to check. Pass operators as has= or lacks=.")

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 
 from ..comparison import wrappers
-from ..comparison.calls import Runner, all_calls, check_call
+from ..comparison.calls import CallRunner, all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
+from ..comparison.internals import COMPARING
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.walk import Converted, edges
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
-from ..state.catalogue import catalogue
-from ..state.rows.saved_generators import SavedGenerators
+from ..state.catalogue import TORCH_STATE
+from ..state.generators import SavedGenerators
 from .counts import NOTHING_COMPILED, listing
 from .verdicts import Findings, ParityError, name_of
 
@@ -57,7 +58,7 @@ def _with_function(
     # A tracer runs the code, which draws random numbers and updates buffers.
     written = {entry.path for outcome in eager for entry in outcome.entries.values() if entry.is_written}
     buffers = {path: part for path, part in edges(copies.state) if path in written and isinstance(part, torch.Tensor)}
-    checkpoint, generators = Checkpoint(buffers.values()), SavedGenerators(catalogue().generators)
+    checkpoint, generators = Checkpoint(buffers.values()), SavedGenerators(TORCH_STATE.generators)
     try:
         target = compile_with(copies.fn)
     except Exception as error:
@@ -135,6 +136,7 @@ def assert_matches_eager(
     >>> model = torch.nn.BatchNorm1d(3)
     >>> assert_matches_eager(model, (torch.randn(4, 3),), also=[(torch.randn(9, 3),)], backend="aot_eager")
     """
+    COMPARING.require()
     check_call(fn, args, kwargs)
     if not (compile_with is None or callable(compile_with)):
         raise TypeError(f"compile_with must be a function, such as torch.jit.script; got {compile_with!r}.")
@@ -151,10 +153,10 @@ def assert_matches_eager(
 
     if compile_with is None:
         fn, compilers, keeps_regions = _dynamos_compilers(fn, compile_kwargs)
-        runner = Runner(fn, calls, criteria, keeps_regions)
+        runner = CallRunner(fn, calls, criteria, keeps_regions)
         judge = Judge(runner.run_eagerly, criteria)
     else:
-        runner = Runner(wrappers.uncompiled(fn), calls, criteria)
+        runner = CallRunner(wrappers.uncompiled(fn), calls, criteria)
         judge = Judge(runner.run_eagerly, criteria)
         compilers = [
             functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), judge.expected)

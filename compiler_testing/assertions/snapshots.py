@@ -12,6 +12,7 @@ import torch
 
 from ..comparison.calls import check_call
 from ..comparison.checkpoint import Checkpoint
+from ..comparison.internals import COMPARING
 from ..comparison.repeatable import repeatable
 from ..comparison.wrappers import compile_anew, uncompiled
 from ..recording.recorder import recording
@@ -30,6 +31,7 @@ def _readable(graph: Any) -> str:
 
 def graph_text(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> str:
     """The graphs that Dynamo captures for one call, from empty caches."""
+    COMPARING.require()
     check_call(fn, args, kwargs)
     fn = uncompiled(fn)
     with repeatable(Checkpoint.of_all_in({"fn": fn, "args": args, "kwargs": kwargs})), recording() as record:

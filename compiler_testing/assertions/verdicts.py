@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._torch import user_frame
+from .._base.origin import user_frame
 from ..comparison import evidence, walk
 from ..comparison.copying import Call
 from ..comparison.criteria import IGNORABLE_KINDS, Kind, Tolerances

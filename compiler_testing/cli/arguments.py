@@ -47,7 +47,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.parse_args(argv[:1])  # prints the help or the error, and exits
     options = commands[argv[0]].parse_intermixed_args(argv[1:split], argparse.Namespace(command=argv[0]))
     options.targets += argv[split + 1 :]
-    options.watch_packages = [name for names in options.watch_packages for name in names.split(",")]
     if getattr(options, "seed", None) is not None and not options.shuffle:
         commands["order"].error("--seed is for the orders that --shuffle N tries, so it needs that too")
     return options

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import io
 import json
 import os
 import secrets
@@ -26,7 +27,13 @@ REPORT_VERSION = 1
 CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # What a trial would otherwise import for itself, every time.
-_PRELOADED = ["torch", "torch._dynamo", "compiler_testing.test_case", "compiler_testing.cli.worker.observers"]
+_PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "compiler_testing.test_case",
+    "compiler_testing.cli.worker.observers",
+    "torch._functorch._aot_autograd.autograd_cache",
+]
 _PRELOADED_FOR_RECORDING = ["torch._dynamo.backends.common", "torch.export._trace", "torch._inductor.output_code"]
 _MAX_LISTED = 10
 
@@ -68,8 +75,7 @@ def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
 def _print(lines: list[str]) -> None:
     with contextlib.suppress(OSError):  # the terminal may be gone
         progress.show("")
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print("\n".join(lines), flush=True)
 
 
 def _search(options: argparse.Namespace) -> int:
@@ -105,6 +111,8 @@ def _search(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if argv is None else argv)
     # CI's way to say Ctrl-C, and a terminal's that is closed. Under nohup that one is ignored, and stays so.
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

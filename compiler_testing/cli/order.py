@@ -36,7 +36,6 @@ class OrderSearch:
         whole = SuiteRun(self.suite)
         whole.run(self._only, self._check_only)
         effects = list(map(whole.effects, whole.turns))
-        self.suite.uses_inductor = any(found.uses_inductor for found in effects)
         if any(found.compiled for found in effects):
             self.suite.pool.warm_up()
         self._run_alone(whole)

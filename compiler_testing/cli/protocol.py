@@ -72,8 +72,6 @@ class Job:
     by_name: bool = False
     #: Whether to import all the targets, however few tests are to run.
     imports_all: bool = False
-    #: False saves the time that setting up the kernel store takes.
-    uses_inductor: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +105,6 @@ class Effects:
     test: str
     changes: tuple[Finding, ...] = ()
     compiled: tuple[str, ...] = ()
-    uses_inductor: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,11 +124,6 @@ class Left:
 @dataclasses.dataclass(frozen=True)
 class CannotLoad:
     error: str
-
-
-@dataclasses.dataclass(frozen=True)
-class CannotFork:
-    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +150,7 @@ def labelled(found: Iterable[tuple[T, str, str, str]]) -> dict[Test, T]:
 
 
 def chosen(found: dict[Test, T], wanted: Sequence[Test]) -> dict[Test, T]:
-    """The wanted tests in their order, less those that are not there."""
+    """Give the wanted tests in their order, less those that are not there."""
     by_label = {test.label: item for test, item in found.items()}
     by_place = {test.place: item for test, item in found.items()}
     items = ((test, by_label.get(test.label, by_place.get(test.place))) for test in wanted)

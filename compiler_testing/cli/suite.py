@@ -47,11 +47,10 @@ class Suite:
         self.pool, self.invocation = pool, invocation
         #: By label, in the suite's own order. Known after the first run.
         self.tests: dict[str, Test] = {}
-        self.uses_inductor = True
 
     def job(self, tests: Sequence[str] | None, mode: Mode = Mode.RUN, **options: Any) -> Job:
         chosen = None if tests is None else tuple(self.tests[label] for label in tests)
-        return Job(self.invocation, mode, chosen, uses_inductor=self.uses_inductor, **options)
+        return Job(self.invocation, mode, chosen, **options)
 
     def _learn(self, trial: Trial) -> None:
         if trial.loaded and trial.job.tests is None and not self.tests:

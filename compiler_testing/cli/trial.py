@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from ..processes.forking import CannotFork
 from . import protocol
 from .protocol import CRASHED, Effects, Ended, Job, Leaked, Loaded
 
@@ -43,7 +44,7 @@ class Trial:
                 self.left = state
             case protocol.CannotLoad(error):
                 self.error = error
-            case protocol.CannotFork(reason):
+            case CannotFork(reason):
                 self.cannot_fork = reason
             case protocol.Finished(reason):
                 self.is_finished = True

@@ -47,7 +47,7 @@ def all_calls(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, also: Any
     return calls
 
 
-class Runner:
+class CallRunner:
     """Runs ``fn`` on some calls. With ``keeps_regions``, the parts of it that are compiled already stay so.
 
     The eager run has to come first, as it shows how the others are to be compiled and read.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._torch import is_library_file
+from .._base.origin import is_library_file
 from ..state.values import is_array
 from . import internals
 from .floats import as_floats, flat_values

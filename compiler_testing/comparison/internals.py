@@ -10,16 +10,42 @@ from typing import Any
 import torch
 from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
-from torch.utils import _pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..state.compiled.reset import GRAPH_TREES
+from .._torch import Feature, lazy, load_dynamo
+from ..state.rows.accelerators import GRAPH_TREES
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _MODULE_HOOKS)
 _NO_DATA = ("_validate_args", "_inv", "_cached_x_y")  # compiling changes the first, and the others are caches
+
+_PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"
+_IS_WRAPPER_SUBCLASS = "torch.utils._python_dispatch.is_traceable_wrapper_subclass"
+_pytree_nodes, _is_wrapper_subclass = lazy(_PYTREE_NODES), lazy(_IS_WRAPPER_SUBCLASS)
+
+#: It also lists the names that ``wrappers`` uses.
+COMPARING = Feature(
+    "A comparison with eager cannot work",
+    [
+        *(_PYTREE_NODES, _IS_WRAPPER_SUBCLASS, "torch._subclasses.FakeTensor"),
+        *("torch._C._autograd._unsafe_set_version_counter", "torch._C._get_fp32_precision_getter"),
+        *("torch._TorchCompileInductorWrapper", "torch._TorchCompileWrapper"),
+        *(f"torch._dynamo.eval_frame.{name}" for name in ("OptimizedModule", "OptimizeContext", "innermost_fn")),
+        *(f"torch._dynamo.exc.{name}" for name in ("TorchDynamoException", "TorchRuntimeError", "Unsupported")),
+        *(f"torch.nn.modules.module.{name}" for name in _GLOBAL_HOOKS),
+    ],
+)
+
+
+def is_tracing_error(error: BaseException) -> bool:
+    """Whether Dynamo raised this to stand for an exception that it met in the user's code."""
+    exc = load_dynamo().exc
+    return isinstance(error, exc.TorchRuntimeError | exc.Unsupported)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, load_dynamo().exc.TorchDynamoException)
 
 
 @functools.cache
@@ -61,7 +87,7 @@ def without_cached_values(value: Any, attributes: dict[str, Any]) -> dict[str, A
 
 def pytree_contents(value: Any) -> list[tuple[str, Any]] | None:
     """The children and the context of a registered pytree node, each with the text that leads to it, or else None."""
-    node = _pytree.SUPPORTED_NODES.get(type(value))
+    node = _pytree_nodes().get(type(value))
     if node is None:
         return None
     if node.flatten_with_keys_fn:
@@ -89,17 +115,20 @@ def saved_version(tensor: torch.Tensor) -> Callable[[], None]:
     return functools.partial(torch._C._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided
+    return not (has_own_dispatch or is_special or torch.nn.parameter.is_lazy(tensor))
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is no more than a window on one storage."""
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.layout != torch.strided
-    has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not (is_special or has_own_dispatch or torch.nn.parameter.is_lazy(tensor) or is_storageless(tensor))
+    return _is_dense(tensor) and not tensor.is_quantized and not is_storageless(tensor)
 
 
 def is_storageless(tensor: torch.Tensor) -> bool:
     """Whether a dense tensor has values but no memory that can be reached, as on XLA."""
-    is_ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
-    if not is_ordinary or tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+    if not _is_dense(tensor):
         return False
     try:
         tensor.untyped_storage().data_ptr()
@@ -122,9 +151,9 @@ def float32_precision(backend: str, operation: str) -> str:
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, Any]:
     """What a subclass, such as a distributed or quantised tensor, is made of."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not _is_wrapper_subclass()(tensor):
         return {}
-    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
 
 
 def has_no_values(tensor: torch.Tensor) -> bool:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import is_compiler_error, is_tracing_error
 from ..recording.messages import own_error
 from ..state.rows.accelerators import started_kinds
 from ..state.values import is_array
 from . import evidence
 from .criteria import Criteria, Kind
 from .floats import FloatJudge
+from .internals import is_compiler_error, is_tracing_error
 from .outcome import Entry, Outcome, gradient_path, is_identical, paired_outputs
 from .pairs import Doubt, PairJudge
 from .references import Key, References, RunEagerly

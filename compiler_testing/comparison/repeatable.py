@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._torch import patch_config
-from ..state.catalogue import catalogue
+from .._torch import patched_config
+from ..state import journal
+from ..state.catalogue import DYNAMO_CODE, TORCH_STATE
 from ..state.compiled import kept_code
-from ..state.compiled.reset import reset_dynamo
+from ..state.generators import SavedGenerators
 from ..state.names import named
+from ..state.restoring import restore
 from ..state.row import Leak
 from ..state.rows import accelerators
-from ..state.rows.saved_generators import SavedGenerators
-from ..state.scope import report_undone
-from ..state.watch import Watch
+from ..state.scope import open_scopes, watched_tables
+from ..state.table import clear
 from .checkpoint import Checkpoint
 
 # A library may set these up on first use, and nobody would be told that it was undone. An export needs the last.
@@ -37,7 +38,8 @@ class BackendLeaks:
         self._known.update(leak.name for leak in leaks)
 
     def report(self, leaks: list[Leak]) -> None:
-        report_undone([leak for leak in leaks if leak.name not in self._known])
+        for scope in open_scopes()[-1:]:
+            scope.undone += [leak for leak in leaks if leak.name not in self._known]
         self.excuse(leaks)
 
 
@@ -51,28 +53,28 @@ def repeatable(
 
     ``on_leaks`` is given the changes to torch's state that had to be undone.
     """
-    known = catalogue()
     accelerators.watch_mps()
-    generators, watch = SavedGenerators(known.generators), Watch(known.settings)
+    owner = journal.Owner()
+    turn = journal.begin(owner, watched_tables())
+    generators = SavedGenerators(TORCH_STATE.generators)
     try:
-        watch.start()
         generators.restore(rewind=True)  # setting one renews cuDNN's dropout state, as it does for each later run
-        kept_code.hide(watch)
-        reset_dynamo()
+        kept_code.hide(owner)
+        if errors := clear(DYNAMO_CODE.caches).errors:
+            raise errors[0]
         torch.clear_autocast_cache()  # or a run would use the weights that an earlier one had cast
-        with contextlib.ExitStack() as stack:
-            for patch in patch_config(_CONFIG | (_TO_KEEP_GRAPHS if keeps_graphs else {})):
-                stack.enter_context(patch)
+        with patched_config(_CONFIG | (_TO_KEEP_GRAPHS if keeps_graphs else {})):
             yield
     finally:
-        watch.stop()
-        restored = watch.restore(_NOT_UNDONE)
+        turn.end()
+        restored = restore(turn, owner, turn.read(), _NOT_UNDONE)
+        turn.journal.pass_on(owner)
         restored.add(generators.restore(rewind=True))
         torch.clear_autocast_cache()
-        kept_code.show(watch)
-        reset_dynamo()
+        kept_code.show(owner)
+        restored.add(clear(DYNAMO_CODE.caches))
         checkpoint.restore()
         if on_leaks:
-            on_leaks([leak for leak in restored.leaks if leak.restored])  # the test's scope finds the others
+            on_leaks(restored.leaks)
         if restored.errors:
             raise restored.errors[0]

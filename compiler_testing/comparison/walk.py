@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import functools
 import inspect
-import pathlib
 import sys
 import types
 import unittest
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base.origin import Origin, origin
 from ..state.objects import introspection
 from ..state.objects.introspection import is_foreign
 from . import internals
@@ -59,23 +59,9 @@ def too_deep(path: str) -> ValueError:
     )
 
 
-@functools.cache
-def _is_installed(file: str, module: str) -> bool:
-    """Whether an installer put a module where it is, which need not be Python's own folder for packages."""
-    path = pathlib.Path(file)
-    if {"site-packages", "dist-packages"} & set(path.parts):
-        return True
-    depth = module.count(".") + (path.stem == "__init__")
-    if depth >= len(path.parents):
-        return False
-    root = path.parents[depth]
-    entry = f"{path.relative_to(root).as_posix()},".encode()
-    return any(entry in record.read_bytes() for record in root.glob("*.dist-info/RECORD"))
-
-
 def _is_installed_module(module: object) -> bool:
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and _is_installed(file, str(module))
+    return isinstance(file, str) and origin(file) is Origin.INSTALLED
 
 
 def is_users(module: object) -> bool:

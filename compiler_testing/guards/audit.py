@@ -15,6 +15,7 @@ from ..comparison import walk
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.criteria import Criteria, Ignored, Tolerances
 from ..comparison.evidence import NO_NUMBERS
+from ..comparison.internals import COMPARING
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.repeatable import BackendLeaks, repeatable
@@ -175,8 +176,8 @@ def audit_guard_filter(
     fn: Any,
     calls: Sequence[Call],
     filter_fn: FilterFn,
-    backend: Any = "aot_eager",
     *,
+    backend: Any = "aot_eager",
     ignore: str | Iterable[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
@@ -194,6 +195,7 @@ def audit_guard_filter(
     >>> audit_guard_filter(lambda x: x * 2, calls, make_npu_guard_filter(disable_hasattr=True)).safe
     True
     """
+    COMPARING.require()
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {fn!r}.")
     check_filter(filter_fn)

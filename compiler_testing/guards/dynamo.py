@@ -6,19 +6,21 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base.patching import Patch
-from .._torch import add_guard, exists, load_dynamo, require, resolve
+from .._torch import Feature, exists, load_dynamo, resolve
+from ..recording.entries import CACHE_ENTRIES
 
 _MANAGER = "torch._dynamo.guards.CheckFunctionManager"
 _RESET_CODE = "torch._C._dynamo.eval_frame.reset_code"
+_LOSS = "NpuGuardPolicy cannot work"
+_FILTERING = Feature(_LOSS, [_MANAGER, _RESET_CODE, *CACHE_ENTRIES])
+_DECORATOR = "torch.utils._contextlib.context_decorator"
+_STEPS = Feature("NpuGuardPolicy cannot decorate a generator", [_DECORATOR])
 
-
-class Filtering(NamedTuple):
-    keep: Callable[[Any], list[bool]]
-    # A further guard for code that has lost some, where the policy can be paused.
-    is_active: Callable[[Any], bool] | None
+#: Given the guards of a frame, says for each whether to keep it.
+Keep = Callable[[Any], list[bool]]
 
 
 def can_filter(guard_type: str) -> bool:
@@ -30,7 +32,14 @@ def reset_code(code: CodeType) -> None:
     resolve(_RESET_CODE)(code)
 
 
+def around_each_step(generator: Any, block: Callable[[], Any]) -> Any:
+    """Run each step of a generator inside ``block()``, as torch does for ``no_grad``."""
+    _STEPS.require()
+    return resolve(_DECORATOR)(block, generator)
+
+
 def _keep_off_disk(output: Any) -> None:
+    """Keep filtered code out of the precompile cache, from which a later compile would load it."""
     package = getattr(output, "package", None)
     if hasattr(package, "bypass_current_compile"):
         output.package.bypass_current_compile()
@@ -39,20 +48,13 @@ def _keep_off_disk(output: Any) -> None:
         package.bypass_current_entry()
 
 
-def _confine(manager: Any, output: Any, filtering: Filtering) -> None:
-    """Keep filtered code off the disk, and away from callers that are outside the policy."""
-    _keep_off_disk(output)
-    if filtering.is_active:
-        add_guard(manager.guard_manager, filtering.is_active, "it was compiled under a guard policy that is paused")
-
-
-def supply_filter(filter_for: Callable[[CodeType], Filtering | None]) -> Iterable[Patch]:
+def supply_filter(filter_for: Callable[[CodeType], Keep | None]) -> Iterable[Patch]:
     """Ask ``filter_for(code)`` wherever guards are built, which every way of compiling goes through."""
-    require("NpuGuardPolicy", _MANAGER, _RESET_CODE)
+    _FILTERING.require()
     manager = resolve(_MANAGER)
     signature = inspect.signature(manager.__init__)
     if missing := {"f_code", "output_graph", "guard_filter_fn"} - set(signature.parameters):
-        require("NpuGuardPolicy", *(f"{_MANAGER}.{name}" for name in sorted(missing)))
+        Feature(_LOSS, [f"{_MANAGER}.{name}" for name in sorted(missing)]).require()
 
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
@@ -67,13 +69,13 @@ def supply_filter(filter_for: Callable[[CodeType], Filtering | None]) -> Iterabl
             decisions: list[bool] = []
 
             def keep(entries: Any) -> list[bool]:
-                decisions[:] = filtering.keep(entries)
+                decisions[:] = filtering(entries)
                 return list(decisions)
 
             given["guard_filter_fn"] = keep
             original(*call.args, **call.kwargs)
             if not all(decisions):
-                _confine(given["self"], given["output_graph"], filtering)
+                _keep_off_disk(given["output_graph"])
 
         return init
 

@@ -82,7 +82,7 @@ class Audit:
     #: They cannot show that it is safe either.
     differ_anyway: list[int]
     #: The calls that are no evidence either way.
-    unchecked: list[Unchecked] = dataclasses.field(default_factory=list)
+    unchecked: list[Unchecked]
 
     @property
     def safe(self) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._base.blocks import F, decorate
 from .._base.patching import POLICIES, Patch
@@ -43,8 +42,8 @@ class DroppedGuard(NamedTuple):
 class _Activation:
     """One entry into a policy, and the code that was compiled with guards missing during it."""
 
-    def __init__(self, policy: NpuGuardPolicy, is_decorator: bool = False, can_pause: bool = False) -> None:
-        self.policy, self.is_decorator, self.can_pause = policy, is_decorator, can_pause
+    def __init__(self, policy: NpuGuardPolicy, is_decorator: bool = False) -> None:
+        self.policy, self.is_decorator = policy, is_decorator
         self._touched: dict[int, CodeType] = {}  # by id, as code objects compare by content
 
     def __repr__(self) -> str:
@@ -72,7 +71,6 @@ class _Activation:
     def close_with_inner(self) -> None:
         while self in POLICIES:
             POLICIES[-1].close()
-        self.close()  # in case an interrupt came half way through opening or closing
 
     def __enter__(self) -> _Activation:
         self.open()
@@ -81,27 +79,9 @@ class _Activation:
     def __exit__(self, *_: object) -> None:
         self.close_with_inner()
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Step aside, with any policy entered since. The code stays, but is not run until the pause ends."""
-        aside = POLICIES[POLICIES.index(self) :] if self in POLICIES else []
-        for activation in aside:
-            POLICIES.leave(activation)
-        try:
-            yield
-        finally:
-            for activation in aside:
-                POLICIES.enter(activation, _patches)
 
-
-def _filtering(code: CodeType) -> dynamo.Filtering | None:
-    if not POLICIES:
-        return None
-    active = POLICIES[-1]
-    can_pause = any(activation.can_pause for activation in POLICIES)
-    return dynamo.Filtering(
-        functools.partial(active.filter, code), (lambda _: active in POLICIES) if can_pause else None
-    )
+def _filtering(code: CodeType) -> dynamo.Keep | None:
+    return functools.partial(POLICIES[-1].filter, code) if POLICIES else None
 
 
 def _patches() -> Iterable[Patch]:
@@ -172,9 +152,10 @@ class NpuGuardPolicy:
             )
 
     def __call__(self, fn: F) -> F:
-        can_pause = inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)
-        block = functools.partial(_Activation, self, is_decorator=True, can_pause=can_pause)
-        return decorate(fn, block, "set guard_policy on a CompilerTestCase instead", _Activation.paused)
+        block = functools.partial(_Activation, self, is_decorator=True)
+        if inspect.isgeneratorfunction(fn):
+            return cast(F, dynamo.around_each_step(fn, block))
+        return decorate(fn, block, "set guard_policy on a CompilerTestCase instead")
 
 
 def get_installed_guard_filter() -> FilterFn | None:

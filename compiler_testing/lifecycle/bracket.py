@@ -1,4 +1,4 @@
-"""The bracket, which makes ``super()`` optional. unittest's private API is used here and in ``_class_lifecycle``.
+"""The bracket, which makes ``super()`` optional. unittest's private API is used here and in ``classes``.
 
 In a class laid out as ``(Bracketed, *mixins)``, a runner gets this order::
 
@@ -17,10 +17,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.blocks import requiring_entry
-from .._base.interrupts import to_the_end, uninterrupted
-from ..state.catalogue import catalogue
+from ..state import journal
 from ..state.rows.config import CONFIG
-from ..state.watch import Aside
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .torch_classes import fit_beside_torchs
 
@@ -52,12 +50,8 @@ def subtest_id(test: Any) -> str:
 
 
 def teardown_is_postponed(test: unittest.TestCase) -> bool:
-    """``pytest --pdb`` swaps ``tearDown`` for a no-op on the instance, and calls the real one later."""
+    """Whether ``pytest --pdb`` has put a no-op in the place of ``tearDown``, to call the real one later."""
     return "_pytest" in str(getattr(vars(test).get("tearDown"), "__module__", ""))
-
-
-class Repeatable(functools.partial[None]):
-    """A cleanup that is run again if an interrupt cuts it short."""
 
 
 class _Hook(functools.partial[Any]):
@@ -71,7 +65,7 @@ def _unhook(test: Any, *names: str) -> None:
 
 
 def _method(test: Any, name: str) -> Any:
-    """The class's method, whatever the instance has by that name."""
+    """Give the class's method, whatever the instance has by that name."""
     return bound(inspect.getattr_static(type(test), name), test, type(test))
 
 
@@ -84,9 +78,9 @@ class _Bracket:
         self.cleanups = pending_cleanups(test)
         self.closers: list[Cleanup] = []  # the mixins' own cleanups, out of reach of a test's doCleanups()
         self.own_set_up = None if isinstance(vars(test).get("setUp"), _Hook) else vars(test).get("setUp")
-        self.aside: Aside | None = None
+        self.aside: journal.Turn | None = None
         # An async test's context was copied when it was loaded, and so lacks the config that its class set.
-        self.config = CONFIG.get() if by_runner and hasattr(test, "asyncSetUp") else None
+        self.config = CONFIG.read() if by_runner and hasattr(test, "asyncSetUp") and CONFIG.works else None
 
     def _call_mixins(self, name: str) -> None:
         self.in_mixins, self.test._cleanups = True, self.closers
@@ -97,8 +91,8 @@ class _Bracket:
 
     def open(self) -> None:
         if self.config is not None:
-            CONFIG.set(self.config)
-        uninterrupted(lambda: self._call_mixins("setUp"))
+            CONFIG.write(self.config)
+        self._call_mixins("setUp")
         self.closers.append((self._call_mixins, ("tearDown",), {}))
 
     def queue_close(self) -> None:
@@ -106,31 +100,24 @@ class _Bracket:
 
     def end_aside(self) -> None:
         if self.aside:
-            self.aside.finish()
+            self.aside.end()
             self.aside = None
 
     def close(self) -> None:
-        errors = to_the_end(self._run_closers)
-        if errors:
-            raise errors[0]
-
-    def _run_closers(self) -> list[Exception]:
-        errors = []
+        """Run the mixins' ``tearDown`` and cleanups, each whatever became of the others."""
         self.test._cleanups = self.cleanups
         self.end_aside()
+        errors = []
         while self.closers:
-            function, args, kwargs = closer = self.closers[-1]
-            if not isinstance(function, Repeatable):
-                self.closers.pop()
+            function, args, kwargs = self.closers.pop()
             try:
                 function(*args, **kwargs)
-            except Exception as error:
+            except BaseException as error:
                 errors.append(error)
-            if self.closers and self.closers[-1] is closer:
-                self.closers.pop()
         if not self.by_runner:
             _brackets.pop(id(self.test), None)
-        return errors
+        if errors:
+            raise errors[0]
 
     def abandon(self) -> None:
         """Close while an error is on its way up. Leaks are logged, and nothing is raised over it."""
@@ -152,7 +139,7 @@ class _Bracket:
         self.unhook(*_RUNNERS_CALLS)
         self.by_runner = False
         if self.closers and teardown_is_postponed(self.test):
-            self.aside = Aside(catalogue().settings)  # pytest tears its fixtures down first
+            self.aside = journal.begin(journal.SURROUNDINGS)  # pytest tears its fixtures down first
         elif self.closers:
             self.close()
         else:
@@ -160,7 +147,7 @@ class _Bracket:
 
 
 def _set_up_for_runner(test: Any) -> None:
-    """An async test calls ``setUp``, unlike ``_callSetUp``, inside its own context."""
+    """Open the bracket and set the test up. An async test calls this, unlike ``_callSetUp``, in its own context."""
     bracket = _brackets[id(test)]
     bracket.unhook("setUp")
     bracket.open()
@@ -261,6 +248,8 @@ def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
 class Mixin(unittest.TestCase):
     """The base of every mixin, and so the end of their stretch of the MRO."""
 
+    _compiler_testing_has_mixins = True
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         fit_beside_torchs(cls, Mixin)
@@ -277,9 +266,11 @@ class Mixin(unittest.TestCase):
 class Bracketed(unittest.TestCase):
     """Runs the mixins that follow it in the MRO around each test, whatever a subclass does."""
 
+    _compiler_testing_isolates_itself = True
+
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
-        """Runs before ``setUpClass``. The stack is closed after ``tearDownClass`` and the class's cleanups."""
+        """Prepare for ``setUpClass``. The stack is closed after ``tearDownClass`` and the class's cleanups."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

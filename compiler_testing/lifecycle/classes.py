@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._base.interrupts import to_the_end, uninterrupted
-
 __unittest = True
 
 open_classes: dict[type, contextlib.ExitStack] = {}
@@ -23,7 +21,7 @@ def open_class(cls: Any) -> None:
     close_class(cls)  # an earlier run was cut short
     stack = open_classes[cls] = contextlib.ExitStack()
     try:
-        uninterrupted(lambda: cls._compiler_testing_open_class(stack))
+        cls._compiler_testing_open_class(stack)
     except BaseException:
         close_class(cls)
         raise
@@ -31,12 +29,7 @@ def open_class(cls: Any) -> None:
 
 def close_class(cls: type) -> None:
     if cls in open_classes:
-        try:
-            to_the_end(open_classes[cls].close)
-        except Exception:
-            del open_classes[cls]
-            raise
-        del open_classes[cls]  # not after an interrupt, whose handler comes back here
+        open_classes.pop(cls).close()
 
 
 def _close_class_last(cls: Any) -> None:

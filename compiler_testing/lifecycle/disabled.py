@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._torch import torchs_root
 from .bracket import Mixin, method_name
-from .torch_classes import torchs_root
 
 __unittest = True
 
@@ -62,7 +62,7 @@ def _is_here(platform: str) -> bool:
 
 
 def _without_suffixes(method: str) -> str:
-    """A generated test's name ends in a dtype, or in a device and a dtype."""
+    """Take the dtype, or the device and the dtype, off the name of a generated test."""
     stem, _, dtype = method.rpartition("_")
     if not isinstance(vars(torch).get(dtype), torch.dtype):
         return method
@@ -70,6 +70,8 @@ def _without_suffixes(method: str) -> str:
 
 
 class DisabledTestsMixin(Mixin):
+    """Skips the tests that the file lists."""
+
     def setUp(self) -> None:
         entries = load_disabled_tests()
         if entries and not torchs_root(type(self)):  # which would do this itself

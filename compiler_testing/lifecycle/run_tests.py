@@ -40,15 +40,25 @@ def run_tests(needs: str | Sequence[str] = ()) -> None:
         def runTests(self) -> None:
             if reason:
                 print(f"Skipping all tests: {reason}", file=sys.stderr)
-                _skip_all(self.test, reason)  # type: ignore[attr-defined]
+                self.test = _Skipped([self.test], reason)  # type: ignore[has-type]
             super().runTests()
 
     Program()
 
 
-def _skip_all(tests: Any, reason: str) -> None:
-    if isinstance(tests, unittest.TestSuite):
-        for test in tests:
-            _skip_all(test, reason)
-    else:
-        unittest.skip(reason)(type(tests))
+class _Skipped(unittest.TestSuite):
+    """Reports each test as skipped, and runs no fixture, as even ``setUpModule`` may use what is missing."""
+
+    def __init__(self, tests: Any, reason: str) -> None:
+        super().__init__(tests)
+        self._reason = reason
+
+    def run(self, result: Any, debug: bool = False) -> Any:
+        for test in self:
+            if isinstance(test, unittest.BaseTestSuite):
+                _Skipped(test, self._reason).run(result)
+            else:
+                result.startTest(test)
+                result.addSkip(test, self._reason)
+                result.stopTest(test)
+        return result

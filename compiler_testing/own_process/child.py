@@ -19,13 +19,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from ..cli.protocol import CannotFork
 from ..processes.channel import Channel
-from ..processes.forking import why_fork_was_bad, why_no_fork
+from ..processes.forking import CannotFork, why_fork_was_bad, why_no_fork
 from ..processes.process import Process, describe, leave
 from ..processes.warm_up import warm_up
-from ..state.catalogue import catalogue
-from ..state.rows.saved_generators import SavedGenerators
+from ..state.catalogue import TORCH_STATE
+from ..state.generators import SavedGenerators
 from .relay import Relay, coverage_options
 
 _SHOW_STACK = getattr(signal, "SIGRTMAX", None)
@@ -34,7 +33,7 @@ _is_terminal = functools.partial(os.isatty, 0)
 
 @dataclasses.dataclass
 class _Parent:
-    """Noted before any fixture has run, as a new interpreter runs those again."""
+    """The parent as it was before any fixture had run, as a new interpreter runs those again."""
 
     folder: str
     directory: str
@@ -82,12 +81,12 @@ class Child:
         self.obstacle: str | None = None
 
     def check(self) -> str | None:
-        """Why a fork will not do, if it will not."""
+        """Say why a fork will not do, if it will not."""
         self.obstacle = prepare().lasting_obstacle or why_no_fork()
         return self.obstacle
 
     def notice(self) -> str | None:
-        """What to tell the user, once."""
+        """Give the message that explains why there is no fork, the first time that there is none."""
         if not self.obstacle or prepare().has_explained:
             return None
         prepare().has_explained = True
@@ -121,7 +120,7 @@ class Child:
         """
         if self.check():
             return False
-        generators, coverage = SavedGenerators(catalogue().generators), coverage_options()
+        generators, coverage = SavedGenerators(TORCH_STATE.generators), coverage_options()
         with self._waiting():
             if self._process.fork():
                 self._start_as_fork(generators, rewind, coverage)
@@ -141,7 +140,7 @@ class Child:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """For the child that the block starts. A timeout or Ctrl-C ends it too."""
+        """Wait for the child that the block starts. A timeout or Ctrl-C ends it too."""
         try:
             yield
             self._process.poll(wait=True)
@@ -162,7 +161,10 @@ class Child:
             leave()
 
     def events(self) -> Iterator[Any]:
-        """Those that the caller has to act on. It ends the parent's use of the child."""
+        """Yield the events that the caller has to act on, and replay the others.
+
+        This ends the parent's use of the child.
+        """
         self._channel.close()
         for event in self._events:
             if hasattr(event, "replay"):

@@ -9,8 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from .._base.findings import Finding
-from .._base.runner import Runner, current_runner
-from ..state.report import log, tell
+from .._base.runner import Runner, current_runner, log
 
 Send = Callable[[object], None]
 _ONLY_OF_THE_PARENT = ("class", "module")  # kinds of owner
@@ -29,19 +28,18 @@ class _Written:
 class _Logged:
     level: int
     message: str
-    advice: str | None
 
     def replay(self) -> None:
-        tell(self.level, "%s", self.message, advice=self.advice)
+        current_runner().tell(self.level, self.message)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Heard:
+class _Found:
     findings: list[Finding]
+    is_late: bool
 
     def replay(self) -> None:
-        name_of = current_runner().name_of
-        current_runner().on_leaks([dataclasses.replace(f, owner=name_of(f.owner, f.kind)) for f in self.findings])
+        current_runner().collect(self.findings, self.is_late)
 
 
 def streams_in_memory() -> list[str]:
@@ -58,30 +56,31 @@ class _Stream(io.StringIO):
         return super().write(text)
 
 
-class _Messenger(Runner, logging.Handler):
-    """Leaks are logged and heard in the parent, as they would be with no child."""
-
-    shows_leaks = True
+class _ChildsRunner(Runner, logging.Handler):
+    """Has leaks logged and collected in the parent, as they would be with no child."""
 
     def __init__(self, send: Send, on_leak: str | None) -> None:
         Runner.__init__(self)
         logging.Handler.__init__(self, logging.WARNING)
         self._send, self.on_leak = send, on_leak
 
-    def on_leaks(self, findings: Sequence[Finding]) -> None:
-        self._send(_Heard([found for found in findings if found.kind not in _ONLY_OF_THE_PARENT]))
+    def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
+        super().on_leaks([found for found in findings if found.kind not in _ONLY_OF_THE_PARENT], is_late)
 
-    def handle(self, record: logging.LogRecord) -> bool:
-        if not record.getMessage().startswith(tuple(f"Running {kind} " for kind in _ONLY_OF_THE_PARENT)):
-            self._send(_Logged(record.levelno, record.getMessage(), record.stack_info))
-        return True
+    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
+        self._send(_Found(list(findings), is_late))
+
+    def show(self, level: int, message: str) -> None:
+        self._send(_Logged(level, message))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(record.levelno, record.getMessage())
 
 
 def divert_output(send: Send, streams: list[str], on_leak: str | None) -> None:
-    """For good, as this is the child."""
+    """Send the given streams, and all that we log, to the parent for the rest of this process's life."""
     for name in streams:
         setattr(sys, name, _Stream(name, send))
-    messenger = _Messenger(send, on_leak)
-    messenger.take_over()
-    log.handlers, log.propagate = [messenger], False
-    log.isEnabledFor = lambda level: level >= logging.WARNING  # type: ignore[method-assign]
+    runner = _ChildsRunner(send, on_leak)
+    runner.take_over()
+    log.handlers, log.propagate = [runner], False

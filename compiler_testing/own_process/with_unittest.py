@@ -18,7 +18,6 @@ from typing import Any
 from .._base.options import OWN_PROCESS_VARIABLE
 from .._base.runner import current_runner
 from ..lifecycle.bracket import method_name
-from ..state.report import tell
 from .child import Child
 from .output import streams_in_memory
 from .results import CarriedError, ChildResult, ResultCall, RunnerSettings, Stopped
@@ -97,7 +96,7 @@ def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
             _run_inside(child, run_here, settings)
         if not is_forked:
             if notice := child.notice():
-                tell(logging.WARNING, "%s", notice)
+                current_runner().tell(logging.WARNING, notice)
             child.spawn(_anew(test, settings, child.obstacle))
     finally:
         events = list(child.events())

@@ -9,7 +9,6 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-_LENGTH = 4
 _getpid = functools.partial(os.getpid)  # wrapped, so that a fake ``os`` does not take its place
 
 
@@ -17,25 +16,27 @@ class Channel:
     """Both ends. A fork inherits it, and a new interpreter opens the same ``path``."""
 
     def __init__(self, path: str) -> None:
-        self._writer, self._reader = io.FileIO(path, "a"), io.FileIO(path, "r")
-        self._unread = b""
+        self._writer, self._reader = io.FileIO(path, "a"), io.BufferedReader(io.FileIO(path))
         self.take_over()
 
     def take_over(self) -> None:
-        """Only this process may send from now on, and not one that a test forks."""
+        """Let only this process send from now on, and not one that a test forks."""
         self._pid = _getpid()
 
     def send(self, event: object) -> None:
         if _getpid() == self._pid:
-            data = pickle.dumps(event)
-            self._writer.write(len(data).to_bytes(_LENGTH, "big") + data)
+            self._writer.write(pickle.dumps(event))  # in one write, so that two threads do not mix theirs
 
     def receive(self) -> Iterator[Any]:
-        """The events that have come since the last call."""
-        self._unread += self._reader.readall()
-        while len(self._unread) >= (end := _LENGTH + int.from_bytes(self._unread[:_LENGTH], "big")):
-            data, self._unread = self._unread[_LENGTH:end], self._unread[end:]
-            yield pickle.loads(data)
+        """Yield the events that have come since the last call."""
+        while True:
+            start = self._reader.tell()
+            try:
+                event = pickle.load(self._reader)
+            except (EOFError, pickle.UnpicklingError):  # there is no more, or the rest is still being written
+                self._reader.seek(start)
+                return
+            yield event
 
     def close(self) -> None:
         self._writer.close()

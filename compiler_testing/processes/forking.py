@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import io
 import os
@@ -21,22 +22,31 @@ _SOFT_PAUSE = 1
 _listdir = functools.partial(listdir)  # wrapped, so that a fake file system does not take its place
 
 
+@dataclasses.dataclass(frozen=True)
+class CannotFork:
+    """What a fork sends when it finds that it is of no use."""
+
+    reason: str
+
+
 def _read(path: str) -> str:
     with io.FileIO(path) as file:
         return os.fsdecode(file.readall())
 
 
 def devices() -> Iterator[tuple[str, Any]]:
-    """The modules of the accelerators that this machine may have. Counting CUDA's does not spoil a fork."""
+    """Yield the modules of the accelerators that this machine may have. Counting CUDA's does not spoil a fork."""
     torch = sys.modules.get("torch")
     if torch is None:
         return
-    if torch.cuda._is_compiled() and torch.cuda.device_count():
+    from .._torch import plugin_name
+
+    if torch.backends.cuda.is_built() and torch.cuda.device_count():
         yield "CUDA", torch.cuda
-    if torch.xpu._is_compiled():
+    if torch.version.xpu:
         yield "the XPU", torch.xpu
-    if plugin := vars(torch).get(name := torch._C._get_privateuse1_backend_name()):
-        yield f"the {name} device", plugin
+    if plugin := vars(torch).get(plugin_name()):
+        yield f"the {plugin_name()} device", plugin
 
 
 def _inductors_threads() -> set[Any]:
@@ -72,20 +82,20 @@ def why_no_fork() -> str | None:
 
 
 def why_fork_was_bad() -> str | None:
-    """Only a child can tell that its parent has asked a driver for its devices."""
+    """Say, in a child, if its parent had asked a driver for its devices. Only the child can tell."""
     probed = (name for name, device in devices() if getattr(device, "_is_in_bad_fork", bool)())
     return next((f"{name} has been probed" for name in probed), None)
 
 
 @functools.lru_cache(maxsize=1)
 def _openmp_runtimes(modules: int) -> list[Any]:
-    """Looked up again when the number of modules has changed, as a package may bring its own."""
+    """Find the OpenMP libraries, again whenever the number of modules has changed, as a package may bring its own."""
     paths = {line.split(maxsplit=5)[-1] for line in _read("/proc/self/maps").splitlines() if "libgomp" in line}
     return [ctypes.CDLL(path) for path in paths if not path.endswith("(deleted)")]
 
 
 def pause_openmp() -> None:
-    """Or the child would wait for ever for threads that it does not have, at its first parallel operation."""
+    """Stop OpenMP's threads, or a child would wait for them for ever at its first parallel operation."""
     for runtime in _openmp_runtimes(len(sys.modules)):
         if hasattr(runtime, "omp_pause_resource_all"):
             runtime.omp_pause_resource_all(_SOFT_PAUSE)

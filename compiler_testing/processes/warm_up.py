@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-from .._torch import patch_config
+from .._torch import patched_config
 from ..state.isolated import isolated
 from ..state.scope import prepare
 from .forking import devices
@@ -17,13 +17,13 @@ _ON_THIS_THREAD = {"torch._inductor.config.compile_threads": 1}
 
 
 def _step(backend: str) -> None:
-    """No gradients: a CUDA build with no GPU fakes devices as it compiles, and autograd starts threads for those."""
+    """Compile with no gradients: a CUDA build with no GPU fakes devices, and autograd would start threads for those."""
     torch.compile(lambda x: x @ x, backend=backend)(torch.ones(2, 2, device="cpu"))
 
 
 @functools.cache
 def warm_up() -> None:
-    """A compile asks the drivers for their devices, after which no fork could use one. So with any, it only imports."""
+    """Import and compile. With an accelerator it only imports, as after a compile no fork could use that."""
     prepare()
     if any(devices()):
         return
@@ -31,5 +31,5 @@ def warm_up() -> None:
         # A test that needs what is missing here, such as a C++ compiler, gets its own error.
         with warnings.catch_warnings(), contextlib.suppress(Exception), isolated(on_leak="ignore"):
             warnings.simplefilter("ignore")
-            with patch_config(_ON_THIS_THREAD)[0]:
+            with patched_config(_ON_THIS_THREAD):
                 _step(backend)

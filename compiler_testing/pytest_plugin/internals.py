@@ -1,4 +1,4 @@
-"""pytest's private API for running a test, as ``own_process`` needs it."""
+"""pytest's private API for running a test and for tearing it down."""
 
 from __future__ import annotations
 
@@ -16,8 +16,20 @@ from .._base.patching import Patch
 
 
 def around_each_phase(run_phase: Callable[..., pytest.TestReport]) -> list[Patch]:
-    """Every runner of a test goes through this, those of plugins that rerun tests too."""
+    """Patch the call that every runner of a test goes through, those of plugins that rerun tests too."""
     return [(_pytest.runner, "call_and_report", lambda original: functools.partial(run_phase, original))]
+
+
+def count_finalizers(item: Any, fixturedef: Any = None) -> int:
+    """Count the finalizers that a test has so far, with those of one of its fixtures."""
+    own, _ = item.session._setupstate.stack.get(item, ((), None))
+    return len(own) + (len(fixturedef._finalizers) if fixturedef else 0)
+
+
+def fixtures_in_use(item: Any) -> Any:
+    """List the fixtures that a test has asked for so far, or give None if it takes no fixtures."""
+    request = getattr(item, "_request", None)
+    return request.fixturenames if request else None
 
 
 def run_once(item: pytest.Item) -> None:
@@ -36,7 +48,7 @@ def set_up_wider_fixtures(item: Any) -> None:
 
 
 def skip_own_set_up(item: Any) -> None:
-    """The teardown of a unittest item reads what its set-up has written."""
+    """Write what the teardown of a unittest item expects its set-up to have written."""
     item._explicit_tearDown = None
 
 
@@ -54,14 +66,14 @@ def tear_down_the_rest(item: Any) -> None:
 
 
 def count_failed_subtest(item: Any) -> None:
-    """It is by this count that pytest fails a test whose ``subtests`` fixture saw a failure."""
+    """Add to the count by which pytest fails a test whose ``subtests`` fixture saw a failure."""
     key = getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None)
     if key in item.config.stash and "subtests" in item.fixturenames:
         item.config.stash[key][getattr(item, "id", item.nodeid)] += 1
 
 
 def divert_reports(config: Any, take: Callable[[pytest.TestReport], None]) -> None:
-    """For good: no plugin in this process gets to log one."""
+    """Give each report to ``take``, and to no plugin in this process, from now on."""
     call_hook = config.pluginmanager._inner_hookexec
 
     def diverting(name: str, methods: Any, kwargs: dict[str, Any], first_result: bool) -> Any:
@@ -82,7 +94,7 @@ def silence_terminal(config: Any) -> io.StringIO:
 
 @contextlib.contextmanager
 def noting_teardown_errors(item: Any) -> Iterator[list[Any]]:
-    """The list gets the item, or its class or module, for each of their finalizers that raises."""
+    """Yield a list that gets the item, or its class or module, for each of their finalizers that raises."""
     failed: list[Any] = []
 
     def noting(node: Any, finalizer: Callable[[], object]) -> None:

@@ -9,18 +9,17 @@ from typing import Any
 
 import pytest
 
-from .._base.interrupts import uninterrupted
-from .._base.options import Options
-from ..state.compiled import reset
-from ..state.names import named
-from ..state.objects.packages import settings_with
-from ..state.scope import prepare
-from ..state.shared_code import SharedCode
-from ..state.watch import Aside
+from .._base.options import Options, is_ours, isolates_itself
+from ..state import journal
+from ..state.catalogue import DYNAMO_CODE, SHARED_CODE
+from ..state.names import check_names, named
+from ..state.scope import Scope, prepare
+from ..state.table import clear
+from . import internals
 from .fixtures import WiderFixtures, is_set_up_class
-from .options import is_isolated, is_subclass_of_ours, sharing_node
+from .options import class_of, is_isolated, sharing_node
 from .runner import PytestRunner
-from .tests import IsolatedTest
+from .tests import FixtureHistory, IsolatedTest
 
 _RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 
@@ -31,6 +30,7 @@ def _has_conftest_hooks(item: pytest.Item) -> bool:
 
 
 def _undo_since(patches: Any) -> Callable[[], None]:
+    """Give a function that undoes, once, what a ``monkeypatch`` does from now on."""
     earlier = dict(vars(patches))
     vars(patches).update(vars(pytest.MonkeyPatch()))
 
@@ -44,12 +44,13 @@ def _undo_since(patches: Any) -> Callable[[], None]:
 
 class Isolation:
     def __init__(self, runner: PytestRunner, keeps_code: bool) -> None:
-        uninterrupted(prepare)
+        prepare()
         self._runner, self._keeps_code = runner, keeps_code
         self._test: IsolatedTest | None = None  # None while the current test is not isolated
         self._fixtures = WiderFixtures()
-        self._shared: tuple[Any, SharedCode] | None = None
-        self._blamed: dict[tuple[str, str], str] = {}
+        self._shared: tuple[Any, Scope] | None = None
+        self._history = FixtureHistory()
+        self._has_reset = False
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -68,9 +69,9 @@ class Isolation:
             shared[1].close()
 
     def _options(self, item: pytest.Item) -> Options:
-        if is_subclass_of_ours(item, "Mixin"):  # its mixins check the names, which an instance may add to
-            return self._runner.options_for_item(item, item.cls)  # type: ignore[attr-defined]
-        return self._runner.options_for_item(item, None).check_names()
+        if is_ours(class_of(item)):  # its mixins check the names, which an instance may add to
+            return self._runner.options_for_item(item, class_of(item))
+        return check_names(self._runner.options_for_item(item, None))
 
     def _begin_test(self, item: pytest.Item) -> None:
         options = self._options(item)
@@ -78,11 +79,16 @@ class Isolation:
         if self._shared and self._shared[0] is not node:
             self._stop_sharing()
         if node is not None and self._shared is None:
-            self._shared = node, SharedCode(options)
-        elif node is None and reset.CODE_NAME not in named(options.keep_state):
-            reset.reset_dynamo()  # wider fixtures compile from nothing too
-        self._keeps_code = True
-        self._test = IsolatedTest(item, options, self._shared[1] if self._shared else None, self._blamed)
+            self._shared = node, Scope(node.nodeid, options, "module")
+            self._shared[1].clear(SHARED_CODE)
+        self._keeps_code, self._has_reset = True, False
+        self._test = IsolatedTest(item, options, self._history)
+
+    def _reset_for_wider_fixtures(self, test: IsolatedTest) -> None:
+        """Let the wider fixtures that come before a test's scope compile from nothing too."""
+        if not (self._has_reset or self._shared or test.has_opened):
+            self._has_reset = True
+            clear(row for row in DYNAMO_CODE.caches if row.name not in named(test.options.keep_state))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
@@ -102,17 +108,19 @@ class Isolation:
                 self._begin_test(item)
         except Exception as error:
             invalid = error.with_traceback(None)  # other plugins expect their set-up to have run
-        yield
-        if invalid:
-            raise invalid
+        with self._test.setting_up() if self._test else contextlib.nullcontext():
+            yield
         if self._test:
             self._test.open()
+            invalid = self._test.error
+        if invalid:
+            raise invalid
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: Any) -> None:
-        """A test of ours ends before its fixtures do, so what it patches through one has to be undone sooner."""
+        """Undo sooner what a test of ours patches through ``monkeypatch``, as its scope ends before its fixtures do."""
         patches = getattr(item, "funcargs", {}).get("monkeypatch")
-        if is_subclass_of_ours(item, "Bracketed") and isinstance(patches, pytest.MonkeyPatch):
+        if isolates_itself(class_of(item)) and isinstance(patches, pytest.MonkeyPatch):
             undo = _undo_since(patches)
             item.instance.addCleanup(undo)
             item.addfinalizer(undo)  # a test that is skipped runs no cleanup
@@ -136,18 +144,19 @@ class Isolation:
             if fixturedef.argname == "subtests":
                 test.isolate_subtests_of(value)
             return value
-        if item and is_set_up_class(fixturedef) and is_subclass_of_ours(item, "Bracketed"):
+        if item and is_set_up_class(fixturedef) and isolates_itself(class_of(item)):
             value = yield  # the class has a scope of its own
             if test or _has_conftest_hooks(item):  # what happens between its tests is then not the class's doing
-                packages = self._runner.options_for_class(item.cls).watch_packages  # type: ignore[attr-defined]
-                fixturedef.addfinalizer(Aside(settings_with(packages)).finish)
+                turn = journal.begin(journal.SURROUNDINGS)
+                fixturedef.addfinalizer(turn.end)
             return value
         is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
-        turn = test.setting_up_wider_fixture() if test else contextlib.nullcontext()
-        with turn, self._fixtures.setting_up(fixturedef, request, test.options if test else None, is_wanted):
+        if test:
+            self._reset_for_wider_fixtures(test)
+        with self._fixtures.setting_up(fixturedef, request, test.options if test else None, is_wanted):
             return (yield)
 
     def _is_wanted(self, fixture: str) -> bool:
         """Whether the running test would have a fixture's code if it ran alone."""
-        request = getattr(self._runner.item, "_request", None)
-        return bool(self._shared) or not request or fixture in request.fixturenames
+        in_use = internals.fixtures_in_use(self._runner.item)
+        return bool(self._shared) or in_use is None or fixture in in_use

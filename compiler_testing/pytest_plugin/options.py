@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
-from .._base.options import OPTION_NAMES, Options, attributes_of
+from .._base.options import OPTION_NAMES, Options, attributes_of, is_ours, may_fork
 
 MARKER = "compiler_isolate"
 _SWITCHES = (MARKER, "compiler_own_process")
@@ -24,10 +23,8 @@ FLAGS = {
 }
 
 
-def is_subclass_of_ours(item: pytest.Item, base: str) -> bool:
-    """Whether a test's class derives from one in ``_lifecycle``, which is not worth importing to find out."""
-    lifecycle = sys.modules.get("compiler_testing.lifecycle.bracket")
-    return hasattr(lifecycle, base) and issubclass(getattr(item, "cls", None) or object, getattr(lifecycle, base))
+def class_of(item: pytest.Item) -> Any:
+    return getattr(item, "cls", None)
 
 
 def _enables(marker: pytest.Mark) -> Any:
@@ -70,9 +67,9 @@ def options_at(node: pytest.Item | pytest.Collector, test_or_class: Any = None) 
 
 
 def options_of_class_or_function(item: pytest.Item) -> Options:
-    """For a look ahead. Options that are wrong are reported when the test is set up."""
+    """Give a test's options ahead of its run. Those that are wrong are reported when the test is set up."""
     try:
-        return options_at(item, item.cls if is_subclass_of_ours(item, "Mixin") else None)  # type: ignore[attr-defined]
+        return options_at(item, class_of(item) if is_ours(class_of(item)) else None)
     except (TypeError, ValueError):
         return Options()
 
@@ -80,14 +77,14 @@ def options_of_class_or_function(item: pytest.Item) -> Options:
 def has_own_process(item: pytest.Item) -> bool:
     is_opted_out = item.get_closest_marker(MARKER) is not None and not is_isolated(item)
     is_debugged = any(item.config.getoption(name, False) for name in ("usepdb", "trace", "setuponly"))
-    return not (is_opted_out or is_debugged) and options_of_class_or_function(item).forks
+    return not (is_opted_out or is_debugged) and may_fork() and options_of_class_or_function(item).own_process
 
 
 def sharing_node(item: pytest.Item) -> Any:
-    """Whose tests share compiled code: the class if it asks for that itself, or else the module."""
+    """Find whose tests share compiled code: the class if it asks for that itself, or else the module."""
     askers = [node for node, marker in _markers(item) if marker.kwargs.get("reuse_compiled")]
     if askers and isinstance(askers[0], pytest.Class):
         return askers[0]
-    if is_subclass_of_ours(item, "Mixin"):
+    if is_ours(class_of(item)):
         return item.getparent(pytest.Class)
     return item.getparent(pytest.File) or item.session

@@ -1,4 +1,4 @@
-"""Gives the base classes pytest's options, and puts what any scope finds on the running test's report."""
+"""pytest as the runner: it gives the base classes their options, and puts leaks on the running test's report."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class PytestRunner(Runner):
         self._costs: list[CompileCost] = []
         self._from_conftests: dict[Path, Options] = {}
 
-    @property
-    def shows_leaks(self) -> bool:  # type: ignore[override]
-        return self.item is not None and not self.item.config.option.no_summary
+    def show(self, level: int, message: str) -> None:
+        if self.item is None or self.item.config.getoption("no_summary", True):  # or the summary has it
+            super().show(level, message)
 
     def _with_conftests(self, item: pytest.Item, options: Options) -> Options:
         if item.path not in self._from_conftests:
@@ -49,7 +49,7 @@ class PytestRunner(Runner):
     def options_for(self, test: Any) -> Options:
         if self.item is None or type(test) is not getattr(self.item, "cls", None):  # a test that this one runs
             return super().options_for(test)
-        options = self.options_for_item(self.item, test).check_names()
+        options = self.options_for_item(self.item, test)
         if is_isolated(self.item):  # the plugin's own scope has the rest, and clears it ahead of the fixtures
             own = Options().overridden(extra_state=attributes_of(test).get("extra_state"))
             options = dataclasses.replace(options, extra_state=own.extra_state)
@@ -71,15 +71,18 @@ class PytestRunner(Runner):
         _, is_subtest, subtest = owner.partition(f".{self.item.name} ")
         return self.item.nodeid + (f" {subtest}" if is_subtest else "")
 
-    def on_leaks(self, findings: Sequence[Finding]) -> None:
-        self._findings += findings
+    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
+        for found in findings:
+            owner = found.owner if is_late else self.name_of(found.owner, found.kind)
+            self._findings.append(dataclasses.replace(found, owner=owner))
 
     def forget_findings(self) -> None:
-        """In a fork, as its parent reports them."""
+        """Drop what a fork has inherited, as its parent reports that."""
         self._findings, self._costs = [], []
 
-    def forks_for(self, test: Any) -> bool:
-        return self.item is not None and type(test) is getattr(self.item, "cls", None)
+    def should_fork(self, test: Any) -> bool:
+        is_pytests = self.item is not None and type(test) is getattr(self.item, "cls", None)
+        return not is_pytests and super().should_fork(test)  # the plugin starts the processes of pytest's own tests
 
     def on_compiles(self, costs: Sequence[CompileCost]) -> None:
         if not self.is_sharing:  # or there is nothing left to advise
@@ -95,7 +98,7 @@ class PytestRunner(Runner):
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        """Plain data on the report, which is how it gets from pytest-xdist's workers to the summary."""
+        """Put the findings on the report as plain data, which pytest-xdist can send to the summary."""
         report = yield
         if hasattr(report, "wasxfail") and call.excinfo and _is_about_leaks(call.excinfo.value):
             report.outcome = "failed"  # a leak is not the failure that was expected
@@ -108,5 +111,5 @@ class PytestRunner(Runner):
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Findings wait until a report that has them is logged, as that of a test which is run again may not be."""
+        """Drop findings once a report that has them is logged. That of a test which is run again may never be."""
         del self._findings[: len(getattr(report, "compiler_leaks", ()))]

@@ -1,9 +1,21 @@
-"""One run of one isolated test: a scope around it and its function fixtures."""
+"""One run of one isolated test: a scope around it and its function fixtures, and whose turn it is at each moment.
+
+::
+
+    each function fixture's set-up      that fixture
+    hooks, until the test is called     the hooks, which are never blamed; what they leave is undone in silence
+    the test, and its finalizers        the test
+    hooks, until the first teardown     the surroundings, as these may be undoing what was done before the scope
+    each function fixture's teardown    that fixture
+
+The journal reads every row at each change of turn, so there are as few as it takes to name the right owner.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import unittest
 from collections.abc import Callable, Iterator
@@ -11,160 +23,232 @@ from typing import Any
 
 import pytest
 
-from .._base.findings import Finding
-from .._base.interrupts import to_the_end
 from .._base.options import Options
+from ..lifecycle.bracket import subtest_id
 from ..lifecycle.scopes import isolated_subtest
 from ..mixins import TorchStateMixin
-from ..state import registrations
-from ..state.report import announce, as_finding, conclude
-from ..state.row import Restored
-from ..state.scope import Scope
-from ..state.shared_code import SharedCode
-from .timeline import HOOKS, SET_UP, TEARDOWN, TEARDOWN_HOOKS, TEST, WIDER_FIXTURE, Actor, Timeline
+from ..state import journal
+from ..state.catalogue import ALL_TABLES
+from ..state.journal import SURROUNDINGS, Owner
+from ..state.report import announce, conclude
+from ..state.restoring import Teardown, restore
+from ..state.rows.config import CONFIG
+from ..state.scope import Scope, watched_tables
+from ..state.table import apply, diff
+from . import internals
 
 _FUNCTION_FIXTURE = "function fixture"
 _GENERATED = ("setup_method", "setup_function")
 
 
+@functools.lru_cache(maxsize=1024)
 def _fixture_name(fixturedef: Any) -> str:
-    """Where the fixture is defined, and what it is called."""
-    generated = [
-        name for name in _GENERATED if fixturedef.argname.startswith("_") and f"_{name}_" in fixturedef.argname
-    ]
+    """Say where a fixture is defined, and what it is called."""
+    name = fixturedef.argname
+    for generated in _GENERATED:
+        if name.startswith("_") and f"_{generated}_" in name:
+            name = generated
     place = fixturedef.baseid if ".py" in fixturedef.baseid else ""
-    if not place and inspect.getmodule(fixturedef.func).__name__.endswith("conftest"):  # type: ignore[union-attr]
+    if not place and str(getattr(fixturedef.func, "__module__", "")).endswith("conftest"):
         place = f"{fixturedef.baseid}/conftest.py".removeprefix(".").lstrip("/")
-    return f"{place}::{generated[0] if generated else fixturedef.argname}".lstrip(":")
+    return f"{place}::{name}".lstrip(":")
+
+
+@dataclasses.dataclass
+class FixtureHistory:
+    """What earlier tests have shown of the function fixtures."""
+
+    #: Each leak that has been reported, and the test that it was first seen with.
+    blamed: dict[tuple[str, str, str], str] = dataclasses.field(default_factory=dict)
+    #: The fixtures whose last teardown changed nothing. Several in a row share one turn.
+    idle: set[str] = dataclasses.field(default_factory=set)
+
+
+@contextlib.contextmanager
+def _around(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Have calls of one object's method go through a function, which is given the method first."""
+    original, had_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, functools.partial(around, original))
+    try:
+        yield
+    finally:
+        if had_own:
+            setattr(owner, name, original)
+        else:
+            vars(owner).pop(name, None)
+
+
+@contextlib.contextmanager
+def _carrying_config_out(item: Any) -> Iterator[None]:
+    """Move what an async test does to the config from its task, which may outlive it, to where the journal sees it."""
+    test, changes = item.obj, []
+
+    @functools.wraps(test)
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        before = CONFIG.read()
+        try:
+            return await test(*args, **kwargs)
+        finally:
+            changes.extend(diff({CONFIG: before}, {CONFIG: CONFIG.read()}))
+            CONFIG.write(before)
+
+    item.obj = run
+    try:
+        yield
+    finally:
+        item.obj = test
+        CONFIG.write(apply({CONFIG: CONFIG.read()}, changes)[CONFIG])
 
 
 class IsolatedTest:
-    """``blamed`` has each fixture's leak that has been reported, and the test that it was first seen with."""
-
-    def __init__(
-        self, item: pytest.Item, options: Options, shared: SharedCode | None, blamed: dict[tuple[str, str], str]
-    ) -> None:
-        self._item, self.options, self._shared, self._blamed = item, options, shared, blamed
-        self._scope = Scope(item.nodeid, options, shared=shared)
-        self._timeline: Timeline | None = None
-        self._is_open = self._has_opened = False
-        self._undo = contextlib.ExitStack()
+    def __init__(self, item: pytest.Item, options: Options, history: FixtureHistory) -> None:
+        self._item, self.options, self._history = item, options, history
+        self._scope, self._hooks = Scope(item.nodeid, options), Owner("hooks")
+        self.has_opened = False
+        #: The error of a getter or a clear function of the user's, which is for the set-up to raise.
+        self.error: Exception | None = None
+        self._is_between_fixtures = False
+        self._teardowns: dict[str, Teardown] = {}
+        self._idle_teardowns: Teardown | None = None
+        self._finalizers_at_call: int | None = None
+        self._patches = contextlib.ExitStack()
         # ``item.teardown`` follows the test's fixtures, precedes wider ones, and holds a postponed tearDown.
-        self._wrap(item, "teardown", self._tear_down)
-        self._wrap(item, "runtest", self._run)
+        self._patches.enter_context(_around(item, "teardown", self._tear_down))
+        self._patches.enter_context(_around(item, "runtest", self._run))
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        original, had_own = getattr(owner, name), name in vars(owner)
+    def open(self, first: Owner | None = None) -> None:
+        """Open the scope, as late as can be: the wider fixtures come before it."""
+        if self.has_opened:
+            return
+        self.has_opened = True
+        for table in ALL_TABLES:
+            try:
+                self._scope.save(table)
+            except RuntimeError as error:  # raised inside a fixture's set-up, it would spoil that for later tests
+                self.error = self.error or error
+        assert self._scope.turn is not None
+        self._scope.turn.owner = first or self._hooks
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            return around(original, *args, **kwargs)
+    def _hand_to(self, owner: Owner) -> None:
+        if self._scope.turn:
+            self._scope.turn.hand_to(owner)
 
-        self._undo.callback(lambda: setattr(owner, name, original) if had_own else vars(owner).pop(name, None))
-        setattr(owner, name, wrapper)
+    def setting_up(self) -> contextlib.AbstractContextManager[None]:
+        """Surround the hooks that set the test up."""
+        return _around(self._item, "setup", self._fill_fixtures)
 
-    def open(self) -> None:
-        if not self._has_opened:  # which also raises a broken getter's error only once
-            self._has_opened = True
-            self._scope.open()
-            self._timeline, self._is_open = Timeline(self._scope), True
-            self._timeline.start()
-
-    def _turn_of(self, actor: Actor) -> contextlib.AbstractContextManager[None]:
-        return self._timeline.turn_of(actor) if self._timeline and self._is_open else contextlib.nullcontext()
-
-    def _hand_to(self, actor: Actor) -> None:
-        if self._timeline and self._is_open:
-            self._timeline.hand_to(actor)
-
-    def setting_up_wider_fixture(self) -> contextlib.AbstractContextManager[None]:
-        return self._turn_of(WIDER_FIXTURE)
+    def _fill_fixtures(self, set_up: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        self._is_between_fixtures = True
+        try:
+            set_up()
+        finally:
+            self._is_between_fixtures = False
+            self._hand_to(self._hooks)
 
     @contextlib.contextmanager
     def setting_up_fixture(self, fixturedef: Any) -> Iterator[None]:
-        self.open()
-        name = _fixture_name(fixturedef)
-        fixturedef.addfinalizer(lambda: self._hand_to(TEST))  # finalizers run last first
-        test = self._scope.registrant
-        registrant = dataclasses.replace(test, name=name, kind=_FUNCTION_FIXTURE, test=test)
+        owner = Owner(_fixture_name(fixturedef), _FUNCTION_FIXTURE, self._scope)
+        finalizers = internals.count_finalizers(self._item, fixturedef)
+        was_between, self._is_between_fixtures = self._is_between_fixtures, False
         try:
-            registrations.begin(registrant)
-            with self._turn_of(Actor(SET_UP, name)):
+            if was_between:  # only pytest runs between two fixtures, so the turn can last until the next one
+                self.open(owner)
+                self._hand_to(owner)
                 yield
+            else:
+                self.open()
+                with journal.begin(owner):
+                    yield
         finally:
-            registrations.end(registrant)
-            fixturedef.addfinalizer(lambda: self._hand_to(Actor(TEARDOWN, name)))
+            self._is_between_fixtures = was_between
+            if internals.count_finalizers(self._item, fixturedef) > finalizers:  # which run last first
+                fixturedef.addfinalizer(functools.partial(self._begin_teardown_of, owner.name))
+
+    def _begin_teardown_of(self, fixture: str) -> None:
+        shared = self._idle_teardowns
+        if shared and fixture in self._history.idle:
+            shared.name += f" or {fixture}"
+            self._teardowns[fixture] = shared
+            return
+        owner = self._teardowns[fixture] = Teardown(fixture, _FUNCTION_FIXTURE, self._scope)
+        self._idle_teardowns = owner if fixture in self._history.idle else None
+        self._hand_to(owner)
 
     def isolate_subtests_of(self, subtests: Any) -> None:
-        """For pytest's ``subtests`` fixture."""
+        """Isolate each block of pytest's ``subtests`` fixture, if the options ask for that."""
         if self.options.isolate_subtests and hasattr(subtests, "test"):
-            self._wrap(subtests, "test", self._subtest)
+            self._patches.enter_context(_around(subtests, "test", self._pytests_subtest))
 
-    @contextlib.contextmanager
-    def _subtest(self, test: Any, msg: str | None = None, **params: Any) -> Iterator[None]:
-        __tracebackhide__ = True
+    def _pytests_subtest(self, test: Any, /, msg: str | None = None, **params: Any) -> Any:
         label = [] if msg is None else [f"[{msg}]"]
         label += [f"({key}={value!r})" for key, value in params.items()]
-        with test(msg, **params), Scope(" ".join([self._item.nodeid, *label]), self.options, shared=self._shared):
-            yield
+        return isolated_subtest(test(msg, **params), lambda: " ".join([self._item.nodeid, *label]), self.options)
+
+    def _unittests_subtest(self, subtest: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = functools.partial(subtest_id, subtest.__self__)
+        return isolated_subtest(subtest(*args, **kwargs), name, self.options)
 
     def _run(self, runtest: Callable[[], None]) -> None:
         __tracebackhide__ = True
-        case = getattr(self._item, "instance", None)
-        if (
-            self.options.isolate_subtests
-            and isinstance(case, unittest.TestCase)
-            and not isinstance(case, TorchStateMixin)
-        ):
-            options, shared = self.options, self._shared
-            self._wrap(case, "subTest", lambda sub, /, *a, **k: isolated_subtest(case, sub(*a, **k), options, shared))
-        with self._turn_of(TEST):
+        item: Any = self._item
+        case = getattr(item, "instance", None)
+        self._finalizers_at_call = internals.count_finalizers(item)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._hand_to, SURROUNDINGS)
+            self._hand_to(self._scope)
+            if isinstance(case, unittest.TestCase):
+                if self.options.isolate_subtests and not isinstance(case, TorchStateMixin):
+                    stack.enter_context(_around(case, "subTest", self._unittests_subtest))
+            elif inspect.iscoroutinefunction(getattr(item, "obj", None)) and CONFIG.works:
+                stack.enter_context(_carrying_config_out(item))
             runtest()
 
     def start_teardown(self) -> None:
-        """Other plugins' teardown hooks run from here until pytest comes to the test's first finalizer."""
-        if self._is_open:
-            self._hand_to(TEARDOWN_HOOKS)
-            self._item.addfinalizer(lambda: self._hand_to(TEST))
+        """Note that the teardown hooks come next, and after them the finalizers that the test has added."""
+        self._hand_to(SURROUNDINGS)
+        if self._scope.turn and internals.count_finalizers(self._item) != self._finalizers_at_call:
+            with contextlib.suppress(AssertionError):  # pytest has no set-up of this item to undo
+                self._item.addfinalizer(functools.partial(self._hand_to, self._scope))
 
     def _tear_down(self, teardown: Callable[[], None]) -> None:
         __tracebackhide__ = True
         try:
+            if type(self._item) is not pytest.Function:  # whose own teardown does nothing
+                self._hand_to(self._scope)
             teardown()
         except BaseException:
             self.close(failing=True)
             raise
         self.close(failing=False)
 
-    def _release(self) -> Restored:
-        if self._timeline and self._is_open:
-            self._hand_to(HOOKS)
-            self._timeline.finish()
-            self._is_open = False
-        return self._scope.release()
-
     def close(self, failing: bool) -> None:
+        """Restore and report. Each leak of a fixture is reported with the first test that shows it."""
         __tracebackhide__ = True
-        restored = to_the_end(self._release)
-        failure = announce(list(self._findings(restored)), self._scope.on_leak)
+        if self._scope.has_ended:
+            return
+        entries, test = self._scope.entries, self._item.nodeid
+        restored = self._scope.release()
+        busy = {entry.owner for entry in entries}
+        self._history.idle -= self._teardowns.keys()
+        self._history.idle |= {fixture for fixture, owner in self._teardowns.items() if owner not in busy}
+
+        findings = []
+        for found in self._scope.findings(restored):
+            key = found.owner, found.state, self._scope.on_leak
+            if found.kind != _FUNCTION_FIXTURE or self._history.blamed.setdefault(key, test) == test:
+                findings.append(found)
         leaked = None
-        if failure:
+        if failure := announce(findings, self._scope.on_leak):
             leaked = pytest.fail.Exception(str(failure), pytrace=False)
             vars(leaked).update(vars(failure))
-        conclude(self._item.nodeid, restored.errors, leaked, failing)
-
-    def _findings(self, restored: Restored) -> Iterator[Finding]:
-        test = self._item.nodeid
-        for leak in restored.leaks:
-            fixture = self._timeline and self._timeline.fixture_behind(leak)
-            if not fixture:
-                yield as_finding(test, "test", leak)
-            elif self._blamed.setdefault((f"{fixture} {self._scope.on_leak}", leak.name), test) == test:
-                yield as_finding(fixture, _FUNCTION_FIXTURE, leak)
+        conclude(test, restored.errors, leaked, failing)
 
     def end(self) -> None:
-        """After every hook, or an interrupt."""
-        with self._undo:
+        """Finish after every hook, or after an interrupt. The hooks have now had every chance to tidy up."""
+        with self._patches:
             self.close(failing=True)
-            if self._timeline:
-                self._timeline.undo_hooks()
+            if self._hooks.entries:
+                with journal.begin(SURROUNDINGS, watched_tables(self.options.watch_packages)) as turn:
+                    restore(turn, self._hooks, turn.read(self._hooks), self._scope.kept)

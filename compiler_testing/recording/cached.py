@@ -9,16 +9,21 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from .._base.patching import OpenBlocks, Patch
-from .._torch import exists, load_dynamo, observing, resolve, unseen_by_dynamo
+from .._base.patching import OpenBlocks, Patch, passing_through
+from .._torch import Feature, lazy, load_dynamo, unseen_by_dynamo
 from .history import Hidden, suspects
 
 _FRAMES = "torch._dynamo.eval_frame"
-_UNDER_A_MODE = "torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals"
+_MODE_CHECK = "torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals"
+_MODE_FLAG = "torch.utils._python_dispatch._is_in_any_mode_without_ignore_compile_internals"
+_UNDER_A_MODE = Feature(
+    "A failure does not say that a dispatch mode kept Dynamo off", [_MODE_CHECK], only_with=[_MODE_CHECK, _MODE_FLAG]
+)
+_is_under_a_mode = lazy(_MODE_CHECK)
 _STANCES_THAT_NEVER_COMPILE = ("force_eager", "eager_on_recompile")
 
 
@@ -47,6 +52,7 @@ class CachedCalls:
     _retraced: set[int] = dataclasses.field(default_factory=set)
 
     def open(self) -> None:
+        _COUNTING.require()
         self.why_off = why_compiling_is_off()
         for code, source, events in suspects():
             if code is not source:
@@ -61,11 +67,11 @@ class CachedCalls:
             _look_out(False)
 
     def hidden(self) -> list[Hidden]:
-        """The breaks and fallbacks of the code that ran. A new trace of a function speaks for itself."""
+        """List the breaks and fallbacks of the code that ran. A new trace of a function speaks for itself."""
         return self._events(self._ran)
 
     def unseen(self) -> list[Hidden]:
-        """The breaks and fallbacks of code that may have run while another profiler was in the way."""
+        """List the breaks and fallbacks of code that may have run while another profiler was in the way."""
         return self._events(self._suspects) if self.is_incomplete else []
 
     def _events(self, keys: Iterable[int]) -> list[Hidden]:
@@ -105,7 +111,7 @@ def _look_out(is_wanted: bool) -> None:
 def _on_call(original: Any, callback: Any) -> Any:
     if callback is not None:  # which is how compiling is disabled for a function
         why_off = why_compiling_is_off()
-        if exists(_UNDER_A_MODE) and resolve(_UNDER_A_MODE)():
+        if _UNDER_A_MODE.works and _is_under_a_mode()():
             why_off = "Dynamo compiles nothing under a torch dispatch mode"
         for cached_calls in _open:
             cached_calls.calls += why_off is None
@@ -137,11 +143,23 @@ def _on_disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _patches() -> Iterator[Patch]:
-    methods: dict[str, Any] = {
-        f"{_FRAMES}._callback_from_stance": _on_call,
-        f"{_FRAMES}._maybe_set_eval_frame": _on_handover,
-        f"{_FRAMES}._NullDecorator.__call__": _on_disabled,
-        "torch._dynamo.convert_frame._compile": _on_compile,
-    }
-    return observing("A counting assertion", methods)
+_COUNTING = Feature(
+    "A counting assertion cannot work",
+    [
+        f"{_FRAMES}._stance",
+        "torch._dynamo.config.recompile_limit",
+        "torch._dynamo.convert_frame.input_codes.seen",
+        "torch._dynamo.utils.get_compilation_metrics",
+        "torch._C._dynamo.eval_frame._debug_get_cache_entry_list",
+    ],
+    {
+        f"{_FRAMES}._callback_from_stance": passing_through(_on_call),
+        f"{_FRAMES}._maybe_set_eval_frame": passing_through(_on_handover),
+        f"{_FRAMES}._NullDecorator.__call__": passing_through(_on_disabled),
+        "torch._dynamo.convert_frame._compile": passing_through(_on_compile),
+    },
+)
+
+
+def _patches() -> list[Patch]:
+    return _COUNTING.patches

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import inspect
 import re
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 
-from .._base.patching import POLICIES, Patch
-from .._torch import bind, exists, is_library_file, observing, require, resolve, user_frame
-from .entries import discards_of, entries_of, is_for_same_model, note_backend
+from .._base.origin import Origin, is_library_file, origin, user_frame
+from .._base.patching import POLICIES, Patch, passing_through
+from .._torch import Feature, bind, exists, patches_at, resolve
+from .entries import CACHE_ENTRIES, discards_of, entries_of, is_for_same_model, note_backend
 from .events import Compile, Fallback, GraphBreak, Recompile
 from .messages import LIMIT, LIMIT_FIX, explain, guard_failure, headline, own_error
-from .sink import Sink
+from .sink import emit, emit_compile, emit_graph_break
 
 _CONVERT = "torch._dynamo.convert_frame"
 _TRACER = "torch._dynamo.symbolic_convert"
@@ -24,8 +24,24 @@ _LOG_METHOD = f"{_TRACER}.InstructionTranslatorBase.log_graph_break"
 _OUTPUT = "torch._dynamo.output_graph.OutputGraph"
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced")
 _OTHER_OBJECT = "the cached code is tied to the identity of another object"
-_PYTHONS_OWN = sysconfig.get_path("stdlib")
 _DISCARDED = "its code was discarded when a guard policy ended"
+
+LOSS = "record_compiles cannot work"
+_OBSERVING = Feature(
+    LOSS,
+    [
+        *(f"{_CONVERT}.{name}" for name in ("_compile", "compile_frame", "format_error_msg")),
+        f"{_CONVERT}.get_and_maybe_log_recompilation_reasons",
+        f"{_OUTPUT}.call_user_compiler",
+        *(f"torch._dynamo.exc.{name}" for name in ("SkipFrame", "Unsupported", "RestartAnalysis")),
+        "torch._dynamo.config.assume_static_by_default",
+        "torch._guards.TracingContext.extract_stack",
+        *CACHE_ENTRIES,
+    ],
+)
+_OBSERVING_OLD_BREAKS = Feature(
+    LOSS, [f"{_TRACER}.log_graph_break", f"{_TRACER}.SpeculationEntry.fail_and_restart_analysis"]
+)
 
 Place = tuple[str, str, int]  # function, file, line
 
@@ -36,7 +52,7 @@ def _caller() -> Place | None:
 
 
 def _place(code: CodeType, frame: Any) -> Place:
-    """Where a frame is in the user's code. For one of torch's own, that is the call that led to it."""
+    """Say where a frame is in the user's code. For one of torch's own, that is the call that led to it."""
     if is_library_file(code.co_filename) and (caller := _caller()):
         wrapped = frame.f_locals.get("fn") if frame is not None and code.co_name == "inner" else None
         name = code.co_name if wrapped is None else getattr(wrapped, "__name__", type(wrapped).__name__)
@@ -45,17 +61,17 @@ def _place(code: CodeType, frame: Any) -> Place:
 
 
 def _is_foreign_generator(code: CodeType) -> bool:
-    """Dynamo compiles no generator, and meets those of Python and of packages whenever their eager code has one."""
-    file = code.co_filename
-    is_installed = file.startswith((_PYTHONS_OWN, "<frozen ")) or "-packages" in file or is_library_file(file)
-    return bool(code.co_flags & inspect.CO_GENERATOR) and is_installed
+    """Whether this is a generator of Python's or a package's.
+
+    Dynamo compiles none, and meets them in any eager code.
+    """
+    return bool(code.co_flags & inspect.CO_GENERATOR) and origin(code.co_filename) is not Origin.USER
 
 
 class _Observer:
     """Turns Dynamo's calls into events. Dynamo compiles under a lock, so one thread is here at a time."""
 
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
+    def __init__(self) -> None:
         self.reasons: list[str] = []
         self.place: Place = ("", "", 0)
         self.last_unsupported: tuple[str, Any] | None = None
@@ -69,7 +85,7 @@ class _Observer:
         outer = self.reasons, self.place  # a backend may itself compile
         reasons = self.reasons = []
         place = self.place = _place(given["code"], given.get("frame"))
-        self.sink.attempt(Compile(*place))
+        emit("_attempts", Compile(*place))
         try:
             result = original(*args, **kwargs)
         except Exception as error:
@@ -92,14 +108,14 @@ class _Observer:
 
         if given["cache_size"].num_cache_entries and any_for_this_model(entries_of(code)):
             is_dynamic = not torch._dynamo.config.assume_static_by_default
-            return self.sink.compile(Recompile(*place, reasons or [_OTHER_OBJECT], is_dynamic))
+            return emit_compile(Recompile(*place, reasons or [_OTHER_OBJECT], is_dynamic))
         discards = [discard for discard in discards_of(code) if any_for_this_model(discard.entries)]
         again = Recompile(*place, [_DISCARDED])
         if any(
             active.is_decorator and discard.decorator is active.policy for discard in discards for active in POLICIES
         ):
-            return self.sink.compile(again)
-        return self.sink.compile(Compile(*place), again, [seen for discard in discards for seen in discard.witnesses])
+            return emit_compile(again)
+        return emit_compile(Compile(*place), again, [seen for discard in discards for seen in discard.witnesses])
 
     def guard_failures(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
@@ -111,21 +127,21 @@ class _Observer:
             return original(*args, **kwargs)
         except resolve("torch._dynamo.exc.SkipFrame") as skip:
             if not _NOTHING_TO_COMPILE.search(str(skip)):
-                self.sink.fallback(Fallback(*self.place, *explain(str(skip) or str(skip.__cause__))))
+                emit("fallbacks", Fallback(*self.place, *explain(str(skip) or str(skip.__cause__))))
             raise
 
     def give_up(self, original: Any, error: Exception, code: CodeType, *args: Any) -> Any:
-        """Dynamo formats an error just when it swallows one and runs the frame eagerly."""
+        """Note a fallback. Dynamo formats an error just when it swallows one and runs the frame eagerly."""
         place = _place(code, args[-1] if args else None)
         if LIMIT.search(str(error)):
             failed = "".join(f"; last guard failure: {r}" for r in getattr(error, "_guard_failures", [])[:1])
-            self.sink.fallback(Fallback(*place, f"hit the recompile limit{failed}", LIMIT_FIX, True))
+            emit("fallbacks", Fallback(*place, f"hit the recompile limit{failed}", LIMIT_FIX, True))
         elif hasattr(error, "inner_exception"):
-            self.sink.fallback(Fallback(*place, f"the backend raised {own_error(error)}"))
+            emit("fallbacks", Fallback(*place, f"the backend raised {own_error(error)}"))
         elif not _is_foreign_generator(code):
-            self.sink.fallback(Fallback(*place, *explain(str(error))))
+            emit("fallbacks", Fallback(*place, *explain(str(error))))
             if not isinstance(error, resolve("torch._dynamo.exc.Unsupported")):  # suppress_errors is on
-                self.sink.rejection(Fallback(*place, *explain(str(error))))
+                emit("_rejections", Fallback(*place, *explain(str(error))))
             elif not self.logs_every_break:
                 self._graph_break(str(error), getattr(error, "real_stack", None))
         return original(error, code, *args)
@@ -143,7 +159,7 @@ class _Observer:
         self.last_unsupported = str(error), error.real_stack
 
     def restart(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Every break that Dynamo recovers from restarts the trace, just after its error was made."""
+        """Note a break. Each that Dynamo recovers from restarts the trace, just after its error was made."""
         if self.last_unsupported:
             self._graph_break(*self.last_unsupported)
             self.last_unsupported = None
@@ -155,22 +171,22 @@ class _Observer:
         shown = next((place for place in places[::-1] if not is_library_file(place[1])), None)
         event = GraphBreak(*(shown or _caller() or places[-1]), *explain(message))
         columns = [getattr(frame, name, None) for frame in stack[-1:] for name in ("colno", "end_colno")]
-        self.sink.graph_break((*places[-1][1:], *columns, headline(event.reason)), event)
+        emit_graph_break((*places[-1][1:], *columns, headline(event.reason)), event)
 
     def backend(self, original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        self.sink.graph(module)
+        emit("graphs", module)
         try:
             return original(output, module, *args, **kwargs)
         except resolve("torch._dynamo.exc.RestartAnalysis"):  # the backend asks for another trace
             raise
         except Exception as error:
-            self.sink.rejection(Fallback(*self.place, f"the backend raised {own_error(error)}"))
+            emit("_rejections", Fallback(*self.place, f"the backend raised {own_error(error)}"))
             raise
 
 
-def observe(sink: Sink) -> Iterator[Patch]:
-    require("record_compiles", _CONVERT)
-    observer = _Observer(sink)
+def patches() -> list[Patch]:
+    _OBSERVING.require()
+    observer = _Observer()
     methods: dict[str, Callable[..., Any]] = {
         f"{_CONVERT}._compile": observer.compile,
         f"{_CONVERT}.get_and_maybe_log_recompilation_reasons": observer.guard_failures,
@@ -180,6 +196,7 @@ def observe(sink: Sink) -> Iterator[Patch]:
         f"{_OUTPUT}.call_user_compiler": observer.backend,
     }
     if not observer.logs_in_method:
+        _OBSERVING_OLD_BREAKS.require()
         methods[f"{_TRACER}.SpeculationEntry.fail_and_restart_analysis"] = observer.restart
         methods["torch._dynamo.exc.Unsupported.__init__"] = observer.unsupported
-    return observing("record_compiles", methods)
+    return patches_at({path: passing_through(method) for path, method in methods.items()})

@@ -25,6 +25,9 @@ _CHILD = re.compile(rf"{_PATH}\._(?:modules|parameters)\['(?P<key>[^']+)'\]")
 _COUNT = re.compile(rf"len\({_PATH}\._modules\) == (?P<count>\d+)")
 _WEIGHT = re.compile(rf"check_tensor\({_PATH}\._parameters\['(?P<key>[^']+)'\], .*? size=\[(?P<size>[\d, ]*)\]")
 _CONTEXTS = "torch._dynamo.eval_frame.code_context"
+_ENTRIES = "torch._C._dynamo.eval_frame._debug_get_cache_entry_list"
+#: The private names that this module needs.
+CACHE_ENTRIES = _ENTRIES, _CONTEXTS
 _BACKEND = "compiler_testing_backend"
 _DISCARDS = "compiler_testing.discards"
 
@@ -43,18 +46,18 @@ class Discard(NamedTuple):
 
 
 def entries_of(code: CodeType) -> list[Entry]:
-    found = resolve("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")(code)
+    found = resolve(_ENTRIES)(code)
     noted = [getattr(entry.guard_manager, _BACKEND, None) for entry in found]
     return [Entry(entry.guard_manager, getattr(entry, "backend", own)) for entry, own in zip(found, noted, strict=True)]
 
 
 def note_backend(guards: Any, backend: Any) -> None:
-    """For releases whose entries do not show it."""
+    """Note the backend of an entry, for releases whose entries do not show it."""
     setattr(guards, _BACKEND, backend)
 
 
 def discards_of(code: CodeType) -> list[Discard]:
-    """They go at the next reset."""
+    """List what guard policies have discarded of some code since Dynamo was last reset."""
     contexts = resolve(_CONTEXTS)
     return contexts.get_context(code).get(_DISCARDS, []) if contexts.has_context(code) else []
 
@@ -73,7 +76,7 @@ def _module_at(match: re.Match[str], owners: Mapping[str, Any]) -> Any:
 
 
 def _follow(found: Any, steps: str) -> Any:
-    """The way from a wrapper, such as a decorator's or a partial, to the function in it."""
+    """Follow the way from a wrapper, such as a decorator's or a partial, to the function in it."""
     try:
         for step in re.findall(_STEP, steps):
             found = found.__closure__[int(re.sub(r"\D", "", step))] if step.endswith("]") else getattr(found, step[1:])
@@ -111,7 +114,7 @@ def _is_other_architecture(guards: str, owners: Mapping[str, Any]) -> bool:
 
 
 def is_for_same_model(entry: Entry, code: CodeType, variables: Mapping[str, Any], backend: Any) -> bool:
-    """False only for another function or architecture, behind another call of ``torch.compile``.
+    """Whether an entry is for this model: False only for another function or architecture, compiled on its own.
 
     So the layers of a model that is compiled layer by layer count as one, as does a model with new adapters.
     """

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .._torch import is_library_file, load_dynamo, resolve
+from .._base.origin import is_library_file
+from .._torch import load_dynamo, resolve
 from ..state.rows.caches import CLEARED_METRICS
 from .events import Fallback, GraphBreak
 from .messages import LIMIT, LIMIT_FIX, explain
@@ -58,7 +59,7 @@ def cached_code() -> Iterator[tuple[CodeType, list[Any]]]:
 
 
 def suspects() -> Iterator[tuple[CodeType, CodeType, list[Hidden]]]:
-    """Code that may run, the code that it was made from, and what it would hide."""
+    """Yield code that may run, the code that it was made from, and what it would hide."""
     history, config = _History(), load_dynamo().config
     for code, entries in cached_code():
         limit: list[Hidden] = [Fallback(*_place(code), "hit the recompile limit before the block", LIMIT_FIX, True)]

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+from .._torch import Feature, lazy
+
+_ops = lazy("torch._ops")
+IDENTIFYING = Feature(
+    "assert_ops cannot work",
+    [f"torch._ops.{name}" for name in ("HigherOrderOperator", "OpOverload", "OpOverloadPacket")],
+)
 
 _ATEN_NAMES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
 _ATEN_NAMES |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
@@ -43,19 +50,19 @@ class Operator(NamedTuple):
 
 
 def _aten_name(name: str) -> str | None:
-    return f"aten::{name}" if isinstance(getattr(torch.ops.aten, name, None), OpOverloadPacket) else None
+    return f"aten::{name}" if isinstance(getattr(torch.ops.aten, name, None), _ops().OpOverloadPacket) else None
 
 
 def identify(target: Any) -> Operator | None:
-    """None for what cannot be an operator."""
+    """Find the operator that a target calls, or give None for what cannot be one."""
     target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
-    if not isinstance(target, OpOverload | OpOverloadPacket):
+    if not isinstance(target, _ops().OpOverload | _ops().OpOverloadPacket):
         target = getattr(target, "_op", target)  # ExecuTorch's wrapper
-    if isinstance(target, OpOverload):
+    if isinstance(target, _ops().OpOverload):
         return Operator(target._schema.name, target._overloadname, None)
-    if isinstance(target, OpOverloadPacket):
+    if isinstance(target, _ops().OpOverloadPacket):
         return Operator(target._qualified_op_name, None, None)
-    if not (inspect.isroutine(target) or isinstance(target, HigherOrderOperator)):
+    if not (inspect.isroutine(target) or isinstance(target, _ops().HigherOrderOperator)):
         return None
     name = target.__name__
     if getattr(operator, name, None) is target:
@@ -78,4 +85,4 @@ def called_by(node: Any) -> Iterator[Operator]:
         is_on_sizes = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and found.function is not None
         yield found._replace(name=None) if is_on_sizes else found
         # An operator that writes to its inputs, or has effects, is passed to a wrapper.
-        yield from filter(None, (identify(arg) for arg in node.args if isinstance(arg, OpOverload)))
+        yield from filter(None, (identify(arg) for arg in node.args if isinstance(arg, _ops().OpOverload)))

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.blocks import F, Unentered, decorate
+from .._base.origin import user_frame
 from .._base.patching import RECORDINGS, Patch
-from .._torch import user_frame
 from . import dynamo, lowering
 from .cached import CachedCalls
 from .events import CompileRecord
-from .sink import Sink
 
 
 class _Recording:
@@ -35,13 +34,12 @@ class _Recording:
 
 
 def _patches() -> list[Patch]:
-    sink = Sink(RECORDINGS)
-    return [*dynamo.observe(sink), *lowering.observe(sink)]
+    return [*dynamo.patches(), *lowering.patches()]
 
 
 @contextlib.contextmanager
 def recording(cached_calls: CachedCalls | None = None) -> Iterator[CompileRecord]:
-    """``cached_calls`` is filled in too, which costs each compiled call some microseconds."""
+    """Record a block. If given, ``cached_calls`` is filled in too, which costs each compiled call some microseconds."""
     opened = _Recording(cached_calls)
     try:
         opened.open()

@@ -1,22 +1,19 @@
-"""The rows of torch's state, one module a subject.
+"""All of torch's state, in the tables that the mixins save.
 
 To watch more state:
 
-1. Add a ``Row`` to the ``SETTINGS`` of the module for its subject. ``shapes`` has the common ones. Name
-   torch's functions by dotted path, so that they are looked up once, before any test can mock them.
-   Give the function that users call as its ``api``.
+1. Add a ``Row`` to the ``SETTINGS`` of the module in ``rows`` for its subject; ``shapes`` has the common ones. Name
+   torch's functions by dotted path, list any other private name in ``needs``, and give the function that users call as
+   its ``api``.
 2. If its setter writes other state too, put it ahead of that state's row, and list both in ``MIRRORS``.
 3. Add a case to ``tests/state/leaks.py``, and run ``python docs/state_names.py``. Tests fail until both are done.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-
-from .._torch import load_dynamo
+from .compiled import graph_caches, reset
 from .objects import modules, monkeypatches
-from .row import Cache, Row
+from .row import Row
 from .rows import (
     accelerators,
     autograd,
@@ -24,39 +21,38 @@ from .rows import (
     caches,
     compiler,
     config,
-    distributed,
     eager,
-    environment,
     generators,
     graph_rules,
     inductor,
     modes,
     npu,
     numerics,
+    process,
     torchscript,
 )
-from .rows.binding import table_of
-from .table import Table
+from .table import Snapshot, Table
 
-# In the order of restoring: modes intercept everything else, and raw dispatch keys mirror many rows.
-SETTINGS: dict[str, list[Row]] = {
+#: By subject, in the order of restoring: modes intercept everything else, and raw dispatch keys mirror many rows.
+ROWS: dict[str, list[Row]] = {
     "Modes": modes.SETTINGS,
     # Next, as other rows call what may have been replaced.
-    "Patches": [*modules.SETTINGS, *monkeypatches.SETTINGS],
+    "Patches": [modules.MODULES, monkeypatches.MONKEYPATCHES],
     "Autograd and autocast": autograd.SETTINGS,
     "Defaults and numerics": numerics.SETTINGS,
     "Backends": backends.SETTINGS,
     # Before the logs, whose set-up reads it.
-    "The process": [*environment.SETTINGS, *distributed.SETTINGS],
+    "The process": process.SETTINGS,
     "Hooks and other eager state": eager.SETTINGS,
     "The compiler": [*compiler.SETTINGS, *graph_rules.SETTINGS, *inductor.SETTINGS, config.CONFIG],
     "TorchScript": torchscript.SETTINGS,
     "Accelerators": [*accelerators.SETTINGS, *npu.SETTINGS],
     "The dispatcher": [modes.DISPATCH_KEYS],
+    "Random generators": generators.GENERATORS,
+    "Caches": [reset.CODE, *caches.CACHES, graph_caches.FOLDER],
 }
-GENERATORS = generators.GENERATORS
-CACHES = caches.CACHES
-# Their names, and the API that makes each.
+ALL_ROWS = [row for rows in ROWS.values() for row in rows]
+#: The names of registrations, and the API that makes each.
 REGISTRATIONS = {
     "registered operator *": "torch.library.Library",
     "registered pytree node *": "torch.utils._pytree.register_pytree_node",
@@ -65,7 +61,7 @@ REGISTRATIONS = {
 
 _KEYS = modes.DISPATCH_KEYS.name
 _GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]
-# A change to the row on the left shows in those on the right too, so keeping it keeps them.
+#: A change to the row on the left shows in those on the right too, so keeping it keeps them.
 MIRRORS = {
     "torch dispatch modes": ["dispatch mode flags", "lifting of CPU tensors only", _KEYS],
     "pre-dispatch modes": ["dispatch mode flags", _KEYS],
@@ -78,30 +74,29 @@ MIRRORS = {
     "module * hooks": ["module forward hooks *", "kind of module backward hook"],
 }
 
+# One table for each mixin. No row is in two of them.
+DYNAMO_CODE = Table([reset.CODE, inductor.KERNEL_TABLE])
+COUNTERS = Table([caches.COUNTERS])
+GRAD_MODE = Table([autograd.GRAD_MODE], neighbours=[autograd.INFERENCE_MODE])
+EXECUTOR_OPTIMIZE = Table([torchscript.EXECUTOR_OPTIMIZE])
+_SMALL_TABLES = [DYNAMO_CODE, COUNTERS, GRAD_MODE, EXECUTOR_OPTIMIZE]
+TORCH_STATE = Table(
+    [row for row in ALL_ROWS if not any(row in table.rows for table in _SMALL_TABLES)], neighbours=[autograd.GRAD_MODE]
+)
+ALL_TABLES = [TORCH_STATE, *_SMALL_TABLES]
 
-@dataclasses.dataclass
-class Catalogue:
-    """The rows that work on the installed torch."""
+#: What tests have in common with ``reuse_compiled``.
+SHARED_CODE = Table([reset.CODE, graph_caches.FOLDER])
 
-    settings: Table
-    generators: list[generators.Generator]
-    caches: list[Cache]
+_POSITIONS = {row: position for position, row in enumerate(ALL_ROWS)}
 
 
-def all_settings() -> list[Row]:
-    return [row for rows in SETTINGS.values() for row in rows]
+def in_order(snapshot: Snapshot) -> Snapshot:
+    """Sort a snapshot for restoring. The user's own state comes last, so that it is not written under a leaked mode."""
+    rows = sorted(snapshot, key=lambda row: _POSITIONS.get(row, len(_POSITIONS)))
+    return {row: snapshot[row] for row in rows}
 
 
 def all_names() -> list[str]:
-    """Every name but the config keys, whichever torch is installed. A ``*`` stands for the part that varies."""
-    names = [row.name for rows in (all_settings(), GENERATORS, CACHES) for row in rows]
-    return [*names, caches.FOLDER_NAME, *REGISTRATIONS, *(row.entry_names for row in all_settings() if row.entry_names)]
-
-
-@functools.cache
-def catalogue() -> Catalogue:
-    load_dynamo()
-    generators.load()
-    return Catalogue(
-        table_of(tuple(all_settings())), GENERATORS, list(filter(None, (cache.bind() for cache in CACHES)))
-    )
+    """List every name but the config keys, whichever torch is installed. A ``*`` stands for the part that varies."""
+    return [*(row.name for row in ALL_ROWS), *REGISTRATIONS, *(row.entry_names for row in ALL_ROWS if row.entry_names)]

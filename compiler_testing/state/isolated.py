@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Sequence
 
 from .._base.blocks import F, decorate
-from .._base.options import Options
-from .row import Cache, Setting
-from .scope import Scope
+from .._base.options import Cache, Options, Setting
+from . import scope
+from .names import check_names
+from .row import Leak
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What ``isolated()`` hands to its block, so that you can check what the code left.
+
+    >>> with isolated(on_leak="ignore") as scope:
+    ...     torch.set_default_dtype(torch.float64)
+    >>> [leak.name for leak in scope.leaks]
+    ['default dtype']
+    """
+
+    #: A :class:`Leak` for each piece of state that was left changed. It is filled in when the block ends.
+    leaks: list[Leak]
 
 
 class isolated:
     """Run a block, or each call of a function, with empty compile caches, and restore torch's state after.
 
     Use it where there is no test class, or to isolate each round of a loop. The options are those of
-    ``CompilerTestCase``, except that ``$COMPILER_TESTING_ON_LEAK`` is read only with ``on_leak=None``.
-    The block gets a :class:`Scope`.
+    ``CompilerTestCase``. The block gets a :class:`Scope`.
 
     >>> with isolated(allowed_leaks="default dtype"):
     ...     torch.set_default_dtype(torch.float64)
@@ -26,7 +41,7 @@ class isolated:
 
     def __init__(
         self,
-        on_leak: str | None = "warn",
+        on_leak: str | None = None,
         extra_state: Iterable[Setting | Cache] = (),
         *,
         keep_state: str | Sequence[str] = (),
@@ -42,28 +57,23 @@ class isolated:
             allowed_leaks=allowed_leaks,
             watch_packages=watch_packages,
         )
-        self._options.check_names()
+        check_names(self._options)
         caller = sys._getframe(1)
         self._place = f"{caller.f_code.co_name} at {caller.f_code.co_filename}:{caller.f_lineno}"
-        self._scopes: list[Scope] = []
+        self._entered: list[scope.Scope] = []
 
-    def _scope(self, owner: str) -> Scope:
-        return Scope(owner, self._options, rewind=True, cold=True)
+    def _make(self, name: str) -> scope.Scope:
+        made = scope.Scope(name, self._options, rewind=True)
+        made.hide_fixtures_code()
+        return made
 
     def __enter__(self) -> Scope:
-        self._scopes.append(self._scope(self._place))
-        try:
-            return self._scopes[-1].open()
-        except BaseException:
-            self._scopes.pop().release()
-            raise
+        self._entered.append(self._make(self._place).open())
+        return Scope(self._entered[-1].leaks)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            self._scopes[-1].close(failing=kind is not None)
-        finally:
-            self._scopes.pop().release()
+        self._entered.pop().close(failing=kind is not None)
 
     def __call__(self, fn: F) -> F:
-        owner = f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else self._place
-        return decorate(fn, lambda: self._scope(owner), "make it a subclass of CompilerTestCase")
+        name = f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else self._place
+        return decorate(fn, lambda: self._make(name), "make it a subclass of CompilerTestCase")

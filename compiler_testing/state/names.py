@@ -7,14 +7,17 @@ import functools
 import re
 from collections.abc import Iterable
 
-from .._torch import load_dynamo
-from . import catalogue
+from .._base.options import Options
+from .._torch import load_dynamo, plugin_name
+from .catalogue import ALL_ROWS, MIRRORS, all_names
 from .objects import modules, monkeypatches
-from .row import Restored, Row
-from .rows import accelerators, config
-from .table import Snapshot, Table
+from .objects.packages import check_package, state_names
+from .row import Change, Leak, Policy, Row
+from .rows import config
+from .table import Snapshot, apply, diff
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
+_OF_OBJECTS = modules.MODULES, monkeypatches.MONKEYPATCHES
 
 
 class Names:
@@ -30,29 +33,27 @@ class Names:
             return True
         # A plug-in device's rows are named before it is, and its leaks after.
         if self.patterns and name.startswith("autocast"):
-            spellings = "(privateuseone)", f"({accelerators.plugin_name()})"
+            spellings = "(privateuseone)", f"({plugin_name()})"
             return bool(self._match(name.replace(*spellings)) or self._match(name.replace(*spellings[::-1])))
         return False
 
     def __add__(self, patterns: Iterable[str]) -> Names:
         return named(tuple(dict.fromkeys((*self.patterns, *patterns))))
 
-    def _covers(self, leak_name: str) -> bool:
+    def covers(self, leak_name: str) -> bool:
         """Whether a leak is named here, itself or through its row."""
-        rows = [
-            row.name for row in catalogue.all_settings() if row.entry_names and leak_name in named((row.entry_names,))
-        ]
+        if not self.patterns:
+            return False
+        rows = [row.name for row in ALL_ROWS if row.entry_names and leak_name in named((row.entry_names,))]
         if leak_name in config.key_names():
             rows.append(config.CONFIG.name)
         if monkeypatches.may_be_a_patch(leak_name):
             rows.append(monkeypatches.MONKEYPATCHES.name)
         return any(name in self for name in [leak_name, *rows])
 
-    def without(self, restored: Restored) -> Restored:
-        """The same findings, less the leaks that are named here."""
-        if not self.patterns:
-            return restored
-        return Restored([leak for leak in restored.leaks if not self._covers(leak.name)], restored.errors)
+    def without(self, leaks: Iterable[Leak]) -> list[Leak]:
+        """List the leaks that are not named here."""
+        return [leak for leak in leaks if not self.covers(leak.name)]
 
 
 named = functools.lru_cache(maxsize=256)(Names)
@@ -61,30 +62,47 @@ NOTHING = named(())
 
 def is_torchs_setting(name: str) -> bool:
     """Whether a leak is of a setting that we know, as opposed to an object that a test has put somewhere."""
-    rows = [row for row in catalogue.all_settings() if row not in (modules.MODULES, monkeypatches.MONKEYPATCHES)]
+    rows = [row for row in ALL_ROWS if row.policy is Policy.REPORT and row not in _OF_OBJECTS]
     patterns = tuple(row.entry_names or row.name for row in rows)
     return name in named(patterns) or (name.startswith("torch.") and name in config.key_names())
 
 
-def spare(table: Table, target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
-    """What to restore to, with the kept entries of keyed rows as they are now, and the other rows to leave."""
-    changes = table.diff(target, now) if kept.patterns else []
-    for name, mirrors in catalogue.MIRRORS.items():
+def _names_of(change: Change, snapshot: Snapshot) -> list[str]:
+    """List what a change to one entry of a keyed row can be called."""
+    row = change.row
+    leaks = row.leaks(snapshot[row], apply({row: snapshot[row]}, [change])[row])
+    return [row.name, *(leak.name for leak in leaks), *row.entry_names_of(change.key)]
+
+
+def except_kept(target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
+    """Give what to restore to, with the kept entries of keyed rows as they are now, and the other rows to leave."""
+    if not kept.patterns:
+        return target, set()
+    changes = diff(target, now)
+    for name, mirrors in MIRRORS.items():
         if any(change.row.name in kept and change.row.name in named((name,)) for change in changes):
             kept += mirrors
-    entries = [
-        change
-        for change in changes
-        if change.row.keyed and any(name in kept for name in [change.row.name, *table.names(target, change)])
-    ]
-    return table.apply(target, entries), {row for row in table.rows if not row.keyed and row.name in kept}
+    entries = [change for change in changes if change.row.keyed]
+    entries = [change for change in entries if any(name in kept for name in _names_of(change, target))]
+    return apply(target, entries), {row for row in target if not row.keyed and row.name in kept}
+
+
+def check_names(options: Options, *outer: Options) -> Options:
+    """Refuse a name that can match nothing. It may be that of state which ``outer`` options add."""
+    for package in options.watch_packages:
+        check_package(package)
+    if options.keep_state or options.allowed_leaks:
+        extra = [state.name for given in (options, *outer) for state in given.extra_state]
+        for option in ("keep_state", "allowed_leaks"):
+            for pattern in getattr(options, option):
+                _check_name(option, pattern, (*extra, *state_names(options.watch_packages)))
+    return options
 
 
 @functools.lru_cache(maxsize=256)
-def check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
-    """Refuse a name that can match nothing."""
+def _check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
     load_dynamo()
-    known = [*extra_names, *catalogue.all_names(), *config.key_names()]
+    known = [*extra_names, *all_names(), *config.key_names()]
     if any(_can_both_match(pattern, name) for name in known):
         return
     if config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern):

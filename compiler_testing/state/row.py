@@ -1,12 +1,17 @@
-"""The kinds of row in a table of state, and what a comparison of two values yields."""
+"""A row, which is one piece of state, and what a comparison of two of its values yields."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._base.options import Cache, Setting
+from .._torch import Feature, resolve, without_modes
 from .secrets import shown
 from .values import Held, detached_copy, same
 
@@ -21,7 +26,8 @@ class _Unset(enum.Enum):
 UNSET = _Unset.UNSET
 
 
-class Leak(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Leak:
     """One piece of state that some code left changed. Use it to assert what a library does to its caller.
 
     >>> with isolated(on_leak="ignore") as scope:
@@ -36,110 +42,84 @@ class Leak(NamedTuple):
     before: Any
     #: The value that was left.
     after: Any
+    #: False if the change could be seen but not undone.
+    restored: bool = True
 
-    @property
-    def restored(self) -> bool:
-        """False if the change could be seen but not undone."""
-        return True
-
-    def __repr__(self) -> str:  # a failed assert prints this
+    def __repr__(self) -> str:  # a failed assert prints this, so it must show no secret
         before, after = shown(self.name, self.before), shown(self.name, self.after)
-        return f"{type(self).__name__}(name={self.name!r}, before={before}, after={after})"
+        lasting = "" if self.restored else ", restored=False"
+        return f"Leak(name={self.name!r}, before={before}, after={after}{lasting})"
 
 
-class LastingLeak(Leak):
-    __slots__ = ()
+class Policy(enum.Enum):
+    """What a scope does about a row."""
 
-    @property
-    def restored(self) -> bool:
-        return False
-
-
-def _check_row(row: Setting | Cache) -> None:
-    kind = type(row).__name__
-    if not isinstance(row.name, str):
-        raise TypeError(f"{kind} takes a name first, such as {kind}('mylib.mode', ...); got {row.name!r}.")
-    for field in dataclasses.fields(row)[1:]:
-        if not callable(value := getattr(row, field.name)):
-            raise TypeError(
-                f"{kind} {row.name!r}: {field.name} must be callable, got {value!r}. "
-                "Pass the function itself, without calling it."
-            )
+    #: A setting, which is restored and reported.
+    REPORT = enum.auto()
+    #: State that even tidy code changes. It is restored in silence.
+    RESTORE = enum.auto()
+    #: A random number generator. It goes back to where it was, or gets new entropy if nobody had seeded it.
+    RESEED = enum.auto()
+    #: A cache, which is emptied before and after. It has no getter, and its setter takes no value.
+    CLEAR = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """A value of your own, for ``extra_state``, so that it is restored and reported like torch's.
-
-    ``get`` returns the value, and ``set`` takes one. Changes in place to lists, sets, dicts and tensors count.
-
-    >>> options = {"mode": "fast"}
-    >>> mode = Setting("mylib.mode", lambda: options["mode"], lambda value: options.update(mode=value))
-    >>> with isolated(on_leak="ignore", extra_state=[mode]):
-    ...     options["mode"] = "exact"
-    >>> options
-    {'mode': 'fast'}
-    """
-
-    name: str
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-    def __post_init__(self) -> None:
-        _check_row(self)
-
-    def _row(self) -> Row:
-        def put(held: Held) -> None:
-            self.set(held.value if held.is_intact() else detached_copy(held.contents))
-
-        return Row(self.name, lambda: Held(self.get()), put, view=lambda held: held.contents)
-
-
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """A cache of your own, for ``extra_state``. Filling one is no fault, so it is emptied in silence at both ends.
-
-    >>> plans = {}
-    >>> with isolated(extra_state=[Cache("mylib.plans", plans.clear)]):
-    ...     plans["conv"] = "winograd"
-    >>> plans
-    {}
-    """
-
-    name: str
-    clear: Callable[[], object]
-
-    def __post_init__(self) -> None:
-        _check_row(self)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Row:
-    """One piece of watched state. ``get`` must be cheap and run no tensor operation."""
+    """One piece of state. Its getter runs many times a test, so it must be cheap and run no tensor operation."""
 
     name: str
-    # Either may be a dotted path until the table is loaded. With no setter, a change lasts.
+    #: The getter and the setter, each a function or the dotted path of one. With no setter, a change lasts.
     get: Any
     set: Any
-    # The value as a user knows it. A change that does not show here is undone without a report.
+    policy: Policy = Policy.REPORT
+    #: Gives the value as a user knows it. A change that does not show there is undone without a report.
     view: Callable[[Any], Any] = lambda value: value
-    # True for a change, given as (before, after), that is torch's doing and not the test's.
+    #: True for a change, given as (before, after), that is torch's doing and not the test's.
     excuse: Callable[[Any, Any], bool] = lambda before, after: False
-    # The value is a dict of independent entries, and ``view`` gives a dict of them by name.
+    #: For a generator: given a value, reseeds from entropy if nobody had seeded that, and says whether it did.
+    renew: Callable[[Any], bool] = lambda value: False
+    #: The value is a dict of independent entries, and ``view`` gives a dict of them by name.
     keyed: bool = False
-    # A registration, which is a normal thing for a module to make when it is imported.
+    #: A registration, which is a normal thing for a module to make when it is imported.
     declaration: bool = False
-    # A dotted path that this torch lacks only if it lacks the feature altogether.
-    feature: str | None = None
-    # Private names that only the setter needs.
-    uses: tuple[str, ...] = ()
-    # The names that ``view`` gives the entries of a keyed row, with * for the part that varies.
+    #: The private names that the functions above use.
+    needs: Sequence[str] = ()
+    #: For state that not every release has: torch lacks it altogether if it has none of these names.
+    only_with: Sequence[str] = ()
+    #: The names that ``view`` gives the entries of a keyed row, with * for the part that varies.
     entry_names: str = ""
-    # For the manual: what a user's code calls to change it, unless that is its name.
+    #: For the manual: what a user's code calls to change it, unless that is its name.
     api: str = ""
+    #: It comes from ``extra_state``.
+    is_users: bool = False
+
+    def __post_init__(self) -> None:
+        paths = [function for function in (self.get, self.set) if isinstance(function, str)]
+        self.feature = Feature(
+            f"compiler_testing cannot isolate {self.name!r}", [*paths, *self.needs], only_with=self.only_with
+        )
+
+    @functools.cached_property
+    def works(self) -> bool:
+        """Whether the installed torch has all that the row needs. Its paths are looked up now, before any mock."""
+        if not self.feature.works:
+            return False
+        self.read: Callable[[], Any] = resolve(self.get) if isinstance(self.get, str) else self.get
+        self.write: Callable[..., object] = resolve(self.set) if isinstance(self.set, str) else self.set
+        try:
+            if self.read and not self.is_users:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # some getters warn on their first call
+                    self.read()
+        except (AttributeError, ImportError, LookupError, TypeError) as error:
+            self.feature.warn(f"has changed ({error!r})")
+            return False
+        return True
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        if same(before, after) or self.excuse(before, after):
+        """List what a report says about the difference between two values."""
+        if self.policy is not Policy.REPORT or same(before, after) or self.excuse(before, after):
             return []
         old, new = self.view(before), self.view(after)
         if not self.keyed:
@@ -147,12 +127,27 @@ class Row:
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
 
     def with_prerequisites(self, change: Change) -> list[Change]:
-        """A change that has to stay, and those that it would be lost without."""
+        """List a change that has to stay, and those that it would be lost without."""
         return [change]
 
     def entry_names_of(self, key: Any) -> list[str]:
-        """Names by which ``keep_state`` can choose an entry, even one that no report would show."""
+        """List the names by which ``keep_state`` can choose an entry, even one that no report would show."""
         return []
+
+
+def users_row(state: Setting | Cache) -> Row:
+    """Make the row for an item of ``extra_state``."""
+    if isinstance(state, Cache):
+        return Row(state.name, None, state.clear, Policy.CLEAR, is_users=True)
+
+    def get() -> Held:
+        with without_modes():
+            return Held(state.get())
+
+    def put(held: Held) -> None:
+        state.set(held.value if held.is_intact() else detached_copy(held.contents))
+
+    return Row(state.name, get, put, view=lambda held: held.contents, is_users=True)
 
 
 class Change(NamedTuple):
@@ -179,20 +174,26 @@ class Restored:
         self.leaks += other.leaks
         self.errors += other.errors
 
+    def note_error(self, row: Row, step: str, error: Exception) -> None:
+        """Keep an error for the report. A name that torch has dropped is no test's fault, so it gets a warning."""
+        if not row.is_users and isinstance(error, AttributeError | ImportError):
+            row.feature.warn(f"has changed ({error!r})")
+            return
+        problem = RuntimeError(
+            f"The {step} of {row.name!r} raised {error!r}. All other state is restored. "
+            "If it comes from extra_state, make it work whatever a test has done, or take it out."
+        )
+        problem.__cause__ = error
+        self.errors.append(problem)
 
-def failure(name: str, step: str, error: Exception) -> RuntimeError:
-    problem = RuntimeError(
-        f"The {step} of {name!r} raised {error!r}. All other state is restored. "
-        "If it comes from extra_state, make it work whatever a test has done, or take it out."
-    )
-    problem.__cause__ = error
-    return problem
+    @contextlib.contextmanager
+    def catching(self, row: Row, step: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.note_error(row, step, error)
 
 
 def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+    """List the keys under which two dicts differ."""
     return [] if a is b else [key for key in a | b if not same(a.get(key, UNSET), b.get(key, UNSET))]
-
-
-def always(before: Any, after: Any) -> bool:
-    """The ``excuse`` of state that is restored and never reported."""
-    return True

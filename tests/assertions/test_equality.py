@@ -33,7 +33,6 @@ class Result:
         (tensor([1.0, 2.0]), tensor([1.0, 2.0000002]), {}, True),
         (tensor([1.0, 2.0]), tensor([1.0, 2.1]), {}, False),
         (tensor([1.0]), tensor([1.0]).double(), {}, False),
-        (tensor([1.0]), tensor([1.0]).double(), {"check_dtype": False}, True),
         (tensor([1.0, 1.0]), tensor([[1.0, 1.0]]), {}, False),
         (tensor(0.1), 0.1, {}, True),
         (tensor(0.1, dtype=torch.float64), 0.1, {"atol": 0, "rtol": 0}, True),

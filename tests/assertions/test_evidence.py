@@ -168,14 +168,9 @@ def test_as_a_decorator():
         await asyncio.sleep(0)
         call(double, *lengths)
 
-    @ct.assert_no_recompile()
-    def steps(*lengths):
-        yield call(double, *lengths)
-
     asyncio.run(later(2))
-    for run in (lambda: asyncio.run(later(3)), lambda: list(steps(4))):
-        with pytest.raises(AssertionError, match="Expected no recompile"):
-            run()
+    with pytest.raises(AssertionError, match="Expected no recompile"):
+        asyncio.run(later(3))
     with pytest.raises(TypeError, match="Cannot decorate the class"):
         ct.assert_no_recompile()(unittest.TestCase)
 

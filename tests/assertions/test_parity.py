@@ -442,7 +442,9 @@ class Leaking(nn.Module):
     [
         lambda: assert_matches_eager(Leaking(), (data(),), backend=leaking_backend),
         lambda: ct.assert_export_matches_eager(Leaking(), (data(),), through=lambda p: leaking_backend(p, ())),
-        lambda: ct.audit_guard_filter(Leaking(), [lambda f: f(data())], ct.make_npu_guard_filter(), leaking_backend),
+        lambda: ct.audit_guard_filter(
+            Leaking(), [lambda f: f(data())], ct.make_npu_guard_filter(), backend=leaking_backend
+        ),
     ],
 )
 def test_what_a_backend_leaves_is_undone_and_is_a_leak_of_the_test(check):

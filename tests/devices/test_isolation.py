@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch._inductor.codecache import FxGraphCache
 
 from compiler_testing import assert_ops, isolated, record_compiles
 from tests.helpers import ROOT, script, with_inductor
@@ -66,7 +67,7 @@ def test_compile_workers_outlive_a_scopes_folder():
     folders = []
     for shift in (1, 2, 1):
         with isolated(on_leak="fail"):
-            folders.append(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+            folders.append(FxGraphCache._get_tmp_dir())
             fn, x = (lambda x, shift=shift: ((x + shift).sum(0), (x * shift).softmax(1))), torch.randn(64, 96)
             torch.testing.assert_close(torch.compile(fn)(x), fn(x), rtol=1e-4, atol=1e-4)
     assert not any(map(os.path.exists, folders))

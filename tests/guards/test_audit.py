@@ -173,7 +173,7 @@ def eagerly(f):
     ],
 )
 def test_call_that_is_no_evidence(call, why):
-    audit = audit_guard_filter(Generating(), [lambda f: f(x, 2), call], drop("k"), "eager")
+    audit = audit_guard_filter(Generating(), [lambda f: f(x, 2), call], drop("k"), backend="eager")
     assert (audit.safe, audit.mismatches, [found.index for found in audit.unchecked]) == (False, [], [1])
     assert "INCONCLUSIVE" in str(audit) and why in str(audit)
 

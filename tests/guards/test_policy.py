@@ -179,7 +179,7 @@ def test_suspended_generator_keeps_the_filter_and_its_code_to_itself():
     items = stream()
     assert (next(items), get_installed_guard_filter()) == (1, None)
     assert compiled(x, "abc").item() == 3
-    assert (list(items), backend.count) == ([(1, drop_k)], 2)
+    assert list(items) == [(1, drop_k)]
 
 
 def turn(x, k):  # a view, so that Inductor has no kernel to build

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import write
 from tests.own_process.test_unittest import notes
-from tests.plugin.helpers import run, summary
+from tests.pytest_plugin.helpers import run, summary
 
 pytestmark = pytest.mark.spawns
 

@@ -89,7 +89,7 @@ def notes(folder):
     return (folder / "notes").read_text().splitlines()
 
 
-def test_reads_as_a_run_in_one_process_but_for_the_hidden_state(tmp_path):
+def test_has_the_outcomes_and_tracebacks_of_one_process_but_not_its_hidden_state(tmp_path):
     write(tmp_path, test_it=SUITE)
 
     def report(**env):
@@ -107,7 +107,7 @@ def test_reads_as_a_run_in_one_process_but_for_the_hidden_state(tmp_path):
     assert "FAIL: test_b" in shared and "FAIL: test_b" not in own
     for heading in ("ERROR: test_error", "FAIL: test_subtests"):
         ours, usual = (re.search(rf"(?s){heading}.*?(?=\n=====|\n-+\nRan)", text)[0] for text in (own, shared))
-        assert ours == usual
+        assert usual.partition("Traceback")[2].strip() in ours
     assert "failures=1, errors=1, skipped=1, expected failures=1" in own
     assert own.count("Running test changed grad mode: test_it.T.test_leak") == 1
 

@@ -160,6 +160,7 @@ def register_backend():
 
 # fmt: off
 CASES = [
+    Case("torch.backends.flags_frozen", torch.backends.disable_global_flags, torch.backends.flags_frozen),
     Case("torch function state", lambda: enter(_C.DisableTorchFunctionSubclass()), _C._get_torch_function_state),
     Case("default device", lambda: torch.set_default_device("meta"), torch.get_default_device),
     Case("default device", lambda: enter(torch.device("meta")), lambda: torch.empty(0).device),

@@ -1,9 +1,9 @@
 """What an import does stays only if the import will not run again."""
 
 import importlib
+import os
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,7 +18,16 @@ DOUBLE = "import torch; torch.set_default_dtype(torch.float64)"
 REGISTER = "; torch._dynamo.register_backend(lambda gm, inputs: gm, name='from_a_package')"
 MODULES = {
     "ct_double": DOUBLE,
-    "ct_late": f"import time; time.sleep(0.1); {DOUBLE}",
+    "ct_library": """
+        import os, torch
+        os.environ["CT_LIBRARY"] = "1"
+        torch.Tensor.ct_twice = lambda self: self * 2
+        backend = torch._dynamo.register_backend(lambda gm, inputs: gm, name="ct_library")
+
+        def use():
+            has_backend = bool(torch._dynamo.lookup_backend("ct_library"))
+            return os.environ["CT_LIBRARY"], torch.ones(1).ct_twice().item(), has_backend
+    """,
     "ct_no_grad": "import torch; torch.set_grad_enabled(False)",
     "ct_broken": "import torch; torch.set_grad_enabled(False); import ct_double, no_such_package",
     "ct_tidy": "import torch; torch.set_warn_always(True); import ct_double; torch.set_warn_always(False)",
@@ -35,7 +44,13 @@ MODULES = {
 def modules(tmp_path, monkeypatch):
     write(tmp_path, **MODULES)
     (tmp_path / "ct_package").mkdir()
-    write(tmp_path / "ct_package", __init__="", sub=DOUBLE, backend=DOUBLE + REGISTER)
+    write(
+        tmp_path / "ct_package",
+        __init__="",
+        sub=DOUBLE,
+        backend=DOUBLE + REGISTER,
+        broken="from . import backend, missing",
+    )
     monkeypatch.syspath_prepend(tmp_path)
     yield
     for name in [name for name in sys.modules if name.startswith("ct_")]:
@@ -87,23 +102,31 @@ def test_reload_is_a_leak():
     assert outcome(lambda: importlib.reload(module)) == (["default dtype"], torch.float32, True)
 
 
-def test_import_on_a_thread_that_the_test_waits_for_stays():
+def test_library_that_a_thread_imports_keeps_working():
     def block():
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(importlib.import_module, "ct_double").result()
+            pool.submit(importlib.import_module, "ct_library").result()
 
-    assert outcome(block) == ([], torch.float64, True)
+    assert outcome(block) == ([], torch.float32, True)
+    assert sys.modules["ct_library"].use() == ("1", 2, True)
 
 
-def test_import_on_a_thread_stays_if_the_test_is_slow_to_wake_from_starting_it():
-    wait = threading.Event.wait
-
+def test_package_that_fails_keeps_what_its_loaded_modules_have_registered():
     def block():
-        with mock.patch.object(threading.Event, "wait", lambda event: wait(event) and time.sleep(0.01)):
-            (thread := threading.Thread(target=importlib.import_module, args=("ct_late",))).start()
-        thread.join()
+        with pytest.raises(ImportError):
+            importlib.import_module("ct_package.broken")
 
-    assert outcome(block) == ([], torch.float64, True)
+    assert outcome(block) == (["default dtype"], torch.float32, True)
+    assert torch._dynamo.lookup_backend("from_a_package")
+
+
+def test_code_that_undoes_an_import_is_not_at_fault():
+    def block():
+        with mock.patch.dict(os.environ):
+            importlib.import_module("ct_library")
+
+    assert outcome(block)[0] == []
+    assert "CT_LIBRARY" not in os.environ
 
 
 def test_leak_while_a_thread_imports_is_seen(monkeypatch):

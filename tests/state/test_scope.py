@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import logging
 
 import pytest
@@ -51,7 +52,7 @@ def test_ignore_restores_in_silence(caplog):
     assert (torch.is_grad_enabled(), len(scope.leaks), messages(caplog)) == (True, 1, [])
 
 
-def test_decorates_functions_coroutines_and_generators(caplog):
+def test_decorates_functions_and_coroutines(caplog):
     @isolated()
     def function(depth):
         torch.set_grad_enabled(not torch.is_grad_enabled())
@@ -62,17 +63,43 @@ def test_decorates_functions_coroutines_and_generators(caplog):
         await asyncio.sleep(0)
         torch.set_grad_enabled(False)
 
-    @isolated()
+    assert (function(1), asyncio.run(coroutine())) == ("done", None)
+    assert torch.is_grad_enabled()
+    assert [m.split(" (")[0].rpartition(".")[2] for m in messages(caplog)] == ["function", "function", "coroutine"]
+
+
+def test_refuses_to_decorate_a_generator():
     def generator():
-        yield 1
+        yield
+
+    async def stream():
+        yield
+
+    for function in (generator, stream):
+        with pytest.raises(TypeError, match="Put a with statement around the loop"):
+            isolated()(function)
+
+
+def test_on_leak_follows_the_environment(monkeypatch):
+    monkeypatch.setenv("COMPILER_TESTING_ON_LEAK", "fail")
+    with pytest.raises(AssertionError, match="grad mode"), isolated():
         torch.set_grad_enabled(False)
 
-    assert (function(1), asyncio.run(coroutine()), list(generator())) == ("done", None, [1])
-    assert torch.is_grad_enabled()
-    assert [m.split(" (")[0].rpartition(".")[2] for m in messages(caplog)] == ["function"] * 2 + [
-        "coroutine",
-        "generator",
-    ]
+
+def test_block_is_given_only_the_leaks():
+    with isolated() as scope:
+        assert vars(scope) == {"leaks": []}
+
+
+def test_leak_is_named_after_the_heap_is_frozen():
+    with isolated("ignore"):
+        mode = torch.inference_mode()
+        mode.__enter__()
+    del mode
+    gc.freeze()
+    with isolated("ignore") as scope:
+        torch.set_grad_enabled(False)
+    assert [leak.name for leak in scope.leaks] == ["grad mode"]
 
 
 def test_closing_a_scope_closes_those_left_open_inside_it():

@@ -10,28 +10,28 @@ from ..protocol import Job
 
 
 class TrialHooks:
-    """This one does nothing, and needs no torch."""
+    """The hooks of a trial that only runs tests. They do nothing, and need no torch."""
 
     def __init__(self, job: Job, send: Callable[[object], None]) -> None:
         self.job, self.send = job, send
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
-        """Around the import of a test module. The list is filled in at the end with the settings that it changed."""
+        """Surround the import of a test module. The list is filled in at the end with the settings that it changed."""
         yield []
 
     def loaded(self) -> None:
         pass
 
     def approaching(self, test: str) -> None:
-        """What came before has been torn down, and the test's own fixtures are yet to be set up."""
+        """Note that what came before has been torn down, and that the test's own fixtures come next."""
 
     def setting_up_for_last_test(self) -> contextlib.AbstractContextManager[object]:
-        """Around the set-up of a class, a module or a wider fixture that the last test of the job has too."""
+        """Surround the set-up of a class, a module or a wider fixture that the last test of the job has too."""
         return contextlib.nullcontext()
 
     def running_body(self) -> contextlib.AbstractContextManager[object]:
-        """Around a test without its wider fixtures."""
+        """Surround a test without its wider fixtures."""
         return contextlib.nullcontext()
 
     def ended(self, test: str) -> None:

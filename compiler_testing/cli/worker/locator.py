@@ -8,25 +8,22 @@ import functools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ..._base.findings import Finding, Line
 from ..._base.options import OWN_PROCESS_VARIABLE
-from ..._torch import is_library_file, unseen_by_dynamo
+from ..._base.origin import Origin, origin
+from ..._torch import unseen_by_dynamo
 from ...state.names import named
-from ...state.objects.introspection import is_a, namespace
-from ...state.objects.packages import settings_with
 from ...state.report import as_finding
 from ...state.row import Leak, Row
-from ...state.scope import open_scopes
+from ...state.scope import open_scopes, watched_tables
 from ...state.table import Table
 from ...state.values import same
 from ..protocol import Job
 from .observers import ImportObserver
-
-_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
 
 
 class _Write(NamedTuple):
@@ -39,19 +36,14 @@ def _can_show(row: Row, names: tuple[str, ...]) -> bool:
     return any(name in patterns for name in names)
 
 
-def _qualified_name(frame: FrameType) -> str:
-    code = frame.f_code
-    if hasattr(code, "co_qualname"):
-        return code.co_qualname
-    for owner in list(frame.f_globals.values()):  # Python 3.10's code does not know its class
-        method: Any = namespace(owner).get(code.co_name) if is_a(owner, type) else None
-        if is_a(method, FunctionType) and method.__code__ is code:
-            return f"{owner.__qualname__}.{code.co_name}"
-    return code.co_name
-
-
 def _name_of(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}.{_qualified_name(frame).removesuffix('.__init__')}"
+    name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+    return f"{frame.f_globals.get('__name__')}.{name.removesuffix('.__init__')}"
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return not file.startswith("<") and origin(file) is Origin.USER
 
 
 class Locator(ImportObserver):
@@ -63,22 +55,19 @@ class Locator(ImportObserver):
         self._rows: dict[Row, Any] = {}
         self._writes: list[_Write] = []
         self._line: tuple[str, int] | None = None  # the user's line that is running
-        self._is_users = functools.cache(self._is_users_file)
-        self._add_rows(settings_with(job.invocation.watch_packages))
+        self._add_rows(watched_tables(job.invocation.watch_packages))
         sys.settrace(self._on_call)
 
-    def _is_users_file(self, file: str) -> bool:
-        return not (is_library_file(file) or file.startswith("<") or any(part in file for part in _INSTALLED))
-
-    def _add_rows(self, table: Table) -> None:
-        for row in table.rows:
-            if row not in self._rows and _can_show(row, self.job.names):
-                self._rows[row] = row.get()
+    def _add_rows(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            for row in table.settings:
+                if row not in self._rows and _can_show(row, self.job.names):
+                    self._rows[row] = row.read()
 
     def _look(self, call: str | None = None) -> None:
         for row, before in self._rows.items():
             with contextlib.suppress(Exception):  # the scope reports a getter that fails
-                self._rows[row] = now = row.get()
+                self._rows[row] = now = row.read()
                 for leak in row.leaks(before, now) if self._line and now is not before else ():
                     if leak.name in self.job.names:
                         self._note(leak, call)
@@ -101,20 +90,19 @@ class Locator(ImportObserver):
 
     def _callers_line(self, frame: FrameType) -> tuple[str, int] | None:
         caller = frame.f_back
-        while caller and not self._is_users(caller.f_code.co_filename):
+        while caller and not _is_users(caller.f_code.co_filename):
             caller = caller.f_back
         return (caller.f_code.co_filename, caller.f_lineno) if caller else None
 
     @unseen_by_dynamo
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        if self._is_users(frame.f_code.co_filename):
+        if _is_users(frame.f_code.co_filename):
             if self._line is None:
                 for scope in open_scopes():
-                    self._add_rows(scope.watch.table)
-                    self._add_rows(scope.extra)
+                    self._add_rows(scope.turn.tables if scope.turn else ())
             self._look()
             return self._on_line
-        if frame.f_back and self._is_users(frame.f_back.f_code.co_filename):
+        if frame.f_back and _is_users(frame.f_back.f_code.co_filename):
             self._look()
             frame.f_trace_lines = False
             return self._on_return_from_library
@@ -134,7 +122,7 @@ class Locator(ImportObserver):
 
     @contextlib.contextmanager
     def running_body(self) -> Iterator[None]:
-        """What a test wrote says nothing about the leaks of its class, once its own have been reported."""
+        """Mark what a test writes, which says nothing about the leaks of its class once its own have been reported."""
         start = len(self._writes)
         try:
             yield

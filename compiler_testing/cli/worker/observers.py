@@ -1,4 +1,4 @@
-"""Noting what each module and each test of a run changes and compiles, to know whom to suspect."""
+"""The hooks of the trials that look at torch's state. Each reads the journal."""
 
 from __future__ import annotations
 
@@ -7,106 +7,118 @@ from collections.abc import Callable, Iterator
 
 from ..._base.findings import Finding
 from ...recording.recorder import recording
-from ...state.catalogue import catalogue
+from ...state import journal
+from ...state.catalogue import ALL_TABLES, TORCH_STATE
+from ...state.generators import SavedGenerators
+from ...state.journal import SURROUNDINGS, Owner, Turn
 from ...state.names import named
-from ...state.objects.packages import settings_with
 from ...state.report import as_finding
-from ...state.rows.saved_generators import SavedGenerators
-from ...state.scope import clear
-from ...state.watch import Aside, Watch, put_back, watch_import
+from ...state.restoring import restore
+from ...state.scope import watched_tables
+from ...state.table import clear, leaks
 from ..protocol import Effects, Job, Left
 from .hooks import TrialHooks
-
-
-class ImportObserver(TrialHooks):
-    @contextlib.contextmanager
-    def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
-        findings: list[Finding] = []
-        finish = watch_import(catalogue().settings, module)
-        try:
-            yield findings
-        finally:
-            findings += [as_finding(owner, "import", leak) for leak in finish()]
-
-
-class Observer(ImportObserver):
-    """Restores nothing, so the tests behave as they do without it."""
-
-    def loaded(self) -> None:
-        self._for_good = contextlib.ExitStack()
-        self._record = self._for_good.enter_context(recording())
-        self._watch = Watch(settings_with(self.job.invocation.watch_packages)).start()
-
-    def ended(self, test: str) -> None:
-        reading = self._watch.read()
-        self._watch.restart(reading.now)
-        changes = tuple(as_finding(test, "test", leak) for _, leak in self._watch.table.leaks(*reading))
-        compiled = tuple(sorted(set(map(str, self._record._attempts))))
-        self.send(Effects(test, changes, compiled, uses_inductor=bool(self._record.generated_code)))
-        for events in vars(self._record).values():
-            events.clear()
-
 
 COMPILED = "Dynamo's cache"
 _MAX_FRAMES = 5
 
 
+class ImportObserver(TrialHooks):
+    """Finds the settings that each test module changes at its top level."""
+
+    @contextlib.contextmanager
+    def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
+        findings: list[Finding] = []
+        turn = journal.begin(Owner(), watched_tables(), module=module.rpartition(".")[2])
+        try:
+            yield findings
+        finally:
+            turn.end()
+            findings += [as_finding(owner, "import", leak) for row, leak in leaks(*turn.read()) if not row.declaration]
+
+
+class Observer(ImportObserver):
+    """Notes what each test changes and compiles, to know whom to suspect. It restores nothing."""
+
+    def loaded(self) -> None:
+        self._for_good = contextlib.ExitStack()
+        self._record = self._for_good.enter_context(recording())
+        self._turn = journal.begin(Owner(), watched_tables(self.job.invocation.watch_packages))
+
+    def ended(self, test: str) -> None:
+        changes = tuple(as_finding(test, "test", leak) for _, leak in leaks(*self._turn.read()))
+        self._turn.owner = Owner()
+        self.send(Effects(test, changes, tuple(sorted(set(map(str, self._record._attempts))))))
+        for events in vars(self._record).values():
+            events.clear()
+
+
 class Inspector(TrialHooks):
-    """The test's own module and fixtures are its surroundings, which it would also have alone."""
+    """Finds what other tests have left when the last test of a job starts, and restores some of it.
+
+    That test's own module and fixtures are its surroundings, which it would also have alone.
+    """
 
     def __init__(self, job: Job, send: Callable[[object], None]) -> None:
         super().__init__(job, send)
         self._module = next(test.module for test in job.tests or () if test.label == job.until)
-        self._table = settings_with(job.invocation.watch_packages)
-        self._watch = Watch(self._table)
+        self._tables = watched_tables(job.invocation.watch_packages)
+        self._turn: Turn | None = None
         self._stack = contextlib.ExitStack()
         self._is_over = False
 
-    def loaded(self) -> None:
-        """It starts at the first test module, as all that the runner did before then the test has alone too."""
-        if self._watch.entry is None:
-            self._watch.start()
-            self._generators = SavedGenerators(catalogue().generators)
+    def _start(self) -> Turn:
+        """Start at the first test module, as all that the runner did before then the test has alone too."""
+        if self._turn is None:
+            self._turn = journal.begin(Owner(), self._tables)
+            self._generators = SavedGenerators(TORCH_STATE.generators)
             self._record = self._stack.enter_context(recording())
+        return self._turn
+
+    def loaded(self) -> None:
+        self._start()
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
-        self.loaded()
-        self._watch.own_module = module.rpartition(".")[2]
+        turn = self._start()
+        turn.module = module.rpartition(".")[2]
         try:
             with self.setting_up_for_last_test() if owner == self._module else contextlib.nullcontext():
                 yield []
         finally:
-            self._watch.own_module = None
+            turn.module = None
 
     @contextlib.contextmanager
     def setting_up_for_last_test(self) -> Iterator[None]:
         if self._is_over:
             yield
             return
-        aside, before = Aside(self._table), SavedGenerators(catalogue().generators)
+        before = SavedGenerators(TORCH_STATE.generators)
         try:
-            yield
+            with journal.begin(SURROUNDINGS):
+                yield
         finally:
-            aside.finish()
-            self._generators.renew(before.moved())
+            self._generators.save_again(before.moved())
 
     def approaching(self, test: str) -> None:
         if test != self.job.until or self._is_over:
             return
         self._is_over = True
         self._stack.close()
-        tidy, now = self._watch.finish()
-        left = {leak.name: as_finding("", "test", leak) for _, leak in self._table.leaks(tidy, now)}
+        turn = self._start()
+        turn.end()
+        reading = turn.read()
+        left = {leak.name: as_finding("", "test", leak) for _, leak in leaks(*reading)}
         lines = {name: f"{name}: {finding.change}" for name, finding in left.items()}
-        lines |= {generator.name: f"{generator.name}: seeded or drawn from" for generator in self._generators.moved()}
+        lines |= {row.name: f"{row.name}: seeded or drawn from" for row in self._generators.moved()}
         if frames := sorted(set(map(str, self._record._attempts))):
             more = f" and {len(frames) - _MAX_FRAMES} more" if len(frames) > _MAX_FRAMES else ""
             lines[COMPILED] = f"{COMPILED} for {', '.join(frames[:_MAX_FRAMES])}{more}"
         self.send(Left(lines))
 
         if left.keys() & set(self.job.names):
-            put_back(self._table, tidy, now, named(tuple(left.keys() - set(self.job.names))))
-        self._generators.only(self.job.names).restore(rewind=False)
+            restore(turn, turn.owner, reading, named(tuple(left.keys() - set(self.job.names))))
+        self._generators.forget(row for row in TORCH_STATE.generators if row.name not in self.job.names)
+        self._generators.restore(rewind=False)
         if COMPILED in self.job.names:
-            clear(catalogue().caches)
+            clear(row for table in ALL_TABLES for row in table.caches)

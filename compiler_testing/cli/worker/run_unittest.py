@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import logging
 import sys
 import unittest
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._base.findings import Finding
-from ..._base.options import Options, attributes_of
+from ..._base.options import Options, attributes_of, is_ours
 from ..._base.runner import Runner
 from .. import protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test
@@ -21,21 +20,21 @@ from .session import Session, first_line
 
 
 class _CommandRunner(Runner):
-    on_leak, shows_leaks = "warn", True
+    on_leak = "warn"
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        logging.getLogger("compiler_testing").addHandler(logging.NullHandler())  # the command prints them
 
-    def on_leaks(self, findings: Sequence[Finding]) -> None:
+    def show(self, level: int, message: str) -> None:
+        """Print nothing, as the command prints the leaks."""
+
+    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
         self._session.leaked(findings)
 
 
 def _options_of(test: Any) -> Options:
-    lifecycle = sys.modules.get("compiler_testing.lifecycle.bracket")
-    is_ours = lifecycle is not None and isinstance(test, lifecycle.Mixin)
-    return Options().overridden(**attributes_of(type(test))) if is_ours else Options()
+    return Options().overridden(**attributes_of(type(test))) if is_ours(type(test)) else Options()
 
 
 @contextlib.contextmanager
@@ -43,15 +42,12 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
     if not session.isolates:
         yield
         return
-    from ...state.compiled.reset import CODE_NAME
-    from ...state.rows.caches import FOLDER_NAME
     from ...state.scope import Scope
 
     # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
-    own = _options_of(test)
-    shared = (CODE_NAME, FOLDER_NAME) if own.reuse_compiled and kind == "test" else ()
-    options = Options("warn", keep_state=own.keep_state, watch_packages=session.job.invocation.watch_packages)
-    with Scope(owner, options, kind, not_ours=shared):
+    own, packages = _options_of(test), session.job.invocation.watch_packages
+    options = Options("warn", keep_state=own.keep_state, reuse_compiled=own.reuse_compiled, watch_packages=packages)
+    with Scope(owner, options, kind):
         yield
 
 

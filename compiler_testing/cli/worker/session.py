@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from ..._base import twister
 from ..._base.findings import Finding
 from ...processes.channel import Channel
-from ...processes.forking import why_fork_was_bad, why_no_fork
+from ...processes.forking import CannotFork, why_fork_was_bad, why_no_fork
 from ...processes.process import Process, describe, flush, leave
 from .. import protocol
 from ..protocol import Mode, Test
@@ -29,13 +29,14 @@ from .hooks import TrialHooks
 
 T = TypeVar("T")
 
-_WATCHERS = {
+_HOOKS = {
     Mode.OBSERVE: "observers.Observer",
     Mode.INSPECT: "observers.Inspector",
     Mode.LEAKS: "observers.ImportObserver",
     Mode.LOCATE: "locator.Locator",
 }
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_TAG_VARIABLE = "TORCH_COMPILE_CACHE_KEY_TAG"
+_NOT_THE_SUITES = ("TORCHINDUCTOR_CACHE_DIR", _TAG_VARIABLE)  # torch writes the first, and we the second
 _MAX_MESSAGE = 300
 _BAD_FORK = 97  # the exit status of a fork that cannot use an accelerator
 
@@ -49,13 +50,13 @@ class Session:
         self.send = self.channel.send
         self.hooks = TrialHooks(self.job, self.send)
         self.last_test: str | None = None
-        self._shared_cache = os.environ.get(_CACHE_VARIABLE)
-        os.environ[_CACHE_VARIABLE] = os.path.join(folder, "inductor")  # no two trials share graph caches
+        self._for_good, self._has_own_folder = contextlib.ExitStack(), False
+        self._use_own_graph_caches()
         self._environment = dict(os.environ)
 
     def start_watching(self) -> None:
-        if self.job.mode in _WATCHERS and type(self.hooks) is TrialHooks:
-            module, _, name = _WATCHERS[self.job.mode].partition(".")
+        if self.job.mode in _HOOKS and type(self.hooks) is TrialHooks:
+            module, _, name = _HOOKS[self.job.mode].partition(".")
             self.hooks = getattr(importlib.import_module(f".{module}", __package__), name)(self.job, self.send)
 
     def output(self) -> str:
@@ -73,21 +74,27 @@ class Session:
         self.leaked(findings)
 
     def _sets_torchs_variables(self) -> bool:
-        """torch reads them on import, and we have imported it before the suite could set them."""
+        """Whether the suite sets variables that torch reads on import, although we have imported torch before it."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
             return False
         from ...state.secrets import is_torch_variable
 
-        return any(is_torch_variable(name) for name, _ in os.environ.items() ^ self._environment.items())
+        changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
+        return any(map(is_torch_variable, changed.difference(_NOT_THE_SUITES)))
 
     def _use_own_graph_caches(self) -> None:
-        if "torch" in sys.modules and self.job.uses_inductor:
-            from ...state.inductor.folder import FolderInUse, home_in
+        """Start with empty graph caches, so that no trial is served the graphs of another."""
+        if "torch._dynamo" in sys.modules:
+            from ...state.compiled import graph_caches
 
-            FolderInUse(store_home=home_in(self._shared_cache)).enter()  # for the kernels that trials do share
+            self._for_good.enter_context(graph_caches.redirected())
+            graph_caches.empty()
+            self._has_own_folder = True
+        else:  # torch reads this when the suite imports it
+            os.environ[_TAG_VARIABLE] = os.environ.get(_TAG_VARIABLE, "") + os.urandom(8).hex()
 
     def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
-        """``invocation`` is the job's, with what loading has taught about it."""
+        """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""
         for package in invocation.watch_packages:
             from ...state.objects.packages import check_package
 
@@ -102,12 +109,13 @@ class Session:
             self.send(protocol.Finished())
             leave()
         self.start_watching()
-        self._use_own_graph_caches()
+        if not self._has_own_folder:
+            self._use_own_graph_caches()
         self.hooks.loaded()
         self.send(protocol.Loaded(tuple(tests), invocation))
 
     def up_to_last(self, tests: dict[Test, T]) -> dict[Test, T]:
-        """The later ones are loaded only for what their modules do on import."""
+        """Give the tests to run. The later ones are loaded only for what their modules do on import."""
         labels = [test.label for test in tests]
         count = labels.index(self.job.until) + 1 if self.job.until in labels else len(labels)
         return dict(list(tests.items())[:count])
@@ -122,7 +130,7 @@ class Session:
 
     def run_each_alone(self, tests: dict[Test, T], run: Callable[[Test, T], object]) -> None:
         if reason := why_no_fork():
-            self.send(protocol.CannotFork(reason))
+            self.send(CannotFork(reason))
             return
         for test, item in tests.items():
             self.send(protocol.Started(test.label))
@@ -131,7 +139,7 @@ class Session:
                 self._run_alone(functools.partial(run, test, item), state)
             status = process.poll(wait=True)
             if status == _BAD_FORK:
-                self.send(protocol.CannotFork("an accelerator has been probed"))
+                self.send(CannotFork("an accelerator has been probed"))
                 return
             self.send(protocol.Ended(test.label, protocol.CRASHED, describe(status or 0)))  # unless it has a result
 
@@ -142,7 +150,6 @@ class Session:
             self.channel.take_over()
             random.setstate(random_state)
             _renew_unseeded_generators()
-            os.environ[_CACHE_VARIABLE] = os.path.join(self.folder, f"inductor-{os.getpid()}")
             self._use_own_graph_caches()
             run()
         finally:
@@ -154,12 +161,12 @@ def first_line(message: str) -> str:
 
 
 def _renew_unseeded_generators() -> None:
-    """A new interpreter has its own random seeds; a fork has its parent's."""
+    """Give a fork random seeds of its own, as a new interpreter has."""
     if "torch" in sys.modules:
-        from ...state.rows.generators import GENERATORS
-        from ...state.rows.saved_generators import SavedGenerators
+        from ...state.catalogue import TORCH_STATE
+        from ...state.generators import SavedGenerators
 
-        SavedGenerators(GENERATORS).restore(rewind=False)
+        SavedGenerators(TORCH_STATE.generators).restore(rewind=False)
     elif twister.is_unseeded(random.getstate()[1]):
         random.seed()
 
@@ -168,7 +175,7 @@ def main(folder: str, is_fork: bool = False) -> None:
     session = Session(folder)
     if is_fork:
         if reason := why_fork_was_bad():
-            session.send(protocol.CannotFork(reason))
+            session.send(CannotFork(reason))
             return session.send(protocol.Finished())
         twister.note_unseeded(random.getstate()[1])  # the fork itself has reseeded this one
         _renew_unseeded_generators()

@@ -16,26 +16,36 @@ from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+import torch
+
 from ..._base.patching import OpenBlocks, Patch
-from ..._torch import add_guard, exists, resolve, set_strategy
+from ..._torch import Feature, lazy, resolve, set_strategy
 from ..rows import accelerators
-from ..rows.binding import warn_skipped
-from ..rows.shapes import lazy_object
 
 KEPT: OpenBlocks[KeptCode] = OpenBlocks()
 
-_dynamo = lazy_object("torch._dynamo")
-_frames = lazy_object("torch._C._dynamo.eval_frame")
-_all_entries = lazy_object("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")  # from before it is patched
+_dynamo = lazy("torch._dynamo")
+_frames = lazy("torch._C._dynamo.eval_frame")
+_all_entries = lazy("torch._C._dynamo.eval_frame._debug_get_cache_entry_list")  # from before it is patched
 _collecting: weakref.WeakSet[KeptCode] = weakref.WeakSet()
 _RESET_BY_OTHERS = object()
-_NEEDED = (
-    "torch._dynamo.convert_frame.compute_cache_size",
-    "torch._dynamo.convert_frame.input_codes.seen",
-    "torch._dynamo.guards.CheckFunctionManager.invalidate",
-    "torch._dynamo.guards.DeletedGuardManagerWrapper",
-    "torch._dynamo.pgo._CODE_STATE",
-    "torch._C._dynamo.eval_frame._debug_get_cache_entry_list",
+_CONVERT = "torch._dynamo.convert_frame"
+KEEPING = Feature(
+    "Code that a fixture compiles is compiled again in each of its tests",
+    [
+        *(f"{_CONVERT}.{name}" for name in ("compute_cache_size", "input_codes.seen", "output_codes.seen")),
+        *(f"{_CONVERT}.{name}" for name in ("FRAME_COUNTER", "FRAME_COMPILE_COUNTER")),
+        "torch._dynamo.eval_frame.cached_backends",
+        "torch._dynamo.guards.CheckFunctionManager.invalidate",
+        "torch._dynamo.guards.DeletedGuardManagerWrapper",
+        "torch._dynamo.pgo._CODE_STATE",
+        "torch._dynamo.pgo.get_code_state",
+        "torch._dynamo.reset_code_caches",
+        "torch._dynamo.resume_execution.ContinueExecutionCache.cache",
+        "torch._dynamo.utils.orig_code_map",
+        "torch._C._dynamo.eval_frame._debug_get_cache_entry_list",
+        "torch._C._dynamo.eval_frame.reset_code",
+    ],
 )
 # What compiled code needs when it runs, and a reset empties: a module, an object in it, and the method.
 _NEEDED_TO_RUN = (
@@ -45,16 +55,8 @@ _NEEDED_TO_RUN = (
 )
 
 
-@functools.cache
-def can_keep_code() -> bool:
-    missing = [path for path in _NEEDED if not exists(path)]
-    if missing:
-        warn_skipped("the compiled code of fixtures", AttributeError(f"it has no {', '.join(missing)}"))
-    return not missing
-
-
 def _seen_codes() -> dict[int, CodeType]:
-    """By id, as code objects compare by content."""
+    """Give the code that Dynamo has seen, by id, as code objects compare by content."""
     codes = [reference() for reference in _dynamo().convert_frame.input_codes.seen]
     return {id(code): code for code in codes if code is not None}
 
@@ -64,13 +66,27 @@ def _is_live(guards: Any) -> bool:
 
 
 def _entries(code: CodeType) -> dict[Any, CodeType]:
-    """The guards and the result of each compile. Dynamo's own entries must not be held, as it frees them."""
+    """Give the guards and the result of each compile. Dynamo's own entries must not be held, as it frees them."""
     entries = _all_entries()(code)
     return {entry.guard_manager: entry.code for entry in entries if _is_live(entry.guard_manager)}
 
 
 def _shapes_seen() -> dict[Any, Any]:
     return copy.deepcopy(dict(_dynamo().pgo._CODE_STATE or {}))
+
+
+def _lazy_backwards() -> list[Any]:
+    """List AOTAutograd's functions whose backward graph has yet to be compiled."""
+    functions = [cls for cls in torch.autograd.Function.__subclasses__() if "_lazy_backward_info" in vars(cls)]
+    return [cls for cls in functions if vars(cls).get("compiled_bw") is None]
+
+
+def _donate_no_buffers(function: Any) -> None:
+    """Do as torch does for ``retain_graph=True``, or the first test's backward graph would not serve such a test."""
+    function.metadata.bw_donated_idxs = []
+    context = getattr(function._lazy_backward_info, "saved_context", None)
+    if getattr(context, "fw_metadata", None) is not None:
+        context.fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
 
 
 class KeptCode:
@@ -100,6 +116,8 @@ class KeptCode:
                 self.entries |= new
         if not self.entries:
             return
+        for function in _lazy_backwards():
+            _donate_no_buffers(function)
         self.shapes = {}
         for lender in KEPT:
             self.shapes |= lender.shapes if lender.entries.keys() & self.borrowed else {}
@@ -123,16 +141,27 @@ class KeptCode:
         return self in KEPT and not self.hidden_by and self._is_wanted()
 
     def make_hideable(self) -> None:
-        """Done only when needed, as the guard costs each call a microsecond or two."""
+        """Add the guard that hides the entries.
+
+        That is done only when needed, as it costs each call a microsecond or two.
+        """
         for guards in self.entries:
             if not hasattr(guards, "can_be_hidden"):
                 guards.can_be_hidden = True
                 check = functools.partial(_check_visible, weakref.ref(guards))
-                add_guard(guards, check, "it was compiled by a fixture that is not in use")
+                _add_guard(guards, check, "it was compiled by a fixture that is not in use")
+
+
+def _add_guard(guards: Any, check: Callable[[Any], bool], reason: str) -> None:
+    """Give a cache entry a last guard, which is called with the frame's variables."""
+    try:
+        guards.root.add_epilogue_lambda_guard(check, [reason], None)
+    except TypeError:  # this release takes no user stack
+        guards.root.add_epilogue_lambda_guard(check, [reason])
 
 
 def _check_visible(reference: Callable[[], Any], frame_locals: Any) -> bool:
-    """The last guard of a kept entry, so a yes is a hit."""
+    """Check that an entry is visible. This is its last guard, so a yes is a hit."""
     guards = reference()
     if not any(guards in kept.entries and kept.is_visible() for kept in KEPT):
         return False
@@ -151,8 +180,8 @@ def _is_kept(code: CodeType) -> bool:
 
 
 def _counting_only_visible(compute_cache_size: Any) -> Any:
-    def visible_size(frame: Any, *args: Any, **kwargs: Any) -> Any:
-        size, code = compute_cache_size(frame, *args, **kwargs), frame.f_code
+    def visible_size(frame: Any, entries: Any, *args: Any, **kwargs: Any) -> Any:
+        size, code = compute_cache_size(frame, entries, *args, **kwargs), frame.f_code
         if not _is_kept(code):
             return size
         for kept in KEPT:
@@ -160,6 +189,9 @@ def _counting_only_visible(compute_cache_size: Any) -> Any:
         for result in _entries(code).values():  # Dynamo looks these up to explain a recompile
             _dynamo().utils.orig_code_map[result] = code
         unseen = sum(not _is_seen(entry.guard_manager) for entry in _all_entries()(code))
+        if isinstance(entries, list):  # those of one region, and then the number in all regions
+            visible = [entry for entry in entries if _is_seen(entry.guard_manager)]
+            return compute_cache_size(frame, visible, *(max(0, total - unseen) for total in args), **kwargs)
         return dataclasses.replace(size, **{name: max(0, count - unseen) for name, count in vars(size).items()})
 
     return visible_size
@@ -170,12 +202,12 @@ def _listing_only_visible(entries: Any) -> Any:
 
 
 def _hiding_instead(reset_code_caches: Any) -> Any:
-    """A reset by a test, or by a strict export, empties the caches for that test only."""
+    """Make a reset by a test, or by a strict export, empty the caches for that test only."""
 
     def reset() -> None:
         if not _is_withdrawn() and not _needs_runtime_state():
             hide(_RESET_BY_OTHERS)
-            withdraw()
+            _withdraw()
         reset_code_caches()
 
     return reset
@@ -186,7 +218,7 @@ def _is_withdrawn() -> bool:
 
 
 def _needs_runtime_state() -> bool:
-    """Such a reset goes on to empty what code on a device needs, so there the code has to go too."""
+    """Whether kept code needs what a reset goes on to empty, as code on a device does. It then has to go too."""
     regions = getattr(sys.modules.get("torch._higher_order_ops.wrap"), "inductor_code_side_table", None)
     return accelerators.any_started() or bool(getattr(regions, "id_to_callable", None))
 
@@ -195,13 +227,6 @@ def _patches() -> Iterator[Patch]:
     yield resolve("torch._dynamo.convert_frame"), "compute_cache_size", _counting_only_visible
     yield _frames(), "_debug_get_cache_entry_list", _listing_only_visible
     yield _dynamo(), "reset_code_caches", _hiding_instead
-
-
-def forget_other_resets() -> bool:
-    """Show again what a reset by others has hidden. Returns whether there was any."""
-    was_hidden = any(_RESET_BY_OTHERS in kept.hidden_by for kept in KEPT)
-    show(_RESET_BY_OTHERS)
-    return was_hidden
 
 
 def hide(by: object) -> None:
@@ -215,13 +240,16 @@ def show(by: object) -> None:
         kept.hidden_by.discard(by)
 
 
-def fingerprint() -> Any:
-    """Changes if a reset would now leave something else in place."""
-    return [(id(kept), kept.is_visible()) for kept in KEPT], id(_dynamo().pgo._CODE_STATE)
+def before_own_reset() -> list[Patch]:
+    """Show again what a reset by others has hidden, and then ``_withdraw``."""
+    show(_RESET_BY_OTHERS)
+    return _withdraw()
 
 
-def withdraw() -> list[Patch]:
+def _withdraw() -> list[Patch]:
     """Take kept code out of the way of a reset, and return the patches that the reset has to run under."""
+    if not KEPT:
+        return []
     kept_entries = {guards for kept in KEPT for guards in kept.entries}
     spared: set[int] = set()
     for kept in KEPT:
@@ -244,7 +272,7 @@ def withdraw() -> list[Patch]:
             _dynamo().eval_frame.cached_backends.pop(key, None)
     for tracker in (_dynamo().convert_frame.input_codes, _dynamo().convert_frame.output_codes):
         tracker.seen[:] = [reference for reference in tracker.seen if id(reference()) not in spared]
-    return list(_sparing_runtime_state()) if KEPT else []
+    return list(_sparing_runtime_state())
 
 
 def _sparing_runtime_state() -> Iterator[Patch]:
@@ -256,9 +284,9 @@ def _sparing_runtime_state() -> Iterator[Patch]:
 
 def reinstate() -> None:
     """After a reset, make Dynamo know kept code again, as it did when the fixture had just run."""
-    dynamo = _dynamo()
-    frames = dynamo.convert_frame
     for kept in KEPT:
+        dynamo = _dynamo()
+        frames = dynamo.convert_frame
         dynamo.eval_frame.cached_backends.update(kept.backends)
         for key, code in kept.codes.items():
             frames.input_codes.add(code)

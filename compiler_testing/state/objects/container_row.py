@@ -1,11 +1,10 @@
-"""Many places as one row, which is read in microseconds for as long as none of them changes.
+"""Many containers as one row, which is read in microseconds for as long as none of them changes.
 
-The row's value has only the entries that differ from when their place was first seen, by place and key.
+The row's value has only the entries that differ from when their container was first seen, by container and key.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import operator
 import threading
@@ -22,15 +21,16 @@ Changes = dict[tuple[Container, Any], Ref]
 _contents = operator.attrgetter("seen")
 
 
-def _of(place: Container, changes: Changes) -> dict[Any, Ref]:
-    return {key: ref for (owner, key), ref in changes.items() if owner is place}
+def _of(container: Container, changes: Changes) -> dict[Any, Ref]:
+    return {key: ref for (owner, key), ref in changes.items() if owner is container}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _SurveyRow(Row):
+class _ChangesRow(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        places = dict.fromkeys(place for place, _ in differing(before, after))
-        return [leak for place in places for leak in place.leaks(_of(place, before), _of(place, after))]
+        containers = dict.fromkeys(container for container, _ in differing(before, after))
+        return [
+            leak for container in containers for leak in container.leaks(_of(container, before), _of(container, after))
+        ]
 
     def with_prerequisites(self, change: Change) -> list[Change]:
         found = [change]
@@ -43,7 +43,7 @@ class _SurveyRow(Row):
 
 
 class ContainerRow:
-    """A subclass adds places in ``discover``, and may react to a change in ``follow``."""
+    """A subclass adds containers in ``discover``, and may react to a change in ``follow``."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # an import on another thread reads too
@@ -58,71 +58,73 @@ class ContainerRow:
         self._value: Changes = {}
 
     def row(self, name: str, **options: Any) -> Row:
-        return _SurveyRow(name, self.get, self.set, keyed=True, **options)
+        return _ChangesRow(name, self.get, self.set, keyed=True, **options)
 
     def discover(self) -> None:
         pass
 
-    def follow(self, place: Container) -> None:
+    def follow(self, container: Container) -> None:
         pass
 
-    def add(self, place: Container) -> None:
-        if place.has_version:
-            self._versioned.append(place)
-            self._dicts.append(place.entries)
-            self._versions.append(dict_version(place.entries))
-            if not dict.__len__(place.entries):
-                self._empty.append(place.entries)
-        elif isinstance(place, Items):
-            self._lists.append(place)
-            self._listed.append(place.entries)
+    def add(self, container: Container) -> None:
+        if container.has_version:
+            self._versioned.append(container)
+            self._dicts.append(container.entries)
+            self._versions.append(dict_version()(container.entries))
+            if not dict.__len__(container.entries):
+                self._empty.append(container.entries)
+        elif isinstance(container, Items):
+            self._lists.append(container)
+            self._listed.append(container.entries)
         else:
-            self._others.append(place)
+            self._others.append(container)
 
-    def remove(self, places: Iterable[Container]) -> None:
-        gone = set(places)
-        is_kept = [place not in gone for place in self._versioned]
+    def remove(self, containers: Iterable[Container]) -> None:
+        gone = set(containers)
+        is_kept = [container not in gone for container in self._versioned]
         for column in (self._versioned, self._dicts, self._versions):
             column[:] = itertools.compress(column, is_kept)  # type: ignore[arg-type]
         self._empty = [entries for entries in self._dicts if not dict.__len__(entries)]
-        self._lists = [place for place in self._lists if place not in gone]
-        self._listed = [place.entries for place in self._lists]
-        self._others = [place for place in self._others if place not in gone]
-        self._changed = {place: None for place in self._changed if place not in gone}
+        self._lists = [container for container in self._lists if container not in gone]
+        self._listed = [container.entries for container in self._lists]
+        self._others = [container for container in self._others if container not in gone]
+        self._changed = {container: None for container in self._changed if container not in gone}
 
     def _touched(self) -> list[Container]:
         found: list[Container] = []
-        versions = list(map(dict_version, self._dicts))
+        versions = list(map(dict_version(), self._dicts))
         if versions != self._versions or any(map(dict.__len__, self._empty)):
             filled = {id(entries) for entries in self._empty if dict.__len__(entries)}
             found += itertools.compress(self._versioned, map(operator.ne, versions, self._versions))
             if filled:
-                found += [place for place in self._versioned if id(place.entries) in filled]
+                found += [container for container in self._versioned if id(container.entries) in filled]
             self._versions = versions
             self._empty = [entries for entries in self._empty if id(entries) not in filled]
-            self._empty += [place.entries for place in found if not dict.__len__(place.entries)]
+            self._empty += [container.entries for container in found if not dict.__len__(container.entries)]
         if self._lists and not surely_equal(self._listed, list(map(_contents, self._lists))):
-            found += [place for place in self._lists if place.has_changed()]
+            found += [container for container in self._lists if container.has_changed()]
         if self._others:
-            found += [place for place in self._others if place.has_changed()]
+            found += [container for container in self._others if container.has_changed()]
         return found
 
     def get(self) -> Changes:
         with self._lock:
             self.discover()
             if touched := self._touched():
-                for place in touched:
-                    place.look()
-                    self._changed[place] = None
-                for place in touched:
-                    self.follow(place)
-                self._changed = {place: None for place in self._changed if place.changes}
-                self._value = {(place, key): ref for place in self._changed for key, ref in place.changes.items()}
+                for container in touched:
+                    container.look()
+                    self._changed[container] = None
+                for container in touched:
+                    self.follow(container)
+                self._changed = {container: None for container in self._changed if container.changes}
+                self._value = {
+                    (container, key): ref for container in self._changed for key, ref in container.changes.items()
+                }
             return self._value
 
     def set(self, wanted: Changes) -> None:
-        by_place: dict[Container, dict[Any, Any]] = {}
-        for place, key in differing(self.get(), wanted):
-            by_place.setdefault(place, {})[key] = wanted.get((place, key), UNSET)
-        for place, entries in by_place.items():
-            place.put(entries)
+        by_container: dict[Container, dict[Any, Any]] = {}
+        for container, key in differing(self.get(), wanted):
+            by_container.setdefault(container, {})[key] = wanted.get((container, key), UNSET)
+        for container, entries in by_container.items():
+            container.put(entries)

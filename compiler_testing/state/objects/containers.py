@@ -1,4 +1,4 @@
-"""Places that hold entries, such as a namespace or a list, and how each differs from when it was first seen."""
+"""Containers that hold entries, such as a namespace or a list, and how each differs from when it was first seen."""
 
 from __future__ import annotations
 
@@ -62,9 +62,9 @@ class Ref:
 class Container:
     """A dict. ``changes`` has the entries that are not what they first were, as of the last ``look``."""
 
-    #: Whether the survey can tell a change by the version of ``entries``. If not, it asks ``has_changed``.
+    #: Whether the row can tell a change by the version of ``entries``. If not, it asks ``has_changed``.
     has_version = True
-    #: The changed entry of another place through which this one was found, if it was.
+    #: The changed entry of another container through which this one was found, if it was.
     origin: tuple[Container, Any] | None = None
 
     def __init__(self, label: str, entries: Any) -> None:
@@ -131,7 +131,7 @@ class Container:
             self.write(key, now[key])
 
     def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
-        """Each argument has the place's changes at one moment."""
+        """Each argument has the container's changes at one moment."""
         for key in differing(before, after):
             old, new = self.value(key, before.get(key)), self.value(key, after.get(key))
             if not self.is_quiet(key, old, new):

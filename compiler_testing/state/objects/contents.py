@@ -1,9 +1,10 @@
-"""The kinds of place that only a package has."""
+"""Finding the containers in a package: its modules, and the classes, collections and objects that those hold."""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import enum
 import itertools
 import logging
@@ -16,12 +17,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._torch import with_fallback, without_modes
 from ..row import UNSET, Leak
-from ..rows.shapes import lazy_object
 from . import introspection
 from .container_row import ContainerRow
 from .containers import Attributes, Container, Items, Slots, UnversionedAttributes
 from .introspection import from_class, is_a, is_foreign, namespace
+
+_without_function_modes = with_fallback(
+    "torch._C.DisableTorchFunction", contextlib.nullcontext, "A test's modes see the gradients of a package being read"
+)
 
 
 class Globals(Attributes):
@@ -83,7 +88,7 @@ class Gradient(Container):
     _last = _LastSeen(None, 0, None)
 
     def _grad(self) -> tuple[torch.Tensor | None, int]:
-        with torch._C.DisableTorchFunction():
+        with _without_function_modes()():
             grad = self.entries.grad if self.entries.is_leaf else None
             return grad, 0 if grad is None or grad.is_inference() else grad._version
 
@@ -97,7 +102,7 @@ class Gradient(Container):
     def read(self) -> dict[Any, Any]:
         if not self._is_as_last_seen():
             grad, version = self._grad()
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+            with without_modes():
                 self._last = _LastSeen(grad, version, None if grad is None else _Saved(grad))
         return {"grad": self._last.saved}
 
@@ -125,7 +130,9 @@ _HOLDERS = (
 )
 _LEAVES = frozenset({str, int, float, bool, bytes, type(None), types.FunctionType, types.ModuleType, property})
 
-_config_module = lazy_object("torch.utils._config_module.ConfigModule")
+_config_module = with_fallback(
+    "torch.utils._config_module.ConfigModule", (), "Config modules are watched as plain ones"
+)
 
 Found = Iterable[tuple[str, Any]]
 
@@ -136,15 +143,15 @@ def _is_test_class(cls: type) -> bool:
     return has_tests or issubclass(cls, unittest.TestCase)
 
 
-def _contents(place: Container, entries: dict[Any, Any]) -> Found:
-    if isinstance(place, Items):
+def _contents(container: Container, entries: dict[Any, Any]) -> Found:
+    if isinstance(container, Items):
         items = entries[None] if None in entries else entries.values()
-        return ((f"{place.label}[{n}]", item) for n, item in enumerate(items) if len(items) <= _MAX_ITEMS)
-    if isinstance(place, Gradient) or (type(place) is Container and len(entries) > _MAX_ITEMS):
+        return ((f"{container.label}[{n}]", item) for n, item in enumerate(items) if len(items) <= _MAX_ITEMS)
+    if isinstance(container, Gradient) or (type(container) is Container and len(entries) > _MAX_ITEMS):
         return ()
-    is_namespace = isinstance(place, Attributes)
+    is_namespace = isinstance(container, Attributes)
     wanted = ((key, value) for key, value in entries.items() if type(value) not in _LEAVES)
-    return ((place.name(key), value) for key, value in wanted if not (is_namespace and str(key).startswith("__")))
+    return ((container.name(key), value) for key, value in wanted if not (is_namespace and str(key).startswith("__")))
 
 
 class Package(ContainerRow):
@@ -157,13 +164,13 @@ class Package(ContainerRow):
         self.loggers: set[str] = set()
         self._seen: dict[int, Any] = {}
         # What was found in an entry that has changed. It is dropped when that changes again.
-        self._grafts: dict[Container, dict[Any, tuple[Any, list[Container], list[int]]]] = {}
+        self._nested: dict[Container, dict[Any, tuple[Any, list[Container], list[int]]]] = {}
 
     def _is_ours(self, module: object) -> bool:
         return f"{module}.".startswith(f"{self._name}.")
 
     def discover(self) -> None:
-        version = introspection.dict_version(sys.modules)
+        version = introspection.dict_version()(sys.modules)
         if version == self._modules_version:
             return
         self._modules_version = version
@@ -185,11 +192,11 @@ class Package(ContainerRow):
                 self._borrowed.update(
                     id(value) for value in list(namespace(module).values()) if type(value) not in _LEAVES
                 )
-        for place in found:
-            self.add(place)
-        self._explore(itertools.chain.from_iterable(_contents(place, place.first) for place in found))
+        for container in found:
+            self.add(container)
+        self._explore(itertools.chain.from_iterable(_contents(container, container.first) for container in found))
 
-    def _places_in(self, label: str, value: Any) -> Iterator[Container]:
+    def _containers_in(self, label: str, value: Any) -> Iterator[Container]:
         kind = type(value)
         if is_a(value, type):
             if self._is_ours(namespace(value).get("__module__")) and not (
@@ -217,8 +224,8 @@ class Package(ContainerRow):
                     yield Slots(label, value)
 
     def _explore(self, roots: Found) -> tuple[list[Container], list[int]]:
-        """Add the places that are new, nearest first. Returns them, and the ids of the objects that were."""
-        places, ids = [], []
+        """Add the containers that are new, nearest first. Returns them, and the ids of the objects that were."""
+        containers, ids = [], []
         queue = collections.deque((label, value, 0) for label, value in roots)
         while queue:
             label, value, depth = queue.popleft()
@@ -231,29 +238,29 @@ class Package(ContainerRow):
             if is_a(value, tuple) and tuple.__len__(value) <= _MAX_ITEMS:
                 queue.extend((f"{label}[{n}]", item, depth + 1) for n, item in enumerate(tuple.__iter__(value)))
             queue.extend((f"{label}()", result, depth + 1) for result in introspection.cached_values(value))
-            for place in self._places_in(label, value):
-                self.add(place)
-                places.append(place)
-                queue.extend((*found, depth + 1) for found in _contents(place, place.first))
-        return places, ids
+            for container in self._containers_in(label, value):
+                self.add(container)
+                containers.append(container)
+                queue.extend((*found, depth + 1) for found in _contents(container, container.first))
+        return containers, ids
 
-    def _prune(self, grafts: Iterable[tuple[Any, list[Container], list[int]]]) -> None:
-        for _, places, ids in grafts:
+    def _prune(self, nested: Iterable[tuple[Any, list[Container], list[int]]]) -> None:
+        for _, containers, ids in nested:
             for key in ids:
                 del self._seen[key]
-            for place in places:
-                self._prune(self._grafts.pop(place, {}).values())
-            if places:
-                self.remove(places)
+            for container in containers:
+                self._prune(self._nested.pop(container, {}).values())
+            if containers:
+                self.remove(containers)
 
-    def follow(self, place: Container) -> None:
-        """What a fixture or an import has put in a place is watched too, for as long as it is there."""
-        grafts = self._grafts.pop(place, {})
-        self._prune([grafts.pop(key) for key in list(grafts) if grafts[key][0] != place.changes.get(key)])
-        for key, ref in place.changes.items():
-            if key not in grafts:
-                grafts[key] = (ref, *self._explore(_contents(place, {key: ref.value})))
-                for found in grafts[key][1]:
-                    found.origin = place, key
-        if grafts:
-            self._grafts[place] = grafts
+    def follow(self, container: Container) -> None:
+        """What a fixture or an import has put in a container is watched too, for as long as it is there."""
+        nested = self._nested.pop(container, {})
+        self._prune([nested.pop(key) for key in list(nested) if nested[key][0] != container.changes.get(key)])
+        for key, ref in container.changes.items():
+            if key not in nested:
+                nested[key] = (ref, *self._explore(_contents(container, {key: ref.value})))
+                for found in nested[key][1]:
+                    found.origin = container, key
+        if nested:
+            self._nested[container] = nested

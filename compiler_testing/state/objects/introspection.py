@@ -10,9 +10,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from ..._torch import is_library_file
+from ..._base.origin import is_library_file
+from ..._torch import with_fallback
 
 _CACHE = type(functools.cache(int))
 _REAL_ATTRIBUTES = (types.GetSetDescriptorType, types.MemberDescriptorType)
@@ -25,9 +24,14 @@ _FOREIGN = {*sys.stdlib_module_names, "_pytest", "compiler_testing", "numpy", "p
     "test",
 }
 
-#: A number that changes with a dict, at a thousandth of the cost of comparing it. From Python 3.12 on, it
-#: misses an ``update`` of an empty dict.
-dict_version = torch._C._dynamo.guards.dict_version
+
+def _identities(entries: dict[Any, Any]) -> int:
+    return hash((*map(id, dict.keys(entries)), *map(id, dict.values(entries))))
+
+
+#: Gives a function from a dict to a number that changes with it, at a thousandth of the cost of comparing the dict.
+#: From Python 3.12 on, it misses an ``update`` of an empty dict.
+dict_version = with_fallback("torch._C._dynamo.guards.dict_version", _identities, "Isolating a test takes longer")
 
 
 @functools.cache
@@ -35,9 +39,9 @@ def versions_follow_attributes() -> bool:
     """Early releases of Python 3.13 leave the version of an instance's dict as it was when an attribute is set."""
     instance = type("Probe", (), {})()
     instance.value = 0
-    version = dict_version(vars(instance))
+    version = dict_version()(vars(instance))
     instance.value = 1
-    return dict_version(vars(instance)) != version
+    return bool(dict_version()(vars(instance)) != version)
 
 
 def is_a(value: Any, kinds: Any) -> bool:

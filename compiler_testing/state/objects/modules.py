@@ -7,9 +7,8 @@ import types
 from os import F_OK, access  # taken now, as a test may mock what os.path calls
 from typing import Any
 
-from torch._C import _get_privateuse1_backend_name as _plugin_name
-
-from ..row import UNSET
+from ..._torch import plugin_name
+from ..row import UNSET, Change
 from .container_row import ContainerRow
 from .containers import Container
 from .introspection import dict_version, is_a, is_being_imported, namespace, was_imported
@@ -21,7 +20,7 @@ def _is_stub(name: str, module: Any) -> bool:
     own = namespace(module)
     has_source = was_imported(module) or "__builtins__" in own or access(str(own.get("__file__")), F_OK)
     is_alias = was_imported(module) and namespace(own["__spec__"]).get("name") != name
-    is_torchs = name.startswith("torch._C.") or name == f"torch.{_plugin_name()}"  # a device registers only once
+    is_torchs = name.startswith("torch._C.") or name == f"torch.{plugin_name()}"  # a device registers only once
     return (is_alias or not (has_source or is_being_imported(module))) and not is_torchs
 
 
@@ -56,33 +55,34 @@ class _Modules(Container):
 class _ModulesRow(ContainerRow):
     def __init__(self) -> None:
         super().__init__()
-        self.place: _Modules | None = None
+        self.container: _Modules | None = None
 
     def discover(self) -> None:
-        if self.place is None:
-            self.place = _Modules()
-            self.add(self.place)
+        if self.container is None:
+            self.container = _Modules()
+            self.add(self.container)
 
     def settle(self) -> None:
-        """Call when no test is running. What has been imported since one last was, every test would find alone."""
-        place = self.place
-        if place and dict_version(place.entries) != self._versions[0]:
+        """Take what has been imported for given, as every test would find it alone. Call it when none is running."""
+        container = self.container
+        if container and dict_version()(container.entries) != self._versions[0]:
             with self._lock:
-                new = {name: module for name, module in place.read().items() if place.first.get(name) is not module}
+                new = {
+                    name: module for name, module in container.read().items() if container.first.get(name) is not module
+                }
                 imported = {name: module for name, module in new.items() if was_imported(module)}
-                place.first |= {name: module for name, module in imported.items() if name not in place.changes}
-                place.settled.update(imported)
+                container.first |= {name: module for name, module in imported.items() if name not in container.changes}
+                container.settled.update(imported)
 
 
 _modules_row = _ModulesRow()
 settle = _modules_row.settle
 MODULES = _modules_row.row("sys.modules", entry_names="sys.modules['*']", api="sys.modules")
-SETTINGS = [MODULES]
 
 
-def is_second_import(row: Any, key: Any) -> bool:
+def is_second_import(change: Change) -> bool:
     """Whether a change is a module that was imported anew taking the place of a settled one."""
-    if row.name != MODULES.name:
+    if change.row is not MODULES:
         return False
-    place, name = key
-    return name in place.settled and was_imported(sys.modules.get(name)) and not _is_stub(name, sys.modules[name])
+    container, name = change.key
+    return name in container.settled and was_imported(sys.modules.get(name)) and not _is_stub(name, sys.modules[name])

@@ -7,9 +7,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch._C import _get_privateuse1_backend_name as _plugin_name
-
-from ..._torch import is_library_file
+from ..._base.origin import Origin, origin
+from ..._torch import plugin_name
 from ..row import UNSET
 from .container_row import ContainerRow
 from .containers import Attributes
@@ -51,13 +50,9 @@ class _Namespace(Attributes):
             return True
         if self.or_inherited(key, old) is not UNSET:
             return False
-        if (
-            type(new) is types.FunctionType
-            and "-packages" in new.__code__.co_filename
-            and not is_library_file(new.__code__.co_filename)
-        ):
+        if type(new) is types.FunctionType and origin(new.__code__.co_filename) is Origin.INSTALLED:
             return True  # an installed library has added a function, which is in nobody's way
-        is_device_module = is_a(new, types.ModuleType) and self.name(key) == f"torch.{_plugin_name()}"
+        is_device_module = is_a(new, types.ModuleType) and self.name(key) == f"torch.{plugin_name()}"
         is_loaded_lazily = "__getattr__" in self.entries and is_a(new, type | types.FunctionType)
         return is_device_module or (
             is_loaded_lazily and str(new.__module__).startswith("torch.") and new.__name__ == key
@@ -111,4 +106,3 @@ def may_be_a_patch(pattern: str) -> bool:
 
 
 MONKEYPATCHES = _Torch().row("monkeypatches of torch", api="unittest.mock.patch")
-SETTINGS = [MONKEYPATCHES]

@@ -1,4 +1,4 @@
-"""The loggers that a package holds, or that are named after it."""
+"""``watch_packages``: the tables of the state that a project keeps in its own modules and loggers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import logging
 import sys
 from typing import Any
 
-from ..catalogue import catalogue
 from ..row import Row, differing
 from ..table import Table
 from .contents import Package
@@ -36,7 +35,10 @@ def _write(logger: logging.Logger, field: str, value: Any) -> None:
 
 
 class _Loggers:
-    """The value has only what is not the default, so that making a logger is no change."""
+    """The loggers that a package holds, which may become more, or that are named after it.
+
+    The value has only what is not the default, so that making a logger is no change.
+    """
 
     def __init__(self, package: str, held: set[str]) -> None:
         self._package, self._held, self._counts = package, held, (-1, -1)
@@ -67,29 +69,21 @@ class _Loggers:
         return {f"logging.getLogger({name!r}).{field}": value for (name, field), value in every.items()}
 
 
-def loggers_row(package: str, held: set[str]) -> Row:
-    """``held`` may grow."""
-    loggers = _Loggers(package, held)
-    return Row(f"loggers of {package}", loggers.get, loggers.set, view=loggers.view, keyed=True)
-
-
 @functools.cache
-def _rows(package: str) -> list[Row]:
+def _table(package: str) -> Table:
     contents = Package(package)
-    return [contents.row(f"package {package}"), loggers_row(package, contents.loggers)]
+    loggers = _Loggers(package, contents.loggers)
+    loggers_row = Row(f"loggers of {package}", loggers.get, loggers.set, view=loggers.view, keyed=True)
+    return Table([contents.row(f"package {package}"), loggers_row])
 
 
 def _outermost(packages: tuple[str, ...]) -> list[str]:
     return sorted({name for name in packages if not any(name.startswith(f"{other}.") for other in packages)})
 
 
-@functools.cache
-def settings_with(packages: tuple[str, ...]) -> Table:
-    """torch's rows, and after them those of the packages, which must not be restored under a leaked mode."""
-    settings = catalogue().settings
-    if not packages:
-        return settings
-    return Table([*settings.rows, *(row for package in _outermost(packages) for row in _rows(package))])
+def package_tables(packages: tuple[str, ...]) -> list[Table]:
+    """Give a table for each package that is not inside another."""
+    return [_table(package) for package in _outermost(packages)]
 
 
 def state_names(packages: tuple[str, ...]) -> tuple[str, ...]:
@@ -98,7 +92,7 @@ def state_names(packages: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _can_be_found(package: str) -> bool:
-    """As far as that can be told without an import."""
+    """Whether a package can be imported, as far as that can be told without importing it."""
     name = ""
     for part in package.split("."):
         parent, name = name, f"{name}.{part}".lstrip(".")

@@ -6,22 +6,9 @@ only when something else is in its way, and only if it was made by a test that h
 
 from __future__ import annotations
 
-import functools
-
 from ..._base.patching import Patch
 from . import operators, types
-from .claims import OWNERS, Owner
 
 
-@functools.cache
 def patches() -> list[Patch]:
-    return [*operators.patches(), *types.patches()]
-
-
-def begin(owner: Owner) -> None:
-    """Make ``owner`` answer for what is registered, until ``end`` or while a later one does."""
-    OWNERS.enter(owner, patches)
-
-
-def end(owner: Owner) -> None:
-    OWNERS.leave(owner)
+    return [*operators.OPERATORS.patches, *types.patches()]

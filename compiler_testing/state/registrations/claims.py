@@ -1,41 +1,21 @@
-"""Who has registered something, whether it may be dropped, and how they are named for it."""
+"""Who has registered something, and whether it may be dropped to make room."""
 
 from __future__ import annotations
 
 import ast
-import dataclasses
 import linecache
 import re
 import sys
 from typing import NamedTuple
 
 from ..._base.findings import Line
-from ..._base.patching import OpenBlocks
+from ..._base.origin import is_library_file, user_frame
 from ..._base.runner import current_runner
-from ..._torch import is_library_file, user_frame
-from .. import imports
-from ..names import NOTHING, Names
-from ..report import announce, as_finding
+from ..imports import Import
+from ..journal import Owner, running_turns
 from ..row import UNSET, Leak
 
-_named: set[tuple[str, str]] = set()
-
-
-@dataclasses.dataclass(eq=False)
-class Owner:
-    """With no name, this stands for a fixture that is wider than a test, whose registrations are never dropped."""
-
-    name: str = ""
-    kind: str = "test"
-    on_leak: str = "warn"
-    kept: Names = NOTHING
-    allowed: Names = NOTHING
-    leaks: list[Leak] = dataclasses.field(default_factory=list)
-    #: For a function fixture, the test that it ends with.
-    test: Owner | None = None
-
-
-OWNERS: OpenBlocks[Owner] = OpenBlocks()
+_reported: set[tuple[str, str]] = set()
 
 
 class _Registered:
@@ -44,37 +24,35 @@ class _Registered:
 
 
 class Claim(NamedTuple):
+    """A registration that a test, or one of its function fixtures, has made."""
+
     owner: Owner
-    cause: imports.Import | None
+    cause: Import | None
     runners_name: str
     file: str
     line: int
 
     def owner_has_ended(self, name: str) -> bool:
-        has_ended = (self.owner.test or self.owner) not in OWNERS
-        return has_ended and name not in self.owner.kept and not (self.cause and self.cause.stays)
+        """Whether nothing needs the registration any longer."""
+        return self.owner.root.may_drop(name) and not (self.cause and self.cause.stays)
 
     def blame(self, name: str) -> None:
-        """The test has ended, and the one that is running is not at fault, so nothing fails."""
-        owner, leak = self.owner, Leak(name, UNSET, _Registered())
-        if name in owner.allowed:
-            return
-        owner.leaks.append(leak)
-        if owner.test is None or (owner.name, name) not in _named:  # a fixture is named once
-            _named.add((owner.name, name))
+        """Report that it was in the way. A fixture is named only once."""
+        owner = self.owner
+        if owner.parent is None or (owner.name, name) not in _reported:
+            _reported.add((owner.name, name))
             where = Line(self.file, self.line, linecache.getline(self.file, self.line).strip())
-            finding = dataclasses.replace(as_finding(self.runners_name, owner.kind, leak), where=where)
-            announce([finding], "ignore" if owner.on_leak == "ignore" else "warn", is_late=True)
+            owner.root.report_late(self.runners_name, owner.kind, Leak(name, UNSET, _Registered()), where)
 
 
 def claim() -> Claim | None:
-    """The claim on what is being registered now, or None if that is to stay whatever happens."""
-    owner = OWNERS[-1] if OWNERS else None
-    if owner is None or not owner.name:
+    """Make the claim on what is being registered now, or give None if that is to stay whatever happens."""
+    turns = [turn for turn in running_turns() if turn.owner.name]  # one with no name only watches, as for a comparison
+    if not turns or not turns[-1].owner.root.is_test:
         return None
-    frame = user_frame() or sys._getframe()
+    owner, frame = turns[-1].owner, user_frame() or sys._getframe()
     name = current_runner().name_of(owner.name, owner.kind)
-    return Claim(owner, imports.running(), name, frame.f_code.co_filename, frame.f_lineno)
+    return Claim(owner, running_turns()[-1].cause, name, frame.f_code.co_filename, frame.f_lineno)
 
 
 _CATCHES = re.compile(r"\b(RuntimeError|ValueError|Exception|BaseException)\b")
@@ -98,7 +76,7 @@ def _catches(node: ast.AST, line: int) -> bool:
 
 
 def expects_a_collision() -> bool:
-    """Such code works as it is, and may go on using the earlier registration."""
+    """Whether the caller catches the error. Such code works as it is, and may go on using the earlier registration."""
     frame = user_frame()
     for _ in range(_FRAMES):
         if frame is None or is_library_file(frame.f_code.co_filename):

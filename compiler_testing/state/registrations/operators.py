@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..._base.patching import Patch, once
-from ..._torch import passing_through, patch_or_warn, resolve
+from ..._base.patching import passing_through
+from ..._torch import Feature, resolve
 from .claims import Claim, claim, expects_a_collision
 
 _LIBRARY = "torch.library.Library"
+_SIGNATURES = "torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE"
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,17 +51,17 @@ def _destroy(handle: Any) -> None:
     library._destroy()
     library._op_defs.clear()  # or its finalizer would later take the new operator out of torch's tables
     library._op_impls.clear()
-    signatures = resolve("torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE")
+    signatures = resolve(_SIGNATURES)
     for name in made.defines:
         signatures.pop(name.partition(".")[::2], None)
 
 
 def _drop(name: str, is_in_the_way: Callable[[_Made], bool]) -> bool:
     label = _label(name)
-    lapsed = {handle: made for handle, made in _made.items() if made.claim.owner_has_ended(label)}
-    culprits = {handle: made for handle, made in lapsed.items() if is_in_the_way(made)}
+    ended = {handle: made for handle, made in _made.items() if made.claim.owner_has_ended(label)}
+    culprits = {handle: made for handle, made in ended.items() if is_in_the_way(made)}
     defined = set().union(*(made.defines for made in culprits.values()))
-    for handle, made in lapsed.items():  # kernels outlive their operator, and would serve the new one
+    for handle, made in ended.items():  # kernels outlive their operator, and would serve the new one
         if handle in culprits or (made.serves & defined and not made.defines):
             _destroy(handle)
     for found in {made.claim.owner: made.claim for made in culprits.values()}.values():
@@ -122,7 +123,7 @@ def _is_taken_over(name: str) -> bool:
 
 
 def _serves_only(name: str) -> Callable[[_Made], bool]:
-    """A library that defines the operator is not dropped for a kernel, which needs it."""
+    """Choose the libraries that have only a kernel for an operator. The one that defines it is still needed."""
     return lambda made: name in made.serves and not made.defines
 
 
@@ -144,15 +145,14 @@ def _register_fake(original: Any, holder: Any, *args: Any, **kwargs: Any) -> Any
     return _making_room(lambda: original(holder, *args, **kwargs), holder.qualname, _serves_only(holder.qualname))
 
 
-def patches() -> Iterator[Patch]:
-    observers: dict[str, Any] = {
-        "torch._C._dispatch_library": _open,
-        f"{_LIBRARY}.define": _define,
-        f"{_LIBRARY}.impl": _implement,
-        f"{_LIBRARY}._register_torch_dispatch_rule": _implement,
-        "torch._library.fake_impl.FakeImplHolder.register": _register_fake,
-    }
-    for path, observer in observers.items():
-        yield from patch_or_warn(
-            path, once(passing_through(observer)), "two tests that register one operator may collide"
-        )
+OPERATORS = Feature(
+    "Two tests that register one operator may collide",
+    [f"{_LIBRARY}._destroy", _SIGNATURES],
+    {
+        "torch._C._dispatch_library": passing_through(_open),
+        f"{_LIBRARY}.define": passing_through(_define),
+        f"{_LIBRARY}.impl": passing_through(_implement),
+        f"{_LIBRARY}._register_torch_dispatch_rule": passing_through(_implement),
+        "torch._library.fake_impl.FakeImplHolder.register": passing_through(_register_fake),
+    },
+)

@@ -8,14 +8,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils import _pytree
-
-from ..._base.patching import Patch, once
-from ..._torch import exists, passing_through, resolve, unseen_by_dynamo
+from ..._base.patching import Patch, passing_through
+from ..._torch import Feature, lazy, unseen_by_dynamo
 from ..rows.shapes import describe
 from .claims import Claim, claim, expects_a_collision
 
-_WITH_OPTREE = "torch.utils._cxx_pytree"
+_PYTREE, _WITH_OPTREE = "torch.utils._pytree", "torch.utils._cxx_pytree"
+_REGISTRIES = ("SUPPORTED_NODES", "CONSTANT_NODES", "SUPPORTED_SERIALIZED_TYPES", "SERIALIZED_TYPE_TO_PYTHON_TYPE")
+_OTHER_NAMES = ("_cxx_pytree_pending_imports", "register_pytree_node", "_private_register_pytree_node")
+_REGISTER_OPAQUE = "torch._C._register_opaque_type"
+_pytree = lazy(_PYTREE)
 
 # With each claim the node that it is on, as the class may have been registered again by others.
 _nodes: weakref.WeakKeyDictionary[type, tuple[Claim, int]] = weakref.WeakKeyDictionary()
@@ -23,13 +25,16 @@ _opaque: dict[str, Claim] = {}
 
 
 def _deregister(cls: type) -> None:
-    """torch's own function forgets optree, and fails for the second class that has no serialized name."""
-    _pytree.SUPPORTED_NODES.pop(cls)
-    _pytree.CONSTANT_NODES.discard(cls)
-    name = _pytree.SUPPORTED_SERIALIZED_TYPES.pop(cls).serialized_type_name
-    if _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name) is cls:
-        del _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
-    pending = _pytree._cxx_pytree_pending_imports
+    """Drop a pytree node.
+
+    torch's own function forgets optree, and fails for the second class that has no serialized name.
+    """
+    _pytree().SUPPORTED_NODES.pop(cls)
+    _pytree().CONSTANT_NODES.discard(cls)
+    name = _pytree().SUPPORTED_SERIALIZED_TYPES.pop(cls).serialized_type_name
+    if _pytree().SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name) is cls:
+        del _pytree().SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
+    pending = _pytree()._cxx_pytree_pending_imports
     pending[:] = [call for call in pending if call[0][0] is not cls]
     optree = getattr(sys.modules.get(_WITH_OPTREE), "optree", None)
     if optree and optree.register_pytree_node.get(cls, namespace="torch") is not None:
@@ -44,7 +49,7 @@ def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
     label = f"registered pytree node {describe(cls)}"
     if (
         earlier
-        and node == id(_pytree.SUPPORTED_NODES.get(cls))
+        and node == id(_pytree().SUPPORTED_NODES.get(cls))
         and earlier.owner_has_ended(label)
         and not expects_a_collision()
     ):
@@ -53,12 +58,12 @@ def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(cls, *args, **kwargs)
     _nodes.pop(cls, None)
     if found := claim():
-        _nodes[cls] = found, id(_pytree.SUPPORTED_NODES.get(cls))
+        _nodes[cls] = found, id(_pytree().SUPPORTED_NODES.get(cls))
     return result
 
 
 def _register_opaque(original: Any, name: str) -> None:
-    """C++ knows only the name, so the later class just takes it over."""
+    """Register an opaque type. C++ knows only the name, so a later class just takes it over."""
     label = f"registered opaque type {name}"
     try:
         original(name)
@@ -84,9 +89,19 @@ def _in_place(function: types.FunctionType, observer: Callable[..., Any]) -> Ite
     yield function, "__code__", lambda _: _trampoline.__code__
 
 
+_NODES = Feature(
+    "Two tests that register one pytree node may collide", [f"{_PYTREE}.{name}" for name in _REGISTRIES + _OTHER_NAMES]
+)
+_OPAQUE_TYPES = Feature(
+    "Two tests that register one opaque type may collide",
+    wraps={_REGISTER_OPAQUE: passing_through(_register_opaque)},
+    only_with=[_REGISTER_OPAQUE, "torch._C._is_opaque_type_registered"],
+)
+
+
 def patches() -> Iterator[Patch]:
-    for module in filter(None, [_pytree, sys.modules.get(_WITH_OPTREE)]):
-        yield from _in_place(module.register_pytree_node, _register_node)
-    yield from _in_place(_pytree._private_register_pytree_node, _register_node)  # type: ignore[arg-type]
-    if exists("torch._C._register_opaque_type"):
-        yield resolve("torch._C"), "_register_opaque_type", once(passing_through(_register_opaque))
+    if _NODES.works:
+        for module in filter(None, [_pytree(), sys.modules.get(_WITH_OPTREE)]):
+            yield from _in_place(module.register_pytree_node, _register_node)
+        yield from _in_place(_pytree()._private_register_pytree_node, _register_node)
+    yield from _OPAQUE_TYPES.patches

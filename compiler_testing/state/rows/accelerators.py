@@ -11,8 +11,8 @@ from typing import Any
 from unittest.mock import NonCallableMock
 
 import torch
-from torch._C import _get_privateuse1_backend_name as plugin_name
 
+from ..._torch import plugin_name
 from ..objects.introspection import namespace
 from ..row import Row, differing
 from .shapes import native, native_if_present
@@ -20,8 +20,12 @@ from .shapes import native, native_if_present
 _INTERFACE = (
     *("is_initialized", "device_count", "current_device", "set_device", "current_stream", "default_stream"),
     *("set_stream", "get_rng_state", "set_rng_state", "manual_seed", "manual_seed_all", "initial_seed", "seed_all"),
-    "_lazy_seed_tracker",
 )
+#: By device: the module that captures its graphs, and the function there that drops them.
+GRAPH_TREES = {
+    "cuda": ("torch._inductor.cudagraph_trees", "reset_cudagraph_trees"),
+    "npu": ("torch_npu.npu._graph_tree", "reset_npugraph_trees"),
+}
 _FIRST_SEED_OF_XLA = 101
 _first_cards: dict[str, int] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -14,19 +15,25 @@ from torch import (
 )
 from torch.autograd import forward_ad
 
-from ..row import Leak, Row, always
-from .accelerators import plugin_name
+from ..._torch import plugin_name, resolve
+from ..row import Leak, Policy, Row
 from .shapes import attribute, force, native, native_if_present
 
 _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "ipu", "mtia", "maia", "privateuseone")
+_LEAVE_TRANSFORM = {
+    "Vmap": "torch._C._functorch._vmap_decrement_nesting",
+    "Grad": "torch._C._functorch._grad_decrement_nesting",
+    "Jvp": "torch._C._functorch._jvp_decrement_nesting",
+    "Functionalize": "torch._C._functorch._func_decrement_nesting",
+}
+_ENABLE_HOOKS = "torch._C._autograd._saved_tensors_hooks_enable"
 
 
 def _set_functorch_depth(depth: int) -> None:
     # torch's own pop-to-depth function pops too many on some releases.
-    leave = {"Vmap": "vmap", "Grad": "grad", "Jvp": "jvp", "Functionalize": "func"}
     while _C._functorch.get_dynamic_layer_stack_depth() > depth:
-        getattr(_C._functorch, f"_{leave[_C._functorch.peek_interpreter_stack().key().name]}_decrement_nesting")()
+        resolve(_LEAVE_TRANSFORM[_C._functorch.peek_interpreter_stack().key().name])()
 
 
 def _set_dual_level(level: int) -> None:
@@ -82,7 +89,7 @@ class _DeviceRow(Row):
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         name = self.name.replace("privateuseone", plugin_name())
-        return [leak._replace(name=name) for leak in super().leaks(before, after)]
+        return [dataclasses.replace(leak, name=name) for leak in super().leaks(before, after)]
 
 
 def _per_device(name: str, get: Any, put: Any) -> list[Row]:
@@ -98,7 +105,7 @@ INFERENCE_MODE = Row(
     "inference mode",
     torch.is_inference_mode_enabled,
     lambda enabled: force(_C._InferenceMode(enabled)),
-    uses=("torch._C._InferenceMode",),
+    needs=("torch._C._InferenceMode",),
     api="torch.inference_mode",
 )
 
@@ -108,6 +115,7 @@ SETTINGS = [
         "functorch stack depth",
         "torch._C._functorch.get_dynamic_layer_stack_depth",
         _set_functorch_depth,
+        needs=["torch._C._functorch.peek_interpreter_stack", *_LEAVE_TRANSFORM.values()],
         api="torch.func.vmap",
     ),
     INFERENCE_MODE,
@@ -158,20 +166,28 @@ SETTINGS = [
         "forward-AD level",
         lambda: forward_ad._current_level,
         _set_dual_level,
+        needs=["torch.autograd.forward_ad._current_level"],
         api="torch.autograd.forward_ad.dual_level",
     ),
-    attribute("jvp nesting", "torch._functorch.eager_transforms.JVP_NESTING", excuse=always, api="torch.func.jvp"),
+    attribute(
+        "jvp nesting", "torch._functorch.eager_transforms.JVP_NESTING", policy=Policy.RESTORE, api="torch.func.jvp"
+    ),
     native("vmap fallback", "_functorch._is_vmap_fallback_enabled", "_functorch._set_vmap_fallback_enabled"),
     Row(
         "saved-tensor hooks",
         _saved_tensors_hooks,
         _set_saved_tensors_hooks,
+        needs=[
+            _ENABLE_HOOKS,
+            *(f"torch._C._autograd._{step}_saved_tensors_default_hooks" for step in ("top", "pop", "push")),
+        ],
         api="torch.autograd.graph.saved_tensors_hooks",
     ),
     Row(
         "ban on saved-tensor hooks",
         "torch._C._autograd._saved_tensors_hooks_get_disabled_error_message",
         _set_saved_tensors_hooks_ban,
+        needs=[_ENABLE_HOOKS, "torch._C._autograd._saved_tensors_hooks_disable"],
         api="torch.autograd.graph.disable_saved_tensors_hooks",
     ),
     attribute(

@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch.cuda import is_initialized
 
+from ..._torch import lazy
 from ..row import Row
-from .shapes import attribute, lazy_object, native, native_if_present
+from .shapes import attribute, native, native_if_present
 
 _C: Any = torch._C
 _IS_ROCM = bool(torch.version.hip)
-_native_ops = lazy_object("torch._native.registry")
+_native_ops = lazy("torch._native.registry")
 _NATIVE_FILTERS = ("dsl_names", "op_symbols", "dispatch_keys")
+_NATIVE_NEEDS = ("_filter_state", "reenable_op_overrides", "deregister_op_overrides")
+_MAY_SET_FLAGS = "__allow_nonbracketed_mutation_flag"
 
 # A public name under torch.backends, then what follows "_get_" and "_set_" in torch._C.
 _FLAGS = [
@@ -49,8 +52,8 @@ def _reduction(dtype: str) -> Row:
     def put(value: Any) -> None:  # a bool, or a pair on releases that can also forbid split-K
         getattr(_C, f"_set_cublas_{name}")(*(value if isinstance(value, tuple) else (value,)))
 
-    uses = (f"torch._C._set_cublas_{name}",)
-    return Row(f"torch.backends.cuda.matmul.{name}", f"torch._C._get_cublas_{name}", put, uses=uses)
+    needs = (f"torch._C._set_cublas_{name}",)
+    return Row(f"torch.backends.cuda.matmul.{name}", f"torch._C._get_cublas_{name}", put, needs=needs)
 
 
 def _blas_library() -> Any:
@@ -116,7 +119,18 @@ def _set_flash_attention(name: str | None) -> None:
         attention.activate_flash_attention_impl(name)
 
 
+def _set_frozen(is_frozen: bool) -> None:
+    torch.backends.flags_frozen.__globals__[_MAY_SET_FLAGS] = not is_frozen
+
+
 SETTINGS = [
+    Row(
+        "torch.backends.flags_frozen",
+        "torch.backends.flags_frozen",
+        _set_frozen,
+        needs=[f"torch.backends.{_MAY_SET_FLAGS}"],
+        api="torch.backends.disable_global_flags",
+    ),
     *(native(f"torch.backends.{name}", f"_get_{get}", f"_set_{put}") for name, get, put in _FLAGS),
     native(
         "torch.backends.nnpack.enabled", "_get_nnpack_enabled", "_set_nnpack_enabled", api="torch.backends.nnpack.flags"
@@ -135,6 +149,7 @@ SETTINGS = [
         _blas_library,
         lambda library: library is None or _C._set_blas_preferred_backend(library),
         excuse=lambda before, after: before is None,
+        needs=["torch._C._get_blas_preferred_backend", "torch._C._set_blas_preferred_backend"],
     ),
     native_if_present(
         "torch.backends.cuda.matmul.prefer_cublaslt_grouped_gemm",
@@ -154,7 +169,7 @@ SETTINGS = [
         "torch._C._get_qengine",
         _set_engine,
         view=_engine_name,
-        uses=("torch._C._set_qengine",),
+        needs=["torch._C._set_qengine", "torch.backends.quantized.m._get_qengine_str"],
     ),
     attribute(
         "torch.backends.mha fast path",
@@ -168,14 +183,15 @@ SETTINGS = [
         _disabled_native_ops,
         _set_disabled_native_ops,
         view=lambda value: dict(zip(_NATIVE_FILTERS, value, strict=True)),
-        feature="torch.backends.python_native",
+        needs=[f"torch._native.registry.{name}" for name in _NATIVE_NEEDS],
+        only_with=["torch.backends.python_native"],
     ),
     native_if_present("ahead-of-time native kernels", "_get_native_aot_enabled", "_set_native_aot_enabled"),
     Row(
         "flash attention implementation",
         "torch.nn.attention.current_flash_attention_impl",
         _set_flash_attention,
-        feature="torch.nn.attention.restore_flash_attention_impl",
+        only_with=["torch.nn.attention.restore_flash_attention_impl"],
         api="torch.nn.attention.activate_flash_attention_impl",
     ),
     native(
@@ -191,6 +207,7 @@ SETTINGS = [
         "torch._C._get_sdp_priority_order",
         lambda order: _is_torchs_own_order() or _C._set_sdp_priority_order(order),
         excuse=lambda before, after: _is_torchs_own_order(),
+        needs=["torch._C._set_sdp_priority_order", "torch._C._SDPBackend"],
         api="torch.nn.attention.sdpa_kernel",
     ),
     native_if_present("SM carve-out", "_get_sm_carveout_experimental", "_set_sm_carveout_experimental"),

@@ -1,52 +1,30 @@
-"""torch's caches, which are cleared before and after a scope."""
+"""torch's caches in memory, which are emptied before and after a scope."""
 
 from __future__ import annotations
 
 import collections
-import functools
-import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch._logging._internal import warning_once
-
-from ..._base.runner import CompileCost, current_runner
-from ..._torch import resolve
-from ..compiled import reset
-from ..row import Cache
+from ..._base.runner import CompileCost, current_runner, log
+from ..._torch import lazy
+from ..row import Policy, Row
 from . import torchscript
-from .binding import warn_skipped
 
-FOLDER_NAME = "Inductor's cache folder"
+_UTILS = "torch._dynamo.utils"
+_utils, _frames, _logging = lazy(_UTILS), lazy("torch._dynamo.eval_frame"), lazy("torch._logging._internal")
 
-log = logging.getLogger("compiler_testing")
-
-
-class TorchCache(NamedTuple):
-    name: str
-    path: str
-    # Takes the object at the path. By default that is itself the function that clears.
-    clear: Callable[[Any], object] = lambda function: function()
-    # For the manual, where the path is not what a user would look up.
-    api: str = ""
-
-    @functools.cache  # noqa: B019 (the rows are constants)
-    def bind(self) -> Cache | None:
-        try:
-            return Cache(self.name, functools.partial(self.clear, resolve(self.path)))
-        except (AttributeError, ImportError) as error:
-            warn_skipped(self.name, error)
-            return None
-
-
-def _clear_counters(counters: dict[str, Any]) -> None:
-    for name, counts in counters.items():
-        log.debug("Dynamo counters[%r]: %s", name, counts.most_common())
-    counters.clear()
-
-
-# Code can outlast the test that compiled it, and only its metrics say why it has a break.
+#: Code can outlast the test that compiled it, and only its metrics say why it has a break.
 CLEARED_METRICS: collections.deque[Any] = collections.deque(maxlen=128)
+
+
+def _cache(name: str, clear: Any, api: str = "", needs: tuple[str, ...] = ()) -> Row:
+    return Row(name, None, clear, Policy.CLEAR, needs=needs, api=api or clear)
+
+
+def _clear_counters() -> None:
+    for name, counts in _utils().counters.items():
+        log.debug("Dynamo counters[%r]: %s", name, counts.most_common())
+    _utils().counters.clear()
 
 
 def _cost(metric: Any) -> CompileCost:
@@ -54,48 +32,52 @@ def _cost(metric: Any) -> CompileCost:
     return CompileCost(repr([getattr(metric, fact, None) for fact in facts]), (metric.duration_us or 0) / 1e6)
 
 
-def _clear_metrics(utils: Any) -> None:
-    if recorded := utils.get_compilation_metrics():
-        current_runner().on_compiles(list(map(_cost, recorded)))
+def _clear_metrics() -> None:
+    if recorded := list(_utils().get_compilation_metrics()):
         CLEARED_METRICS.extend(recorded)
-        utils.clear_compilation_metrics()
+        _utils().clear_compilation_metrics()
+        current_runner().on_compiles(list(map(_cost, recorded)))
 
 
-def _forget_logged_messages(reset_break_messages: Callable[[], None]) -> None:
-    reset_break_messages()
-    warning_once.cache_clear()
+def _clear_example_inputs() -> None:
+    if _frames()._EXAMPLE_INPUTS:
+        _frames()._EXAMPLE_INPUTS.clear()
 
 
-CODE = TorchCache(reset.CODE_NAME, "torch._dynamo.reset", lambda _: reset.reset_dynamo())
-COUNTERS = TorchCache("Dynamo's counters", "torch._dynamo.utils.counters", _clear_counters)
+def _forget_logged_messages() -> None:
+    _utils().reset_graph_break_dup_checker()
+    _logging().warning_once.cache_clear()
+
+
+COUNTERS = _cache("Dynamo's counters", _clear_counters, f"{_UTILS}.counters", needs=(f"{_UTILS}.counters",))
 CACHES = [
-    CODE,
     COUNTERS,
-    TorchCache(
+    _cache(
         "Dynamo's compilation metrics",
-        "torch._dynamo.utils",
         _clear_metrics,
-        api="torch._dynamo.utils.get_compilation_metrics",
+        f"{_UTILS}.get_compilation_metrics",
+        needs=(f"{_UTILS}.get_compilation_metrics", f"{_UTILS}.clear_compilation_metrics"),
     ),
-    TorchCache(
+    _cache(
         "inputs seen by the eager_then_compile stances",
-        "torch._dynamo.eval_frame",
-        lambda frames: (getattr(frames, "_EXAMPLE_INPUTS", None) or {}).clear(),
-        api="torch.compiler.set_stance",
+        _clear_example_inputs,
+        "torch.compiler.set_stance",
+        needs=("torch._dynamo.eval_frame._EXAMPLE_INPUTS",),
     ),
-    TorchCache(
+    _cache(
         "messages that torch logs only once",
-        "torch._dynamo.utils.reset_graph_break_dup_checker",
         _forget_logged_messages,
+        f"{_UTILS}.reset_graph_break_dup_checker",
+        needs=(f"{_UTILS}.reset_graph_break_dup_checker", "torch._logging._internal.warning_once"),
     ),
-    TorchCache("the fake-tensor dispatch cache", "torch._subclasses.fake_tensor.FakeTensorMode.cache_clear"),
-    TorchCache("Inductor's metrics", "torch._inductor.metrics.reset"),
-    TorchCache("artifacts for torch.compiler.save_cache_artifacts", "torch.compiler._cache.CacheArtifactManager.clear"),
-    TorchCache("autocast's cast weights", "torch.clear_autocast_cache"),
-    TorchCache(
+    _cache("the fake-tensor dispatch cache", "torch._subclasses.fake_tensor.FakeTensorMode.cache_clear"),
+    _cache("Inductor's metrics", "torch._inductor.metrics.reset"),
+    _cache("artifacts for torch.compiler.save_cache_artifacts", "torch.compiler._cache.CacheArtifactManager.clear"),
+    _cache("autocast's cast weights", "torch.clear_autocast_cache"),
+    _cache(
         "names of dropped TorchScript classes",
-        "torch.jit._state",
-        lambda _: torchscript.retire_class_names(),
-        api="torch.jit.script",
+        torchscript.retire_class_names,
+        "torch.jit.script",
+        needs=("torch.jit._state._script_classes", "torch.jit._state._python_cu"),
     ),
 ]

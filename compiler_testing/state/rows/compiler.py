@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ..._base.patching import POLICIES, RECORDINGS, OpenBlocks
+from ..._torch import lazy
 from ..row import Row
-from .shapes import attribute, lazy_object, mapping, members, native_if_present
+from .shapes import attribute, mapping, members, native_if_present
 
-_autograd = lazy_object("torch._dynamo.compiled_autograd")
-_engine = lazy_object("torch._C._dynamo.compiled_autograd")
+_autograd = lazy("torch._dynamo.compiled_autograd")
+_engine = lazy("torch._C._dynamo.compiled_autograd")
 _CALLBACKS = "torch._dynamo.callback_handler"
 _AUTOGRAD_GLOBALS = (
     "compiled_autograd_enabled",
@@ -64,6 +65,10 @@ LOST_IN_RESET = (
         _set_compiled_autograd,
         view=lambda value: dict(zip(_AUTOGRAD_GLOBALS, value[0], strict=True)),
         excuse=lambda before, after: after[0] == (False, *before[0][1:]),
+        needs=[
+            "torch._C._dynamo.compiled_autograd.set_autograd_compiler",
+            *(f"torch._dynamo.compiled_autograd.{name}" for name in _AUTOGRAD_GLOBALS),
+        ],
         api="torch._dynamo.compiled_autograd._enable",
     ),
 )
@@ -75,7 +80,7 @@ SETTINGS = [
     attribute(
         "default backend",
         "torch._dynamo.backends.registry._default_backend",
-        feature="torch.compiler.set_default_backend",
+        only_with=["torch.compiler.set_default_backend"],
         api="torch.compiler.set_default_backend",
     ),
     Row(
@@ -112,6 +117,6 @@ SETTINGS = [
     attribute(
         "torch.fx.config.do_not_emit_stack_traces",
         "torch.fx.config.do_not_emit_stack_traces",
-        feature="torch.fx.config.do_not_emit_stack_traces",
+        only_with=["torch.fx.config.do_not_emit_stack_traces"],
     ),
 ]

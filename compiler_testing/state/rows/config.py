@@ -7,6 +7,7 @@ slower, warns about deprecated ones and copies default containers.
 from __future__ import annotations
 
 import collections
+import contextlib
 import contextvars
 import gc
 import importlib.util
@@ -17,11 +18,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._base.patching import Patch
+from ..._torch import lazy
 from ..row import UNSET, Row, differing
 from ..values import CONTAINERS, Held, detached_copy, refill, surely_equal
-from .shapes import lazy_object
 
-_internals = lazy_object("torch.utils._config_module")
+_internals = lazy("torch.utils._config_module")
 
 # torch itself writes to these, so a change is undone without a report.
 _SCRATCH = [
@@ -65,7 +66,7 @@ class _Overrides:
         self._last = _Last(None, [], [], {})
 
     def _find_modules(self, kinds: list[type]) -> None:
-        """One that has been dropped from ``sys.modules``, as for a second import, is still in use."""
+        """Find the modules of new classes. One that has been dropped from ``sys.modules`` may still be in use."""
         new = [kind for kind in kinds if kind not in self._kinds]
         self._kinds.update(new)
         found = [module for module in list(sys.modules.values()) if type(module) in new]
@@ -98,6 +99,12 @@ class _Overrides:
 
     def forget(self) -> None:
         self._last = self._last._replace(mark=None)
+
+    def notice_deleted_keys(self) -> None:
+        """Look for keys that have gone while nothing was watching."""
+        with contextlib.suppress(AttributeError):  # the row has then been left out, with a warning
+            if any(map(_is_deleted, self._torchs)):
+                self.forget()
 
     def names(self) -> list[str]:
         self._discover()
@@ -152,12 +159,20 @@ class _Overrides:
 
 _overrides = _Overrides()
 CONFIG = Row(
-    "config modules", _overrides.get, _overrides.set, view=_overrides.view, keyed=True, api="torch._dynamo.config"
+    "config modules",
+    _overrides.get,
+    _overrides.set,
+    view=_overrides.view,
+    keyed=True,
+    needs=["torch.utils._config_module.ConfigModule", "torch.utils._config_module._UNSET_SENTINEL"],
+    api="torch._dynamo.config",
 )
 
 
 def patches() -> Iterator[Patch]:
-    """Deleting a key may not show in the context, and looking at every key each time would be slow."""
+    """Notice when a key is deleted. That may not show in the context, and looking at every key would be slow."""
+    if not CONFIG.feature.works:
+        return
 
     def noticed(delete: Any) -> Any:
         def delete_key(module: Any, key: str) -> None:
@@ -166,12 +181,12 @@ def patches() -> Iterator[Patch]:
 
         return delete_key
 
-    _overrides.forget()  # a key may have gone while nothing was watching
+    _overrides.notice_deleted_keys()
     yield _internals().ConfigModule, "__delattr__", noticed
 
 
 def key_names() -> list[str]:
-    return _overrides.names()
+    return _overrides.names() if CONFIG.works else []
 
 
 def may_be_imported_later(pattern: str) -> bool:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import default_generator
 
+from ..._torch import Feature
 from . import accelerators
 
 _CHOSEN_BELOW = 2**32  # a seed from the system has 53 random bits
+_TRACKERS = Feature("A seed that waits for CUDA to start reaches the next test", ["torch.cuda._lazy_seed_tracker"])
 
 
 class _Waiting(NamedTuple):
@@ -23,10 +25,17 @@ class _Waiting(NamedTuple):
 Saved = dict[str, list[torch.Tensor] | _Waiting]
 
 
+@functools.cache
+def _tracker(module: Any) -> Any:
+    return getattr(module, "_lazy_seed_tracker", None)
+
+
 def seed_trackers() -> list[Any]:
-    """Where torch's own devices keep the last seed that they were given."""
+    """List where torch's own devices keep the last seed that they were given."""
+    if not _TRACKERS.works:
+        return []
     devices = accelerators.known().values()
-    return [device._lazy_seed_tracker for device in devices if hasattr(device, "_lazy_seed_tracker")]
+    return [tracker for device in devices if (tracker := _tracker(device.module)) is not None]
 
 
 def _call_of(entry: Any) -> Any:
@@ -56,7 +65,7 @@ def _waiting_calls(device: Any) -> tuple[Any, ...]:
 def seed_unstarted_plugin(seed: int) -> None:
     """A device with no queue that we can see can only be given the earlier seed again."""
     for device in accelerators.known().values():
-        has_queue = hasattr(device, "_lazy_seed_tracker") or _waiting_calls(device)
+        has_queue = _tracker(device.module) or _waiting_calls(device)
         if hasattr(device, "manual_seed_all") and not has_queue and not device.is_initialized():
             device.manual_seed_all(seed)
 
@@ -75,7 +84,8 @@ def get() -> Saved:
 def _start_again(device: Any, waiting: _Waiting) -> None:
     """Give a device that has started since the state that it would have started with."""
     (getattr(device, "manual_seed_all", None) or device.manual_seed)(default_generator.initial_seed())
-    tracked = device._lazy_seed_tracker.get_calls() if hasattr(device, "_lazy_seed_tracker") else ()
+    tracker = _tracker(getattr(device, "module", None))
+    tracked = tracker.get_calls() if tracker else ()
     for entry in filter(None, [*waiting.calls, *tracked]):
         _call_of(entry)()
 

@@ -8,9 +8,10 @@ import torch
 from torch.distributions import Distribution
 from torch.nn.utils import parametrize
 
-from ..row import Row, always
+from ..._torch import lazy
+from ..row import Policy, Row
 from ..values import refill
-from .shapes import attribute, lazy_object, mapping, members, native
+from .shapes import attribute, mapping, members, native
 
 _MODULE = "torch.nn.modules.module"
 # Each kind, and what its register function calls it.
@@ -25,9 +26,9 @@ _MODULE_HOOKS = {
 }
 _REGISTER = _MODULE + ".register_module_{}_hook"
 
-_logging = lazy_object("torch._logging._internal")
-_first_compile = lazy_object("torch._dynamo.eval_frame.TorchPatcher.patch")
-_print_options = lazy_object("torch._tensor_str.PRINT_OPTS")
+_logging = lazy("torch._logging._internal")
+_first_compile = lazy("torch._dynamo.eval_frame.TorchPatcher.patch")
+_print_options = lazy("torch._tensor_str.PRINT_OPTS")
 
 
 def _logs() -> tuple[dict[str, Any], set[str]]:
@@ -76,7 +77,7 @@ SETTINGS = [
         mapping(
             f"module forward hooks {option}",
             f"{_MODULE}._global_forward_hooks_{option}",
-            excuse=always,
+            policy=Policy.RESTORE,
             api=_REGISTER.format("forward"),
         )
         for option in ("with_kwargs", "always_called")
@@ -85,7 +86,7 @@ SETTINGS = [
     attribute(
         "kind of module backward hook",
         f"{_MODULE}._global_is_full_backward_hook",
-        excuse=always,
+        policy=Policy.RESTORE,
         api="torch.nn.modules.module.register_module_full_backward_hook",
     ),
     mapping(
@@ -103,6 +104,7 @@ SETTINGS = [
         lambda: vars(_print_options()).copy(),
         lambda v: refill(vars(_print_options()), v),
         view=lambda v: vars(type(_print_options())()) | v,
+        needs=["torch._tensor_str.PRINT_OPTS"],
         api="torch.set_printoptions",
     ),
     Row("warn always", torch.is_warn_always_enabled, torch.set_warn_always, api="torch.set_warn_always"),
@@ -139,12 +141,14 @@ SETTINGS = [
         _set_validation,
         view=lambda value: value[0],
         excuse=lambda before, after: not before[1] and after == (False, True),
+        needs=["torch.distributions.Distribution._validate_args", "torch._dynamo.eval_frame.TorchPatcher.patch"],
         api="torch.distributions.Distribution.set_default_validate_args",
     ),
     Row(
         "parametrization caching",
         lambda: parametrize._cache_enabled,
         _set_parametrization_cache,
+        needs=["torch.nn.utils.parametrize._cache_enabled", "torch.nn.utils.parametrize._cache"],
         api="torch.nn.utils.parametrize.cached",
     ),
     members(
@@ -159,12 +163,24 @@ SETTINGS = [
         "torch.multiprocessing._sharing_strategy",
         api="torch.multiprocessing.set_sharing_strategy",
     ),
-    Row("running profiler", "torch._C._autograd._profiler_enabled", _set_profiler, api="torch.profiler.profile"),
+    Row(
+        "running profiler",
+        "torch._C._autograd._profiler_enabled",
+        _set_profiler,
+        needs=[
+            *(
+                f"torch._C._autograd.{name}"
+                for name in ("_profiler_type", "_disable_profiler", "_disable_profiler_legacy")
+            ),
+            "torch.autograd.profiler._set_is_profiler_enabled",
+        ],
+        api="torch.profiler.profile",
+    ),
     Row(
         "torch._logging.set_logs",
         _logs,
         _set_logs,
         view=lambda value: value[0] | dict.fromkeys(sorted(value[1]), True),
-        uses=("torch._logging._internal._init_logs",),
+        needs=["torch._logging._internal._init_logs", "torch._logging._internal.log_state"],
     ),
 ]

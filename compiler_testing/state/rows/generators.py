@@ -6,9 +6,9 @@ in a new process, so it gets new entropy.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from random import getstate, seed, setstate
 from typing import Any, NamedTuple
@@ -17,10 +17,10 @@ import torch
 from torch import default_generator
 
 from ..._base import twister
+from ..row import Policy, Row
+from ..values import same
 from . import device_generators
-from .saved_generators import Generator
 
-_MT19937_BYTES = 4 * (624 + 1)  # the key and the position
 _CHOSEN_BELOW = 2**40  # a seed from the system has 64 random bits, or in NumPy 128
 
 
@@ -37,7 +37,7 @@ class _TorchState(NamedTuple):
 
 
 def _copy(fields: dict[str, Any]) -> dict[str, Any]:
-    """A queue changes its list of calls in place."""
+    """Copy the fields of a queue, which changes its list of calls in place."""
     return fields | {"call_order": list(fields.get("call_order", ()))}
 
 
@@ -79,61 +79,52 @@ def _renew_python(value: Any) -> bool:
 
 
 class _NumPyState(NamedTuple):
+    #: The bit generator, which a test may replace. It is None before NumPy 1.24, which does not hand it out.
     bits: Any
-    raw: bytes | None
     state: Any
     is_unseeded: bool
 
 
-@functools.lru_cache(maxsize=1)  # which also keeps the generator, and so its memory, alive
-def _raw_state(twister: Any) -> Any:
-    return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
-
-
 class _NumPy:
-    """NumPy takes 50 us to give or take its state, so a look at the raw bytes first tells if it has moved."""
+    """NumPy's global generator, through its functions as they first were."""
 
     def __init__(self, module: Any) -> None:
-        self.get_bits, self.set_bits = module.get_bit_generator, module.set_bit_generator
-        self.get_state, self.set_state = module.get_state, module.set_state
-        self.seed, self.twister = module.seed, module.MT19937
-        self._last = _NumPyState(None, None, None, False)
+        self._get_state, self._set_state, self.seed = module.get_state, module.set_state, module.seed
+        self._get_bits = getattr(module, "get_bit_generator", lambda: None)
+        self._set_bits: Any = getattr(module, "set_bit_generator", None)
+        self._has_warned = False
 
     def get(self) -> _NumPyState:
-        bits, last = self.get_bits(), self._last
-        raw = _raw_state(bits).raw if type(bits) is self.twister else None
-        # A spare Gaussian is kept outside those bytes, and can be drawn without changing them.
-        if raw is None or bits is not last.bits or raw != last.raw or last.state["has_gauss"]:
-            entropy = getattr(bits._seed_seq, "entropy", None)  # numpy.random.seed() drops it
-            is_unseeded = isinstance(entropy, int) and entropy >= _CHOSEN_BELOW
-            self._last = _NumPyState(bits, raw, self.get_state(legacy=False), is_unseeded)
-        return self._last
+        bits = self._get_bits()
+        entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)  # numpy.random.seed() drops it
+        return _NumPyState(bits, self._get_state(legacy=False), isinstance(entropy, int) and entropy >= _CHOSEN_BELOW)
 
     def set(self, value: _NumPyState) -> None:
-        if self.get() is value:
-            return
-        if value.is_unseeded and value.bits._seed_seq is None:  # only a new one can show again that it is unseeded
-            value = value._replace(bits=type(value.bits)())
-        if self.get_bits() is not value.bits:
-            self.set_bits(value.bits)
-        self.set_state(value.state)
-        self._last = value
+        bits = value.bits
+        if value.is_unseeded and bits._seed_seq is None:  # only a new one can show again that it is unseeded
+            bits = type(bits)()
+        if self._get_bits() is not bits:
+            self._set_bits(bits)
+        self._set_state(value.state)
 
     def renew(self, value: _NumPyState) -> bool:
         if value.is_unseeded:
-            self.set_bits(type(value.bits)())
+            self._set_bits(type(value.bits)())
+        elif value.bits is None and not self._has_warned and not same(self.get(), value):
+            self._has_warned = True
+            message = (
+                "compiler_testing: this NumPy has no get_bit_generator, so its generator is taken for seeded, and "
+                "each test gets the same numbers from it. Install NumPy 1.24 or later."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return value.is_unseeded
 
 
 @functools.cache
 def _numpy() -> _NumPy | None:
-    """torch has imported NumPy if it is there. It is looked up once, so a stub that a test puts in is not used."""
+    """Find NumPy, which torch has imported if it is there. It is looked up once, so a test's stub is not used."""
     numpy = sys.modules.get("numpy")
     return _NumPy(numpy.random) if numpy and hasattr(vars(numpy).get("ndarray"), "__array_ufunc__") else None
-
-
-def load() -> None:
-    _numpy()
 
 
 def seed_all(number: int) -> None:
@@ -147,21 +138,25 @@ def _if_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *value: _numpy() and method(_numpy(), *value)
 
 
+def _generator(name: str, get: Any, put: Any, renew: Any, api: str) -> Row:
+    return Row(name, get, put, Policy.RESEED, renew=renew, api=api)
+
+
 GENERATORS = [
-    Generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch, api="torch.manual_seed"),
-    Generator("Python's random module", getstate, setstate, _renew_python, api="random.seed"),
-    Generator(
+    _generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch, "torch.manual_seed"),
+    _generator("Python's random module", getstate, setstate, _renew_python, "random.seed"),
+    _generator(
         "NumPy's global generator",
         _if_numpy(_NumPy.get),
         _if_numpy(_NumPy.set),
         _if_numpy(_NumPy.renew),
-        api="numpy.random.seed",
+        "numpy.random.seed",
     ),
-    Generator(
+    _generator(
         "each accelerator's generators",
         device_generators.get,
         device_generators.put,
         _renew_devices,
-        api="torch.cuda.manual_seed_all",
+        "torch.cuda.manual_seed_all",
     ),
 ]

@@ -11,14 +11,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..._torch import lazy
 from ..row import Row
 from ..values import refill
-from .binding import MadeOnLoad
-from .shapes import describe, labelled, lazy_object, remembering
+from .shapes import describe, labelled, remembering
 
-_registry = lazy_object("torch._dynamo.backends.registry")
-_rules = lazy_object("torch._dynamo.trace_rules")
-_variables = lazy_object("torch._dynamo.variables")
+_registry = lazy("torch._dynamo.backends.registry")
+_rules = lazy("torch._dynamo.trace_rules")
+_variables = lazy("torch._dynamo.variables")
+_RULE_MAP = "trace_rules.get_torch_obj_rule_map"
 
 
 @functools.cache
@@ -115,34 +116,48 @@ def _polyfills_view(handlers: dict[Any, Any]) -> dict[str, bool]:
     return {f"substitute_in_graph({describe(fn)})": True for fn in originals}
 
 
-def _registration(name: str, get: Any, put: Any, view: Any, api: str, entry: str = "(*)") -> Row:
-    return Row(name, get, put, view=view, keyed=True, declaration=True, entry_names=name + entry, api=api)
+def _registration(name: str, get: Any, put: Any, view: Any, api: str, needs: list[str], entry: str = "(*)") -> Row:
+    needs = [f"torch._dynamo.{path}" for path in needs]
+    return Row(name, get, put, view=view, keyed=True, declaration=True, needs=needs, entry_names=name + entry, api=api)
 
 
 SETTINGS = [
     _registration(
         "registered backends",
-        MadeOnLoad(lambda: _registry()._COMPILER_FNS.copy),
+        lambda: _registry()._COMPILER_FNS.copy(),
         _set_backends,
         view=lambda backends: labelled("registered backends")(_own_backends(backends)),
         entry="[*]",
+        needs=["backends.registry._COMPILER_FNS", "backends.registry._BACKENDS"],
         api="torch._dynamo.register_backend",
     ),
     _registration(
-        "allow_in_graph", _ids(_allowed), _set_allowed, view=_allowed_view, api="torch.compiler.allow_in_graph"
+        "allow_in_graph",
+        _ids(_allowed),
+        _set_allowed,
+        view=_allowed_view,
+        needs=["trace_rules._allowed_callable_ids", "trace_rules._nonstrict_trace_callable_ids", _RULE_MAP],
+        api="torch.compiler.allow_in_graph",
     ),
     _registration(
         "disallow_in_graph",
         _ids(_disallowed),
         lambda ids: refill(_disallowed(), ids),
         view=_disallowed_view,
+        needs=["trace_rules._disallowed_callable_ids", _RULE_MAP],
         api="torch._dynamo.disallow_in_graph",
     ),
     _registration(
         "substitute_in_graph",
-        MadeOnLoad(lambda: _polyfills().copy),
+        lambda: _polyfills().copy(),
         _set_polyfills,
         view=_polyfills_view,
+        needs=[
+            "variables.PolyfilledFunctionVariable._get_polyfill_handlers",
+            "variables.builder.VariableBuilder._id_dispatch",
+            "trace_rules._polyfilled_function_ids",
+            _RULE_MAP,
+        ],
         api="torch.compiler.substitute_in_graph",
     ),
 ]

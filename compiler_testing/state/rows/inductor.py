@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
-from ..._base.patching import Patch
-from ..._torch import patch_or_warn
+from ..._torch import Feature, lazy
 from ..objects.container_row import ContainerRow
 from ..objects.containers import Attributes, Items
 from ..objects.introspection import is_being_imported, namespace
-from ..row import UNSET, Row, always
-from .shapes import lazy_object
+from ..row import UNSET, Policy, Row
 
-_virtualized = lazy_object("torch._inductor.virtualized")
-_kernels = lazy_object("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table")
+_virtualized = lazy("torch._inductor.virtualized")
+_kernels = lazy("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table")
 _TABLES = ("id_to_kernel", "kernel_to_id", "constant_args")
 _SET_BY_TORCH = ("libdevice_path",)
 
@@ -34,18 +31,20 @@ def _set_choices(handler: Any) -> None:
         handlers[key] = handler
 
 
-def patches() -> Iterator[Patch]:
+def _noting_own_handler(make: Any) -> Any:
     """Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that."""
 
-    def noting(make: Any) -> Any:
-        def make_handler() -> Any:
-            _made_from_config.add(handler := make())
-            return handler
+    def make_handler() -> Any:
+        _made_from_config.add(handler := make())
+        return handler
 
-        return make_handler
+    return make_handler
 
-    loss = "the choices handler that Inductor makes for itself may be called a leak"
-    return patch_or_warn("torch._inductor.virtualized._choices._default", noting, loss)
+
+OWN_CHOICES = Feature(
+    "The choices handler that Inductor makes for itself may be called a leak",
+    wraps={"torch._inductor.virtualized._choices._default": _noting_own_handler},
+)
 
 
 def _kernel_table() -> list[dict[Any, Any]]:
@@ -86,7 +85,8 @@ KERNEL_TABLE = Row(
     "Triton's kernel table",
     _kernel_table,
     _set_kernel_table,
-    excuse=always,
+    policy=Policy.RESTORE,
+    needs=[f"torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.{name}" for name in _TABLES],
     api="torch._higher_order_ops.triton_kernel_wrap.kernel_side_table",
 )
 SETTINGS = [
@@ -95,6 +95,7 @@ SETTINGS = [
         _choices,
         _set_choices,
         excuse=lambda before, after: after is None or after in _made_from_config,
+        needs=["torch._inductor.virtualized.threadlocal", "torch._inductor.virtualized._choices._key"],
         api="torch._inductor.virtualized.V.set_choices_handler",
     ),
     _Triton().row("Triton's knobs", entry_names="triton.knobs.*", api="triton.knobs"),

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.utils._device
-import torch.utils._python_dispatch
 
-from ..row import Leak, Row, always
+from ..._torch import lazy
+from ..row import Leak, Policy, Row
 from ..values import refill
 from .shapes import attribute, force, native
 
 _C: Any = torch._C
-_device: Any = torch.utils._device
-_dispatch: Any = torch.utils._python_dispatch
-_DeviceContext = _device.DeviceContext
+_device, _dispatch = lazy("torch.utils._device"), lazy("torch.utils._python_dispatch")
 Modes = tuple[Any, ...]
 
+_FUNCTION_STACK = [
+    *(f"torch._C.{name}" for name in ("_len_torch_function_stack", "_get_function_stack_at")),
+    *(f"torch._C.{name}" for name in ("_pop_torch_function_stack", "_push_on_torch_function_stack")),
+    "torch.utils._device.DeviceContext",
+]
+_PUSH_MODE = "torch.utils._python_dispatch._push_mode"
 _MAX_UNWIND = 1000  # a mode whose __exit__ does not pop it must not hang us
 _DISPATCH_FLAGS = (
     "_is_in_torch_dispatch_mode",
@@ -44,7 +46,7 @@ def _pre_dispatch_modes() -> Modes:
 
 
 def _is_device(mode: Any) -> bool:
-    return isinstance(mode, _DeviceContext)
+    return isinstance(mode, _device().DeviceContext)
 
 
 def _rebuild(read: Callable[[], Modes], pop: Callable[[], Any], push: Any, wanted: Sequence[Any]) -> None:
@@ -86,12 +88,12 @@ def _set_function_modes(wanted: Modes) -> None:
 
 def _set_dispatch_modes(wanted: Modes) -> None:
     _unwind(_dispatch_modes, wanted)
-    _rebuild(_dispatch_modes, _dispatch._pop_mode, _dispatch._push_mode, wanted)
+    _rebuild(_dispatch_modes, _dispatch()._pop_mode, _dispatch()._push_mode, wanted)
 
 
 def _set_pre_dispatch_modes(wanted: Modes) -> None:
     _unwind(_pre_dispatch_modes, wanted)
-    _rebuild(_pre_dispatch_modes, torch._ops._pop_mode_from_pre_dispatch, _dispatch._push_mode, wanted)
+    _rebuild(_pre_dispatch_modes, torch._ops._pop_mode_from_pre_dispatch, _dispatch()._push_mode, wanted)
 
 
 def _names(modes: Modes) -> list[str]:
@@ -100,16 +102,15 @@ def _names(modes: Modes) -> list[str]:
 
 def _default_device() -> tuple[Modes, Any, Any]:
     context = vars(torch._GLOBAL_DEVICE_CONTEXT).copy()  # unset is not the same as None on every release
-    return tuple(filter(_is_device, _function_modes())), _device.CURRENT_DEVICE, context
+    return tuple(filter(_is_device, _function_modes())), _device().CURRENT_DEVICE, context
 
 
 def _set_default_device(value: tuple[Modes, Any, Any]) -> None:
-    contexts, _device.CURRENT_DEVICE, context = value
+    contexts, _device().CURRENT_DEVICE, context = value
     refill(vars(torch._GLOBAL_DEVICE_CONTEXT), context)
     _rebuild_function_modes([*contexts, *_own_function_modes()])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _DefaultDevice(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         """``set_default_device("cpu")`` leaves a mode, which changes the graphs that are captured."""
@@ -120,12 +121,12 @@ class _DefaultDevice(Row):
 
 
 def _dispatch_flags() -> dict[str, bool]:
-    return {name: value for name in _DISPATCH_FLAGS if (value := vars(_dispatch).get(name)) is not None}
+    return {name: value for name in _DISPATCH_FLAGS if (value := vars(_dispatch()).get(name)) is not None}
 
 
 def _set_dispatch_flags(flags: dict[str, bool]) -> None:
-    vars(_dispatch).update(flags)
-    if mirror := getattr(_dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
+    vars(_dispatch()).update(flags)
+    if mirror := getattr(_dispatch(), "set_is_in_mode_without_ignore_compile_internals", None):
         mirror(flags[_DISPATCH_FLAGS[-1]])
 
 
@@ -145,6 +146,7 @@ SETTINGS = [
         _default_device,
         _set_default_device,
         view=lambda value: value[0][-1].device if value[0] else torch.device("cpu"),
+        needs=[*_FUNCTION_STACK, "torch._GLOBAL_DEVICE_CONTEXT", "torch.utils._device.CURRENT_DEVICE"],
         api="torch.set_default_device",
     ),
     Row(
@@ -152,6 +154,7 @@ SETTINGS = [
         _own_function_modes,
         _set_function_modes,
         view=_names,
+        needs=_FUNCTION_STACK,
         api="torch.overrides.TorchFunctionMode",
     ),
     Row(
@@ -159,6 +162,13 @@ SETTINGS = [
         _dispatch_modes,
         _set_dispatch_modes,
         view=_names,
+        needs=[
+            "torch._C._len_torch_dispatch_stack",
+            "torch._C._get_dispatch_stack_at",
+            "torch.utils._python_dispatch._pop_mode",
+            _PUSH_MODE,
+            "torch.utils._device.DeviceContext",
+        ],
         api="torch.utils._python_dispatch.TorchDispatchMode",
     ),
     Row(
@@ -166,6 +176,12 @@ SETTINGS = [
         _pre_dispatch_modes,
         _set_pre_dispatch_modes,
         view=_names,
+        needs=[
+            "torch._ops._mode_stack_state_for_pre_dispatch",
+            "torch._ops._pop_mode_from_pre_dispatch",
+            _PUSH_MODE,
+            "torch.utils._device.DeviceContext",
+        ],
         api="torch.fx.experimental.proxy_tensor.make_fx",
     ),
     # Modes that were not left in the order of their entry write back the wrong values of these.
@@ -173,14 +189,17 @@ SETTINGS = [
         "dispatch mode flags",
         _dispatch_flags,
         _set_dispatch_flags,
-        excuse=always,
+        policy=Policy.RESTORE,
+        needs=[
+            f"torch.utils._python_dispatch.{name}" for name in _DISPATCH_FLAGS[:2]
+        ],  # not every release has the last
         api="torch.utils._python_dispatch.is_in_torch_dispatch_mode",
     ),
     native(
         "lifting of CPU tensors only",
         "_only_lift_cpu_tensors",
         "_set_only_lift_cpu_tensors",
-        excuse=always,
+        policy=Policy.RESTORE,
         api="torch._subclasses.FakeTensorMode",
     ),
     attribute(
@@ -193,6 +212,10 @@ DISPATCH_KEYS = Row(
     "thread-local dispatch keys",
     _dispatch_keys,
     lambda keys: force(_C._ForceDispatchKeyGuard(*keys)),
-    uses=("torch._C._ForceDispatchKeyGuard",),
+    needs=[
+        "torch._C._ForceDispatchKeyGuard",
+        "torch._C._dispatch_tls_local_include_set",
+        "torch._C._dispatch_tls_local_exclude_set",
+    ],
     api="torch._C._dispatch_tls_set_dispatch_key_excluded",
 )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._base.patching import Patch
+from ..._base.patching import Patch, passing_through
 from ..objects.introspection import namespace
-from ..row import UNSET, Leak, Row, always, differing
+from ..row import UNSET, Leak, Policy, Row, differing
 from . import accelerators
 
 LOADER = "torch_npu._inductor"
@@ -81,35 +80,29 @@ def _set_options(wanted: dict[str, str]) -> None:
             _native("_npu_setOption")({name: value})
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _OptionsRow(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         names = _changed(before, after)
         return [Leak(f"NPU options[{name!r}]", before.get(name, UNSET), after.get(name, UNSET)) for name in names]
 
 
-def _flag(name: str, suffix: str, excuse: Callable[[Any, Any], bool] = lambda before, after: before is None) -> Row:
+def _flag(name: str, suffix: str, policy: Policy = Policy.REPORT) -> Row:
     def get() -> Any:
         getter = _native(f"_npu_get_{suffix}")
         return getter and getter()
 
+    def put(value: Any) -> None:
+        if value is not None:
+            _native(f"_npu_set_{suffix}")(value)
+
     api = f"torch_npu._C._npu_set_{suffix}"
-    return Row(name, get, lambda value: value is None or _native(f"_npu_set_{suffix}")(value), excuse=excuse, api=api)
+    return Row(name, get, put, policy, excuse=lambda before, after: before is None, api=api)
 
 
-def loader_patches(once_only: Callable[[Callable[[], None]], None]) -> Iterator[Patch]:
-    """The loader runs again only for another backend, so what it sets has to stay, as an import's does."""
-
-    def as_an_import(load: Any) -> Any:
-        def load_backend(*args: Any, **kwargs: Any) -> Any:
-            results = []
-            once_only(lambda: results.append(load(*args, **kwargs)))
-            return results[0]
-
-        return load_backend
-
+def loader_patches(as_an_import: Callable[..., Any]) -> Iterator[Patch]:
+    """Treat the loader as an import. It runs again only for another backend, so what it sets has to stay."""
     if "_load_backend" in namespace(sys.modules.get(LOADER)):
-        yield sys.modules[LOADER], "_load_backend", as_an_import
+        yield sys.modules[LOADER], "_load_backend", passing_through(as_an_import)
 
 
 SETTINGS = [
@@ -124,5 +117,5 @@ SETTINGS = [
     _flag("NPU deterministic level", "deterministic_level"),
     _flag("NPU sync debug mode", "sync_debug_mode"),
     # It follows torch's public setter but has another default, so even a tidy test changes it.
-    _flag("NPU filling of uninitialized memory", "fill_uninitialized_memory", excuse=always),
+    _flag("NPU filling of uninitialized memory", "fill_uninitialized_memory", policy=Policy.RESTORE),
 ]

@@ -91,6 +91,7 @@ SETTINGS = [
         "device of the default tensor type",
         "torch._C._get_default_device",
         _set_default_tensor_device,
+        needs=["torch._C._set_default_tensor_type"],
         api="torch.set_default_tensor_type",
     ),
     Row("default dtype", torch.get_default_dtype, torch.set_default_dtype, api="torch.set_default_dtype"),
@@ -100,6 +101,7 @@ SETTINGS = [
         # The public setter, as it also undoes what it wrote to Inductor's config.
         lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         view=lambda value: value[0] and (not value[1] or "warn only"),
+        needs=["torch._C._get_deterministic_algorithms", "torch._C._get_deterministic_algorithms_warn_only"],
         api="torch.use_deterministic_algorithms",
     ),
     Row(
@@ -113,7 +115,11 @@ SETTINGS = [
         _precision,
         _set_precision,
         view=_precision_view,
-        uses=("torch._C._set_fp32_precision_setter",),
+        needs=[
+            "torch._C._get_fp32_precision_getter",
+            "torch._C._set_fp32_precision_setter",
+            *(f"torch._C.{name}" for _, getter, setter, _ in _LEGACY for name in (getter, setter)),
+        ],
         api="torch.set_float32_matmul_precision",
     ),
     native_if_present(

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._torch import resolve
+from ..._torch import lazy
 from ..row import UNSET, Row
 from ..values import refill
-from .binding import MadeOnLoad
 
-# RAII guards that were entered to set state with no setter. Releasing one would undo its work.
+# Releasing one of these would undo its work.
 _guards: list[Any] = []
 
 
 def force(guard: Any) -> None:
+    """Set state that has no setter, by entering a guard and never leaving it."""
     _guards.append(guard)
     guard.__enter__()
-
-
-def lazy_object(path: str) -> Callable[[], Any]:
-    """A cheap way to get the object at a path that must not be resolved on import."""
-    return functools.cache(functools.partial(resolve, path))
 
 
 def _api_unless_named(name: str, path: str) -> str:
@@ -31,28 +26,27 @@ def _api_unless_named(name: str, path: str) -> str:
 
 
 def native(name: str, getter: str, setter: str | None, **options: Any) -> Row:
-    """A getter and a setter in ``torch._C``."""
+    """Make a row from a getter and a setter in ``torch._C``."""
     options.setdefault("api", _api_unless_named(name, f"torch._C.{setter}"))
     return Row(name, f"torch._C.{getter}", setter and f"torch._C.{setter}", **options)
 
 
 def native_if_present(name: str, getter: str, setter: str, **options: Any) -> Row:
-    """The same for a flag that some releases or builds do not have at all."""
-    return native(name, getter, setter, feature=f"torch._C.{setter}", **options)
+    """Make the same for a flag that some releases or builds do not have at all. Half a pair is a name that has gone."""
+    return native(name, getter, setter, only_with=[f"torch._C.{getter}", f"torch._C.{setter}"], **options)
 
 
 def attribute(name: str, path: str, **options: Any) -> Row:
-    """A global variable or other attribute."""
+    """Make a row for a global variable or other attribute."""
     parent, _, key = path.rpartition(".")
-    owner = lazy_object(parent)
-    get = MadeOnLoad(lambda: functools.partial(getattr, owner(), key))
+    owner = lazy(parent)
     options.setdefault("api", _api_unless_named(name, path))
-    return Row(name, get, lambda value: setattr(owner(), key, value), **options)
+    return Row(name, lambda: getattr(owner(), key), lambda value: setattr(owner(), key, value), needs=[path], **options)
 
 
 def exchanged(name: str, setter: str, harmless: Any, api: str = "") -> Row:
-    """A flag with no getter, only a setter that returns the old value."""
-    exchange = lazy_object(f"torch._C.{setter}")
+    """Make a row for a flag with no getter, only a setter that returns the old value."""
+    exchange = lazy(f"torch._C.{setter}")
 
     def get() -> Any:
         value = exchange()(harmless)
@@ -69,16 +63,18 @@ def describe(obj: Any) -> str:
 
 
 def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
-    """The ``view`` of a keyed row whose keys speak for themselves."""
+    """Make the ``view`` of a keyed row whose keys speak for themselves."""
     return lambda entries: {f"{name}[{key!r}]": value for key, value in entries.items()}
 
 
 def mapping(name: str, path: str, **options: Any) -> Row:
-    """A dict that is changed in place, such as a registry of hooks."""
+    """Make a row for a dict that is changed in place, such as a registry of hooks."""
+    registry = lazy(path)
     return Row(
         name,
-        MadeOnLoad(lambda: functools.partial(dict, resolve(path))),
-        lambda entries: refill(resolve(path), entries),
+        lambda: dict(registry()),
+        lambda entries: refill(registry(), entries),
+        needs=[path],
         view=labelled(name),
         keyed=True,
         entry_names=f"{name}[*]",
@@ -106,18 +102,17 @@ def remembering(read: Callable[[], Any]) -> Callable[[Callable[[Any], Any]], Cal
 
 
 def members(name: str, path: str, **options: Any) -> Row:
-    """A list or set, which may be None while it is empty."""
+    """Make a row for a list or set, which may be None while it is empty. An item's key is its id and its count."""
     parent, _, key = path.rpartition(".")
-    owner = lazy_object(parent)
+    owner = lazy(parent)
 
     @remembering(lambda: getattr(owner(), key))
-    def get(items: Any) -> dict[int, Any]:
-        items = items or ()
-        entries = dict(zip(map(id, items), items, strict=True))
-        if len(entries) < len(items):  # a repeat gets a key that is no id
-            entries = {}
-            for index, item in enumerate(items):
-                entries[-1 - index if id(item) in entries else id(item)] = item
+    def get(items: Any) -> dict[tuple[int, int], Any]:
+        counts = collections.Counter[int]()
+        entries = {}
+        for item in items or ():
+            counts[id(item)] += 1
+            entries[id(item), counts[id(item)]] = item
         return entries
 
     def put(entries: dict[Any, Any]) -> None:
@@ -127,9 +122,9 @@ def members(name: str, path: str, **options: Any) -> Row:
 
     def view(entries: dict[Any, Any]) -> dict[str, Any]:
         named = {}
-        for place, item in entries.items():
-            suffix = " again" if place < 0 else ""
+        for (_, count), item in entries.items():
+            suffix = " again" if count > 1 else ""
             named[f"{name}[{describe(item)}]{suffix}"] = item
         return named
 
-    return Row(name, get, put, view=view, keyed=True, entry_names=f"{name}[*", **options)
+    return Row(name, get, put, view=view, keyed=True, needs=[path], entry_names=f"{name}[*", **options)

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from ..row import Row, always
-from .shapes import attribute, exchanged, lazy_object, native
+from ..._torch import Feature, lazy
+from ..row import Policy, Row
+from .shapes import attribute, exchanged, native
 
 _C: Any = torch._C
-_state = lazy_object("torch.jit._state")
-_recursive = lazy_object("torch.jit._recursive")
+_state = lazy("torch.jit._state")
+_recursive = lazy("torch.jit._recursive")
+_CLASSES = "torch.jit._state._script_classes"
 
 # A name, then the getter and the setter after "_jit_".
 _FLAGS = [
@@ -53,7 +55,7 @@ _serial = itertools.count(1_000_000)  # clear of the numbers that torch hands ou
 
 
 def _follow_cleared_registry() -> None:
-    """``JitTestCase`` drops every class after each test, which frees the names. It replaces this store as it does."""
+    """Free the names if every class has been dropped, as ``JitTestCase`` does. It replaces this store as it does so."""
     store = _recursive().concrete_type_store
     if _type_store != [store]:
         _type_store[:] = [store]
@@ -61,7 +63,7 @@ def _follow_cleared_registry() -> None:
         _names_taken.clear()
 
 
-def with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..., str]:
+def _with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..., str]:
     """Give a class its own name where another has had that name before.
 
     TorchScript finds classes by name, and can drop a name only by dropping all, which would break
@@ -89,8 +91,20 @@ def with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..
     return distinct_name
 
 
+def _distinct_names_in(module: str) -> Feature:
+    path = f"{module}._qualified_name"
+    needs = ["torch.jit._recursive.concrete_type_store", _CLASSES, "torch.jit._state._name_to_pyclass"]
+    loss = f"{module} may give a test an earlier test's scripted class of the same name"
+    return Feature(loss, needs, {path: _with_distinct_class_names}, only_with=["torch.jit.script"])
+
+
+CLASS_NAMES = [
+    _distinct_names_in(module) for module in ("torch._jit_internal", "torch.jit._script", "torch.jit.annotations")
+]
+
+
 def retire_class_names() -> None:
-    """A class that was dropped, or failed half way, gets a new name when it is scripted again."""
+    """Let a class that was dropped, or failed half way, get a new name when it is scripted again."""
     if _class_names:
         for cls, name in list(_class_names.items()):
             if cls not in _state()._script_classes and _state()._python_cu.get_class(name) is not None:
@@ -140,7 +154,7 @@ def _drop_new_module_types(wanted: dict[Any, type]) -> None:
 
 
 # What a scope adds to these is dropped at its end; what was there before is still in use.
-_additions = functools.partial(Row, keyed=True, excuse=always)
+_additions = functools.partial(Row, keyed=True, policy=Policy.RESTORE)
 
 EXECUTOR_OPTIMIZE = native(
     "graph executor optimize",
@@ -163,14 +177,28 @@ SETTINGS = [
         "JIT emit hooks",
         _emit_hooks,
         lambda value: _C._jit_set_emit_hooks(*value.hooks),
+        needs=["torch._C._jit_get_emit_hooks", "torch._C._jit_set_emit_hooks"],
         api="torch._C._jit_set_emit_hooks",
     ),
     _additions(
         "scripted functions",
         lambda: _state()._jit_caching_layer.data.copy(),
         _drop_new_functions,
+        needs=["torch.jit._state._jit_caching_layer"],
         api="torch.jit.script",
     ),
-    _additions("scripted module types", _module_types, _drop_new_module_types, api="torch.jit.script"),
-    _additions("scripted classes", lambda: _state()._script_classes.copy(), _drop_new_classes, api="torch.jit.script"),
+    _additions(
+        "scripted module types",
+        _module_types,
+        _drop_new_module_types,
+        needs=["torch.jit._recursive.concrete_type_store"],
+        api="torch.jit.script",
+    ),
+    _additions(
+        "scripted classes",
+        lambda: _state()._script_classes.copy(),
+        _drop_new_classes,
+        needs=[_CLASSES],
+        api="torch.jit.script",
+    ),
 ]

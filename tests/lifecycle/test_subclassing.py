@@ -86,12 +86,13 @@ def test_no_private_name_can_collide():
     assert [name for name in ours if "__" not in name and not name.startswith("_compiler_testing_")] == []
 
 
-def test_own_use_of_an_options_name():
-    def helper(self):
-        pass
-
-    assert problems(run_classes(type("T", (CompilerTestCase,), {"keep_state": helper, "test": helper}))) == []
-    assert problems(run_classes(type("T", (GradModeMixin,), {"extra_state": {"epoch": 3}, "test": helper}))) == []
+@pytest.mark.parametrize(
+    "base, name, value",
+    [(CompilerTestCase, "keep_state", lambda self: None), (GradModeMixin, "extra_state", {"epoch": 3})],
+)
+def test_own_use_of_an_options_name_is_an_error(base, name, value):
+    (problem,) = problems(run_classes(type("T", (base,), {name: value, "test": lambda self: None})))
+    assert f"TypeError: {name} " in problem
 
 
 @pytest.mark.parametrize("with_cleanup", [False, True])

@@ -6,6 +6,7 @@ import unittest
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import FxGraphCache
 
 from compiler_testing import (
     Cache,
@@ -60,11 +61,11 @@ def test_only_the_named_entries_are_kept_or_allowed():
 def test_caches_generators_and_own_state_can_be_kept():
     store, mode = {"warm": 1}, [0]
     extra = [Cache("my.store", store.clear), Setting("my.mode", lambda: mode[0], pytest.fail)]
-    folder, random_state = os.environ["TORCHINDUCTOR_CACHE_DIR"], random.getstate()
+    folder, random_state = FxGraphCache._get_tmp_dir(), random.getstate()
     with isolated(
         "fail", extra, keep_state=["my.*", "Dynamo's co*", "Python's random module", "Inductor's cache folder"]
     ):
-        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == folder
+        assert FxGraphCache._get_tmp_dir() == folder
         torch.compile(double, backend="eager")(torch.ones(1))
         mode[0] = random.random()
     assert store and mode[0] and cached(double) and counters and random.getstate() != random_state
@@ -156,8 +157,8 @@ def test_reuse_compiled(bases, reuse):
 
         def test_1(self):
             seen.append(torch.get_default_dtype())
-            folders.add(os.environ["TORCHINDUCTOR_CACHE_DIR"])
-            os.makedirs(os.environ["TORCHINDUCTOR_CACHE_DIR"], exist_ok=True)
+            folders.add(FxGraphCache._get_tmp_dir())
+            os.makedirs(FxGraphCache._get_tmp_dir(), exist_ok=True)
             torch.compile(double, backend=backend)(torch.ones(1))
             torch.set_default_dtype(torch.float64)
 
@@ -215,7 +216,8 @@ def test_isolate_subtests(isolate):
                     torch.set_grad_enabled(False)
 
     result = run_classes(T)
-    assert (seen[0] == seen[1]) == isolate
+    assert (seen[0][:2] == seen[1][:2]) == isolate
+    assert seen[0][2] != seen[1][2]
     owners = [text.partition(" leaked state")[0].rpartition(".")[2] for text in problems(result)]
     assert owners == (["test (index=0)", "test (index=1)"] if isolate else ["test"])
     assert all(isinstance(test, unittest.TestCase) for test, _ in result.failures)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from compiler_testing import isolated
-from compiler_testing.state import catalogue
-from compiler_testing.state.row import always
+from compiler_testing.state.catalogue import ALL_ROWS
+from compiler_testing.state.row import Policy
 from tests.helpers import cached, script
 from tests.state import leaks
 from tests.state.leaks import CASES, TIDY_CONTEXTS, enter, helper
@@ -55,7 +55,7 @@ def test_leak_is_restored_and_named(case):
 
 
 def test_every_reported_row_has_a_case():
-    rows = {row.name for row in catalogue.catalogue().settings.rows if row.excuse is not always}
+    rows = {row.name for row in ALL_ROWS if row.policy is Policy.REPORT and row.works}
     assert rows - {case.row for case in CASES} - ELSEWHERE == set()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import write
-from tests.plugin.helpers import run, summary
+from tests.pytest_plugin.helpers import run, summary
 
 pytestmark = pytest.mark.spawns
 

@@ -80,7 +80,7 @@ def test_seed_from_before_the_package_was_imported(tmp_path):
         import random
         random.seed(0)
         random.random()
-        from compiler_testing import _twister
+        from compiler_testing._base import twister as _twister
         assert not twister.is_unseeded(random.getstate()[1])
         random.seed()
         print(twister.is_unseeded(random.getstate()[1]))

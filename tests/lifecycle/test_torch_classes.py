@@ -88,7 +88,7 @@ def test_torchs_rules_hold_and_its_set_up_is_not_blamed_on_the_test(tmp_path):
             self.assertTrue(torch._dynamo.config.nested_graph_breaks or "_prior_nested_graph_breaks" not in vars(self))
 
         def test_what_only_ours_takes(self):
-            self.assertEqual(torch.ones(1), torch.ones(1).double(), check_dtype=False)
+            self.assertEqual(torch.ones(1), torch.ones(1).double(), exact_dtype=False)
             self.assertEqual(torch.ones(1), torch.ones(1) + 0.01, atol=0.1)
             self.assertRaises(AssertionError, self.assertEqual, torch.ones(1), torch.zeros(1), atol=0.1)
 

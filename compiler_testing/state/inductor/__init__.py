@@ -1,1 +1,0 @@
-"""What Inductor keeps on disk: a cache folder for each scope, and a store of kernels for all."""

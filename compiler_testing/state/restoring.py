@@ -1,0 +1,86 @@
+"""Putting state back to what the journal expects, and telling who left each leak."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+from typing import Any
+
+from torch import inference_mode
+
+from .catalogue import in_order
+from .journal import Entry, Owner, Reading, Turn, by_place
+from .names import NOTHING, Names, except_kept
+from .row import Change, Restored
+from .table import apply, diff, leaks, write
+from .values import same, surely_equal
+
+_GENERATOR_BASED = type(contextlib.contextmanager(lambda: iter(()))())
+
+_pinned: list[Any] = []
+
+
+def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -> Restored:
+    """Undo an owner's changes to the tables of a turn, all but what is ``kept``."""
+    expected, now = reading
+    if surely_equal(expected, now):
+        return Restored()
+    target, spared = except_kept(in_order(expected), now, kept)
+    own = {row for table in turn.tables for row in table.settings}
+    spared |= target.keys() - own
+    if any(row not in spared for row, _ in leaks(target, now)):
+        _pin_open_contexts()
+    restored = write(target, now, spared)
+    turn.journal.catch_up()
+    if not all(leak.restored for leak in restored.leaks):
+        # Forget what could not be undone, or each enclosing scope would report it again.
+        after = {row: value for table in turn.tables for row, value in table.read().items() if row not in spared}
+        lasting = {change.place for change in diff(target, after)}
+        owner.entries = [entry for entry in owner.entries if entry.change.place not in lasting]
+    return restored
+
+
+def _is_open(manager: Any) -> bool:
+    if type(manager) is _GENERATOR_BASED:
+        generator = getattr(manager, "gen", None)
+        return inspect.isgenerator(generator) and inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED
+    return type(manager) is inference_mode
+
+
+def _pin_open_contexts() -> None:
+    """Keep open context managers alive, as collecting one later would write old state over a restore."""
+    # The search misses what gc.freeze() has frozen, so those that were found earlier are looked at again.
+    candidates = {id(manager): manager for manager in [*_pinned, *gc.get_referrers(_GENERATOR_BASED, inference_mode)]}
+    _pinned[:] = filter(_is_open, candidates.values())
+
+
+class Teardown(Owner):
+    """A fixture that is being torn down. It may only be putting back what it found, as ``monkeypatch`` does."""
+
+
+def _culprit(entries: list[Entry], value: Any) -> Owner | None:
+    """Find who first gave a place the value that was left."""
+    for index, entry in enumerate(entries):
+        if same(entry.change.after, value):
+            owner, earlier = entry.owner, entries[:index]
+            if isinstance(owner, Teardown) and earlier and all(other.owner.name != owner.name for other in earlier):
+                return earlier[-1].owner
+            return owner
+    return None
+
+
+def culprits(owner: Owner, reading: Reading) -> dict[str, Owner]:
+    """Find the leaks that one of an owner's parts has left, such as a test's fixture. They are given by name."""
+    if all(entry.owner is owner for entry in owner.entries):
+        return {}
+    entries = by_place(owner.entries)
+    changes: dict[Owner, list[Change]] = {}
+    for change in diff(*reading):
+        part = _culprit(entries.get(change.place, []), change.after)
+        if part is not None and part is not owner:
+            changes.setdefault(part, []).append(change)
+    found: dict[str, Owner] = {}
+    for part, own in changes.items():
+        found |= {leak.name: part for _, leak in leaks(reading.expected, apply(reading.expected, own))}
+    return found
