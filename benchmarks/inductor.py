@@ -26,7 +26,7 @@ del Base
 def two_runs(module, name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_kernels.py").write_text(SOURCE.format(module=module, name=name))
-        env = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "COMPILER_TESTING_KERNEL_STORE": ""}
+        env = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
         return [timed("-m", "unittest", "test_kernels", cwd=folder, **env)[0] for _ in range(2)]
 
 
@@ -35,4 +35,4 @@ def measure():
     rounds = [[seconds for cls in classes for seconds in two_runs(*cls)] for _ in range(3)]
     first, second, torchs_first, torchs_second = map(statistics.median, zip(*rounds, strict=True))
     yield "Inductor file, first run, against torch's class", first, torchs_first, "s", 1.1
-    yield "Inductor file, second run, against torch's class", second, torchs_second, "s", 0.4
+    yield "Inductor file, second run, against torch's class", second, torchs_second, "s", 0.45

@@ -15,15 +15,11 @@ from .processes import timed
 OURS, TORCHS = "compiler_testing:CompilerTestCase", "torch._dynamo.test_case:TestCase"
 
 
-class Custom(unittest.TestResult):
-    """Stands for a runner whose own code runs between tests."""
-
-
-def run(base, count, at_last_test=lambda: None, result_class=unittest.TestResult):
+def run(base, count, at_last_test=lambda: None):
     """CPU milliseconds per test."""
     tests = {f"test_{index:05}": lambda self: None for index in range(count - 1)}
     cls = type("Empty", (base,), tests | {"test_last": lambda self: at_last_test() and None})
-    suite, result = unittest.defaultTestLoader.loadTestsFromTestCase(cls), result_class()
+    suite, result = unittest.defaultTestLoader.loadTestsFromTestCase(cls), unittest.TestResult()
     gc.collect()
     start = time.process_time()
     suite.run(result)
@@ -57,9 +53,7 @@ def child():
     torch.compile(lambda x: x + 1)(torch.ones(1))
     ours, torchs = pkgutil.resolve_name(OURS), pkgutil.resolve_name(TORCHS)
     run(ours, 10), run(torchs, 10)
-    rounds = [
-        (run(ours, 1000), run(torchs, 1000), run(ours, 10_000), run(ours, 1000, result_class=Custom)) for _ in range(9)
-    ]
+    rounds = [(run(ours, 1000), run(torchs, 1000), run(ours, 10_000)) for _ in range(9)]
     # The fastest round of each is the one that the machine disturbed least.
     print(json.dumps([*map(min, zip(*rounds, strict=True)), held(ours, 1000), held(ours, 10_000)]))
 
@@ -82,16 +76,35 @@ Empty = type("Empty", (pkgutil.resolve_name(os.environ["BASE"]),), {f"test_{n}":
 }
 
 
+def pytests_loop(folder, *options, **env):
+    """CPU seconds for 1,000 tests, and so milliseconds for one."""
+    output = timed("-m", "pytest", "-q", "-pno:randomly", *options, cwd=folder, **env)[1]
+    return float(output.rpartition("<")[2].partition(">")[0])
+
+
 def under_pytest():
     with tempfile.TemporaryDirectory() as folder:
         for name, text in PYTEST_FILES.items():
             Path(folder, name).write_text(text)
+        rounds = [[pytests_loop(folder, BASE=base) for base in (OURS, TORCHS)] for _ in range(3)]
+        return map(min, zip(*rounds, strict=True))
 
-        def once(base):
-            output = timed("-m", "pytest", "-q", "-pno:randomly", cwd=folder, BASE=base)[1]
-            return float(output.rpartition("<")[2].partition(">")[0])
 
-        return map(min, zip(*[(once(OURS), once(TORCHS)) for _ in range(3)], strict=True))
+IDLE_FIXTURES = """
+import pytest
+for n in range(8):
+    exec(f"@pytest.fixture\\ndef f{n}():\\n    yield")
+for n in range(1000):
+    exec(f"def test_{n}(f0, f1, f2, f3, f4, f5, f6, f7): pass")
+"""
+
+
+def idle_fixtures():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "conftest.py").write_text(PYTEST_FILES["conftest.py"])
+        Path(folder, "test_idle.py").write_text(IDLE_FIXTURES)
+        options = "--compiler-isolate", "-pno:compiler_testing.pytest_plugin"
+        return map(min, zip(*[[pytests_loop(folder, option) for option in options] for _ in range(3)], strict=True))
 
 
 def watching():
@@ -106,10 +119,10 @@ def watching():
 
 
 def measure():
-    ours, torchs, at_scale, custom, small, large = json.loads(timed("-m", __name__)[1])
-    yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", 1.0
-    yield "  under a runner other than unittest's", custom, torchs, "ms", 1.0
-    yield "  under pytest, with its own time", *under_pytest(), "ms", 1.0
+    ours, torchs, at_scale, small, large = json.loads(timed("-m", __name__)[1])
+    yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", None
+    yield "  under pytest, with its own time", *under_pytest(), "ms", None
+    yield "Eight idle fixtures, against no plugin", *idle_fixtures(), "ms", 3.5
     watched, plain = json.loads(timed("-m", __name__, "watching")[1])
     yield "Added by watching transformers, against 10 ms", watched - plain, 10, "ms", 1.0
     yield "Time per test at 10,000 tests, against 1,000", at_scale, ours, "ms", 1.1

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 
 import pytest
 
@@ -35,9 +36,9 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
 
         def functions():
             from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, trace_rules
-            from torch._inductor import cpp_builder
+            from torch._inductor import codecache
             owners = [importlib._bootstrap, convert_frame, guards.CheckFunctionManager, output_graph.OutputGraph,
-                      symbolic_convert, symbolic_convert.InstructionTranslatorBase, trace_rules, cpp_builder.CppBuilder,
+                      symbolic_convert, symbolic_convert.InstructionTranslatorBase, trace_rules, codecache.FxGraphCache,
                       torch._jit_internal, torch.jit._script, torch.jit.annotations]
             return [{key: value for key, value in vars(owner).items() if callable(value)} for owner in owners]
 
@@ -50,31 +51,55 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
     )
 
 
-# Imports run down this list. The private modules that are not in it may be imported from anywhere.
-LAYERS = [
-    ["cli"],
-    ["pytest_plugin"],
-    ["test_case", "mixins"],
-    ["own_process"],
-    ["processes"],
-    ["_undo", "_test_scopes", "_disabled"],
-    ["_lifecycle", "_class_lifecycle"],
-    ["assertions"],
-    ["guards"],
-    ["comparison"],
-    ["recording"],
-    ["state"],
-]
+# Imports run down each list, and from left to right within a line. Every module has its place.
+LAYERS = {
+    "": [
+        "__main__ __init__",
+        "cli pytest_plugin test_case mixins own_process lifecycle",
+        "assertions guards comparison recording processes state _torch _base",
+    ],
+    "state": [
+        "isolated scope report restoring registrations journal imports names catalogue",
+        "compiled rows objects generators table row secrets values",
+    ],
+}
 
 
-def test_imports_run_one_way():
-    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    package, seen = ROOT / "compiler_testing", set()
-    for file in package.rglob("*.py"):
-        parts = file.relative_to(package).with_suffix("").parts
+def imports():
+    """Each module's imports of others in the package, wherever they stand in its file."""
+    package = ROOT / "compiler_testing"
+    files = {file.relative_to(package).with_suffix("").parts: file for file in package.rglob("*.py")}
+    found = {module: set() for module in files}
+    for module, file in files.items():
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
-                seen.add((parts[0], node.module.partition(".")[0]))
-    known = [(source, target) for source, target in seen if source in depth and target in depth]
-    assert ("cli", "processes") in known
-    assert [(source, target) for source, target in known if depth[source] > depth[target]] == []
+            if isinstance(node, ast.ImportFrom) and node.level:
+                target = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
+                for name in node.names:
+                    candidates = (*target, name.name), (*target, name.name, "__init__"), target, (*target, "__init__")
+                    found[module].add(next(candidate for candidate in candidates if candidate in files))
+    return found
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_imports_run_one_way(folder):
+    order, prefix = " ".join(LAYERS[folder]).split(), tuple(folder.split())
+    inside = {
+        module: module[len(prefix)]
+        for module in imports()
+        if module[: len(prefix)] == prefix != module[: len(prefix) + 1]
+    }
+    inside.pop((folder, "__init__"), None)
+    assert set(inside.values()) == set(order)
+    pairs = {(inside[a], inside[b]) for a, targets in imports().items() for b in targets if a in inside and b in inside}
+    assert [(a, b) for a, b in pairs if order.index(a) > order.index(b)] == []
+
+
+def test_no_import_cycle():
+    graphlib.TopologicalSorter(imports()).prepare()
+
+
+def test_tests_mirror_the_package():
+    def folders(top):
+        return {file.parent.relative_to(ROOT / top).as_posix() for file in (ROOT / top).rglob("*.py")}
+
+    assert folders("tests") ^ folders("compiler_testing") == {"devices", "cli/worker"}  # the commands' tests cover that

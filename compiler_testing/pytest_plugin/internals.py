@@ -26,6 +26,11 @@ def count_finalizers(item: Any, fixturedef: Any = None) -> int:
     return len(own) + (len(fixturedef._finalizers) if fixturedef else 0)
 
 
+def is_parameter(fixturedef: Any) -> bool:
+    """Whether pytest has made a fixture only to pass on a value of ``parametrize``."""
+    return getattr(fixturedef.func, "__name__", "") == "get_direct_param_fixture_func"
+
+
 def fixtures_in_use(item: Any) -> Any:
     """List the fixtures that a test has asked for so far, or give None if it takes no fixtures."""
     request = getattr(item, "_request", None)

@@ -16,10 +16,11 @@ from ..state.names import check_names, named
 from ..state.scope import Scope, prepare
 from ..state.table import clear
 from . import internals
-from .fixtures import WiderFixtures, is_set_up_class
+from .function_fixtures import FixtureHistory
 from .options import class_of, is_isolated, sharing_node
 from .runner import PytestRunner
-from .tests import FixtureHistory, IsolatedTest
+from .tests import IsolatedTest
+from .wider_fixtures import WiderFixtures, is_set_up_class
 
 _RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 
@@ -136,8 +137,9 @@ class Isolation:
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         __tracebackhide__ = True
         test, item = self._test, self._runner.item
+        self._history.note_set_up(fixturedef)
         if request.scope == "function":
-            if test is None:
+            if test is None or internals.is_parameter(fixturedef):
                 return (yield)
             with test.setting_up_fixture(fixturedef):
                 value = yield

@@ -14,7 +14,6 @@ The journal reads every row at each change of turn, so there are as few as it ta
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import unittest
@@ -36,32 +35,7 @@ from ..state.rows.config import CONFIG
 from ..state.scope import Scope, watched_tables
 from ..state.table import apply, diff
 from . import internals
-
-_FUNCTION_FIXTURE = "function fixture"
-_GENERATED = ("setup_method", "setup_function")
-
-
-@functools.lru_cache(maxsize=1024)
-def _fixture_name(fixturedef: Any) -> str:
-    """Say where a fixture is defined, and what it is called."""
-    name = fixturedef.argname
-    for generated in _GENERATED:
-        if name.startswith("_") and f"_{generated}_" in name:
-            name = generated
-    place = fixturedef.baseid if ".py" in fixturedef.baseid else ""
-    if not place and str(getattr(fixturedef.func, "__module__", "")).endswith("conftest"):
-        place = f"{fixturedef.baseid}/conftest.py".removeprefix(".").lstrip("/")
-    return f"{place}::{name}".lstrip(":")
-
-
-@dataclasses.dataclass
-class FixtureHistory:
-    """What earlier tests have shown of the function fixtures."""
-
-    #: Each leak that has been reported, and the test that it was first seen with.
-    blamed: dict[tuple[str, str, str], str] = dataclasses.field(default_factory=dict)
-    #: The fixtures whose last teardown changed nothing. Several in a row share one turn.
-    idle: set[str] = dataclasses.field(default_factory=set)
+from .function_fixtures import FUNCTION_FIXTURE, FixtureHistory, FixtureOwners
 
 
 @contextlib.contextmanager
@@ -109,8 +83,7 @@ class IsolatedTest:
         #: The error of a getter or a clear function of the user's, which is for the set-up to raise.
         self.error: Exception | None = None
         self._is_between_fixtures = False
-        self._teardowns: dict[str, Teardown] = {}
-        self._idle_teardowns: Teardown | None = None
+        self._owners = FixtureOwners(self._scope, history)
         self._finalizers_at_call: int | None = None
         self._patches = contextlib.ExitStack()
         # ``item.teardown`` follows the test's fixtures, precedes wider ones, and holds a postponed tearDown.
@@ -149,32 +122,23 @@ class IsolatedTest:
 
     @contextlib.contextmanager
     def setting_up_fixture(self, fixturedef: Any) -> Iterator[None]:
-        owner = Owner(_fixture_name(fixturedef), _FUNCTION_FIXTURE, self._scope)
+        """Surround the set-up of a function fixture, and arrange for a turn for its teardown if it has one."""
         finalizers = internals.count_finalizers(self._item, fixturedef)
         was_between, self._is_between_fixtures = self._is_between_fixtures, False
         try:
             if was_between:  # only pytest runs between two fixtures, so the turn can last until the next one
+                owner = self._owners.choose(fixturedef, Owner)
                 self.open(owner)
                 self._hand_to(owner)
                 yield
             else:
                 self.open()
-                with journal.begin(owner):
+                with journal.begin(self._owners.make(fixturedef, Owner)):
                     yield
         finally:
             self._is_between_fixtures = was_between
             if internals.count_finalizers(self._item, fixturedef) > finalizers:  # which run last first
-                fixturedef.addfinalizer(functools.partial(self._begin_teardown_of, owner.name))
-
-    def _begin_teardown_of(self, fixture: str) -> None:
-        shared = self._idle_teardowns
-        if shared and fixture in self._history.idle:
-            shared.name += f" or {fixture}"
-            self._teardowns[fixture] = shared
-            return
-        owner = self._teardowns[fixture] = Teardown(fixture, _FUNCTION_FIXTURE, self._scope)
-        self._idle_teardowns = owner if fixture in self._history.idle else None
-        self._hand_to(owner)
+                fixturedef.addfinalizer(lambda: self._hand_to(self._owners.choose(fixturedef, Teardown)))
 
     def isolate_subtests_of(self, subtests: Any) -> None:
         """Isolate each block of pytest's ``subtests`` fixture, if the options ask for that."""
@@ -230,14 +194,12 @@ class IsolatedTest:
             return
         entries, test = self._scope.entries, self._item.nodeid
         restored = self._scope.release()
-        busy = {entry.owner for entry in entries}
-        self._history.idle -= self._teardowns.keys()
-        self._history.idle |= {fixture for fixture, owner in self._teardowns.items() if owner not in busy}
+        self._owners.finish(entries)
 
         findings = []
         for found in self._scope.findings(restored):
             key = found.owner, found.state, self._scope.on_leak
-            if found.kind != _FUNCTION_FIXTURE or self._history.blamed.setdefault(key, test) == test:
+            if found.kind != FUNCTION_FIXTURE or self._history.blamed.setdefault(key, test) == test:
                 findings.append(found)
         leaked = None
         if failure := announce(findings, self._scope.on_leak):

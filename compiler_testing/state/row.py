@@ -110,7 +110,8 @@ class Row:
         try:
             if self.read and not self.is_users:
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # some getters warn on their first call
+                    for category in (UserWarning, DeprecationWarning, FutureWarning):  # some getters warn once
+                        warnings.simplefilter("ignore", category)
                     self.read()
         except (AttributeError, ImportError, LookupError, TypeError) as error:
             self.feature.warn(f"has changed ({error!r})")

@@ -96,7 +96,10 @@ def test_ignore_says_what_is_not_promised():
         return lambda *args: [out.clone() for out in graph(*args)]
 
     for ignore, is_safe in [((), False), ("aliasing", True)]:
-        assert audit_guard_filter(lambda x: x[1:], [lambda f: f(x)], drop(), copying, ignore=ignore).safe == is_safe
+        assert (
+            audit_guard_filter(lambda x: x[1:], [lambda f: f(x)], drop(), backend=copying, ignore=ignore).safe
+            == is_safe
+        )
 
 
 @pytest.mark.parametrize("step, is_safe", [(torch.Tensor.add, False), (torch.Tensor.add_, True)])
@@ -184,7 +187,7 @@ def test_compile_options_and_tolerances():
     nearly = [lambda f: f(x, 1000), lambda f: f(x, 1001)]
     assert [audit_guard_filter(scale, nearly, drop("k"), rtol=rtol).safe for rtol in (None, 0.01)] == [False, True]
     with pytest.raises(ValueError, match="Pass it as filter_fn"):
-        audit_guard_filter(scale, sizes, drop(), "inductor", options={"guard_filter_fn": drop()})
+        audit_guard_filter(scale, sizes, drop(), backend="inductor", options={"guard_filter_fn": drop()})
 
 
 def test_call_that_returns_nothing_is_judged_by_what_the_function_gave_it():

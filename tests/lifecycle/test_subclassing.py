@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from compiler_testing import CompilerTestCase, GradModeMixin, isolated
-from tests.helpers import messages, problems, run_classes
+from tests.helpers import messages, problems, run_classes, script
 
 
 def test_order_of_calls():
@@ -226,3 +226,21 @@ def test_disabled_tests_file_that_is_broken_or_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("DISABLED_TESTS_FILE", str(tmp_path / "missing.json"))
     with pytest.warns(UserWarning, match="does not exist"):
         assert problems(run_classes(cls)) == []
+
+
+@pytest.mark.spawns
+def test_run_tests_with_a_missing_need_runs_no_module_fixture(tmp_path):
+    source = """
+        import unittest
+        from compiler_testing import run_tests
+
+        def setUpModule():
+            import not_installed
+
+        class T(unittest.TestCase):
+            def test(self):
+                pass
+
+        run_tests(needs="not_installed")
+    """
+    assert "OK (skipped=1)" in script(tmp_path, source, fork=True)

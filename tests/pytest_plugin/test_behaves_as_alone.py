@@ -141,7 +141,65 @@ def test_importing_dynamo_is_on_no_tests_clock(tmp_path):
         import sys
 
         def pytest_runtestloop():
-            assert "torch._dynamo" in sys.modules and "torch._inductor.cpp_builder" in sys.modules
+            assert "torch._dynamo" in sys.modules and "torch._inductor.codecache" in sys.modules
     """
     write(tmp_path, test_it=source, conftest=conftest)
     assert "1 passed" in run(tmp_path, fork=False)
+
+
+def test_wider_fixture_that_is_set_up_inside_a_test_keeps_its_seed_files_and_settings(tmp_path):
+    source = """
+        import pathlib
+        import pytest, torch
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        @pytest.fixture(scope="module")
+        def late():
+            torch.manual_seed(7)
+            torch.set_default_dtype(torch.float64)
+            (package := pathlib.Path(cache_dir(), "a test's model.pt2")).touch()
+            yield package
+            package.unlink()
+            torch.set_default_dtype(torch.float32)
+
+        @pytest.mark.parametrize("n", range(2))
+        def test_asks_late(request, n):
+            assert request.getfixturevalue("late").exists()
+            assert torch.get_default_dtype() == torch.float64
+            assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(7))
+    """
+    write(tmp_path, test_it=source, test_later="import torch\ndef test(): assert torch.initial_seed() != 7")
+    output = run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail")
+    assert "3 passed" in output
+    assert summary(output) == []
+
+
+def test_config_that_an_async_test_leaves_in_a_task_which_outlives_it(tmp_path):
+    pytest.importorskip("anyio")
+    source = """
+        import pytest, torch._dynamo
+
+        pytestmark = pytest.mark.anyio
+
+        @pytest.fixture(scope="module")
+        def anyio_backend():
+            return "asyncio"
+
+        @pytest.fixture(scope="module", autouse=True)
+        async def server(anyio_backend):
+            yield
+
+        async def test_leaks():
+            torch._dynamo.config.verbose = True
+
+        async def test_tidy(monkeypatch):
+            monkeypatch.setattr(torch._dynamo.config, "verbose", True)
+
+        async def test_next():
+            assert not torch._dynamo.config.verbose
+    """
+    write(tmp_path, test_it=source)
+    assert summary(run(tmp_path, "--compiler-isolate")) == [
+        "torch._dynamo.config.verbose",
+        "    test_it.py::test_leaks: False -> True",
+    ]

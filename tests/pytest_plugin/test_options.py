@@ -231,3 +231,22 @@ def test_isolate_subtests(tmp_path):
     owners = ["Plain::test", "Ours::test", *["test"] * hasattr(pytest, "Subtests")]
     listed = [line.partition(" (index=")[0].partition(": True")[0] for line in summary(run(tmp_path))[1:]]
     assert list(dict.fromkeys(listed)) == [f"    test_it.py::{owner}" for owner in owners]
+
+
+def test_isolated_subtests_take_any_keyword_and_draw_different_numbers(tmp_path):
+    if not hasattr(pytest, "Subtests"):
+        pytest.skip("this pytest has no subtests fixture")
+    source = """
+        import pytest, torch
+
+        @pytest.mark.compiler_isolate(isolate_subtests=True)
+        def test(subtests):
+            torch.manual_seed(0)
+            seen = set()
+            for name in "ab":
+                with subtests.test(test=name, around=name):
+                    seen.add(torch.rand(1).item())
+            assert len(seen) == 2
+    """
+    write(tmp_path, test_it=source)
+    assert "1 passed" in run(tmp_path)

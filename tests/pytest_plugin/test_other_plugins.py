@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import write
+from tests.helpers import python, script, write
 from tests.pytest_plugin.helpers import run, summary
 
 pytestmark = pytest.mark.spawns
@@ -132,3 +132,32 @@ def test_interrupt_leaves_nothing_open(tmp_path, where):
     """
     write(tmp_path, test_it=source)
     assert "restored: True True" in run(tmp_path, "--compiler-isolate", status=2)
+
+
+def test_leak_is_printed_with_no_terminal_plugin(tmp_path):
+    write(tmp_path, test_it="import torch\ndef test(): torch.set_grad_enabled(False)")
+    options = "-pno:terminal", "-pno:logging", "-pno:randomly", "--compiler-isolate", "-s"
+    assert "Running test changed grad mode" in python("-m", "pytest", *options, cwd=tmp_path, fork=True)
+
+
+OLD_PLUGGY = """
+    import sys, pytest
+
+    class Marker:
+        def __call__(self, function=None, **options):
+            if "wrapper" in options and sys._getframe(1).f_globals["__name__"].startswith("compiler_testing"):
+                raise TypeError("unexpected keyword argument 'wrapper'")
+            return real(function, **options)
+
+    real, pytest.hookimpl = pytest.hookimpl, Marker()
+    raise SystemExit(pytest.main())
+"""
+
+
+@pytest.mark.parametrize(
+    "options, status, text", [([], 0, "1 passed"), (["--compiler-isolate"], 4, "Install pytest 8")]
+)
+def test_pluggy_without_new_style_wrappers(tmp_path, options, status, text):
+    write(tmp_path, test_it="def test(): pass")
+    options = ["test_it.py", "-p", "compiler_testing.pytest_plugin", *options]
+    assert text in script(tmp_path, OLD_PLUGGY, *options, status=status, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)

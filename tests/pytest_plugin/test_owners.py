@@ -222,3 +222,61 @@ def test_base_class_is_listed_with_the_plugin_off(tmp_path):
     """
     write(tmp_path, test_it=source)
     assert summary(run(tmp_path)) == ["grad mode", "    test_it.py::T::test: True -> False"]
+
+
+def test_fixture_that_was_idle_is_still_named(tmp_path):
+    source = """
+        import pytest, torch
+        runs = []
+
+        @pytest.fixture
+        def idle():
+            yield
+
+        @pytest.fixture
+        def by_parameter(dtype, idle):
+            torch.set_default_dtype(dtype)
+
+        @pytest.fixture
+        def from_its_second_use():
+            runs.append(torch.set_warn_always(bool(runs)))
+
+        @pytest.mark.parametrize("dtype", [torch.float32, torch.float32, torch.float64])
+        def test_varying(by_parameter):
+            pass
+
+        @pytest.mark.parametrize("n", range(3))
+        def test_steady(n, idle, from_its_second_use):
+            pass
+    """
+    write(tmp_path, test_it=source)
+    assert summary(run(tmp_path, "--compiler-isolate")) == [
+        "default dtype",
+        "    test_it.py::by_parameter (function fixture): torch.float32 -> torch.float64",
+        "warn always",
+        "    test_it.py::idle or test_it.py::from_its_second_use (function fixture): False -> True",
+        "    test_it.py::from_its_second_use (function fixture): False -> True",
+    ]
+
+
+def test_broken_getter_is_an_error_of_its_own_test_alone(tmp_path):
+    source = """
+        import pytest, torch
+        from compiler_testing import Setting
+
+        @pytest.fixture
+        def untidy():
+            assert torch.is_grad_enabled()
+            torch.set_grad_enabled(False)
+
+        @pytest.mark.compiler_isolate(extra_state=[Setting("mine", {}.popitem, print)])
+        def test_with_the_getter(untidy):
+            pass
+
+        def test_healthy(untidy):
+            pass
+    """
+    write(tmp_path, test_it=source)
+    output = run(tmp_path, "--compiler-isolate", status=1)
+    assert "1 passed, 1 error" in output
+    assert "The getter of 'mine' raised KeyError" in output

@@ -1,5 +1,7 @@
 """Each test of a fixture finds Dynamo as the fixture left it, and no other test finds a trace of it."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -129,7 +131,7 @@ def test_fixture_that_hits_the_code_of_another_keeps_it_too(make):
 def test_inductors_code_trains_in_every_test(make):
     model = torch.compile(torch.nn.Linear(2, 1))
     code = KeptCode(lambda: True)
-    model(torch.ones(2))  # the backward graph is compiled later, in a folder that then goes
+    model(torch.ones(2))  # the backward graph is compiled later, by the first test
     code.keep()
     try:
         for step in (1, 2):
@@ -138,3 +140,29 @@ def test_inductors_code_trains_in_every_test(make):
             assert model.weight.grad.tolist() == [[step, step]]
     finally:
         code.release()
+
+
+def test_one_tests_backward_pass_does_not_keep_the_next_from_retaining_its_graph(make):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.GELU(), torch.nn.Linear(4, 1))
+    compiled, code = torch.compile(model, backend="aot_eager"), KeptCode(lambda: True)
+    compiled(torch.ones(2, 4))
+    code.keep()
+    try:
+        for retain_graph in (False, True):
+            with Scope("test", Options("fail")):
+                (grad,) = torch.autograd.grad(
+                    compiled(torch.ones(2, 4)).sum(), model[3].bias, retain_graph=retain_graph
+                )
+            assert grad == 2
+    finally:
+        code.release()
+
+
+@pytest.mark.skipif("isolate_recompiles" not in inspect.signature(torch.compile).parameters, reason="it has no regions")
+def test_hidden_code_does_not_hide_a_recompile_in_a_region(make):
+    make(scale, [torch.ones(1), ""]).is_wanted = False
+    with Scope("test", Options()), record_compiles() as record:
+        compiled = torch.compile(scale, backend="eager", isolate_recompiles=True)
+        compiled(torch.ones(1), "a")
+        compiled(torch.ones(1), "bb")
+    assert len(record.recompiles) == 1

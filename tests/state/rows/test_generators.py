@@ -80,9 +80,27 @@ def test_seed_from_before_the_package_was_imported(tmp_path):
         import random
         random.seed(0)
         random.random()
-        from compiler_testing._base import twister as _twister
+        from compiler_testing._base import twister
         assert not twister.is_unseeded(random.getstate()[1])
         random.seed()
         print(twister.is_unseeded(random.getstate()[1]))
     """
     assert script(tmp_path, source) == "True\n"
+
+
+@pytest.mark.spawns
+def test_numpy_that_does_not_hand_out_its_bit_generator(tmp_path):
+    source = """
+        import numpy
+        from compiler_testing import CompilerTestCase, isolated
+        del numpy.random.get_bit_generator, numpy.random.set_bit_generator
+
+        with isolated():
+            first = numpy.random.rand()
+        assert numpy.random.rand() == first
+        print("isolated")
+        T = type("T", (CompilerTestCase,), {"seed": None, "test": lambda self: numpy.random.rand() and None})
+        assert all(T("test").run().wasSuccessful() for _ in range(2))
+    """
+    before, _, after = script(tmp_path, source, fork=True).partition("isolated\n")
+    assert (before + after).count("each test gets the same numbers from it") == 1
