@@ -25,7 +25,7 @@ MODES = [[*ISOLATED, "-o", "compiler_reuse_compiled=true"], ISOLATED, []]
 def seconds(options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_model.py").write_text(SOURCE)
-        env = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "COMPILER_TESTING_KERNEL_STORE": ""}
+        env = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
         return timed("-m", "pytest", "-q", "-pno:randomly", *options, cwd=folder, **env)[0]
 
 

@@ -1,10 +1,12 @@
 import ast
 import graphlib
+import shutil
+import tarfile
 
 import pytest
 
 import compiler_testing
-from tests.helpers import ROOT, script
+from tests.helpers import ROOT, python, script
 
 
 def test_every_public_name_loads():
@@ -103,3 +105,17 @@ def test_tests_mirror_the_package():
         return {file.parent.relative_to(ROOT / top).as_posix() for file in (ROOT / top).rglob("*.py")}
 
     assert folders("tests") ^ folders("compiler_testing") == {"devices", "cli/worker"}  # the commands' tests cover that
+
+
+@pytest.mark.spawns
+def test_sdist_has_the_package_and_no_tests(tmp_path):
+    for name in ("setup.py", "setup.cfg", "README.rst"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("compiler_testing", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    build = "from setuptools import build_meta; build_meta.build_sdist('dist')"
+    python("-c", build, cwd=tmp_path)
+    with tarfile.open(next((tmp_path / "dist").iterdir())) as archive:
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    assert {file.relative_to(ROOT).as_posix() for file in (ROOT / "compiler_testing").rglob("*.py")} <= shipped
+    assert "tests" not in shipped
