@@ -159,7 +159,8 @@ class Package(ContainerRow):
         super().__init__()
         self._name, self._modules_version = name, -1
         self._modules: dict[int, Any] = {}  # all that have been looked at, of any package
-        self._borrowed: set[int] = set()  # containers that are torch's or Python's, and imported by name
+        # What torch or Python holds, and the package may import by name. Each is kept, so that its id is not reused.
+        self._borrowed: dict[int, Any] = {}
         #: The names of the loggers that the package holds.
         self.loggers: set[str] = set()
         self._seen: dict[int, Any] = {}
@@ -190,7 +191,7 @@ class Package(ContainerRow):
                     found.append(Globals(name, module))
             elif is_foreign(name):
                 self._borrowed.update(
-                    id(value) for value in list(namespace(module).values()) if type(value) not in _LEAVES
+                    (id(value), value) for value in list(namespace(module).values()) if type(value) not in _LEAVES
                 )
         for container in found:
             self.add(container)

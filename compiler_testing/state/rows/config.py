@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from ..._base.patching import Patch
 from ..._torch import lazy
-from ..row import UNSET, Row, differing
-from ..values import CONTAINERS, Held, detached_copy, refill, surely_equal
+from ..row import Leak, Row, differing
+from ..values import CONTAINERS, Held, detached_copy, refill, same, surely_equal
 
 _internals = lazy("torch.utils._config_module")
 
@@ -147,22 +147,27 @@ class _Overrides:
                 internals.ConfigModule.__setattr__(module, key, value)
             self.forget()
 
-    def view(self, overrides: dict[str, Held]) -> dict[str, Any]:
-        unset = _internals()._UNSET_SENTINEL
-        values = {
-            name: entry.default if entry.env_value_default is unset else entry.env_value_default
-            for name, (_, _, entry) in self._entries.items()
-        }
-        values |= {name: held.contents for name, held in overrides.items() if held.value is not _DELETED}
-        return values | dict.fromkeys(_SCRATCH, UNSET)
+    def value_of(self, name: str, overrides: dict[str, Held]) -> Any:
+        """Give the value of a key: its override if it has one, or else its default."""
+        if name in overrides and overrides[name].value is not _DELETED:
+            return overrides[name].contents
+        _, _, entry = self._entries[name]
+        return entry.default if entry.env_value_default is _internals()._UNSET_SENTINEL else entry.env_value_default
+
+
+class _ConfigRow(Row):
+    def leaks(self, before: Any, after: Any) -> list[Leak]:
+        """An override that equals the default is no leak. Reading a key that holds a container makes one."""
+        names = [name for name in differing(before, after) if name not in _SCRATCH]
+        found = [Leak(name, _overrides.value_of(name, before), _overrides.value_of(name, after)) for name in names]
+        return [leak for leak in found if not same(leak.before, leak.after)]
 
 
 _overrides = _Overrides()
-CONFIG = Row(
+CONFIG = _ConfigRow(
     "config modules",
     _overrides.get,
     _overrides.set,
-    view=_overrides.view,
     keyed=True,
     needs=["torch.utils._config_module.ConfigModule", "torch.utils._config_module._UNSET_SENTINEL"],
     api="torch._dynamo.config",

@@ -1,5 +1,6 @@
 import importlib
 import itertools
+import json
 import logging
 import sys
 
@@ -299,3 +300,15 @@ def test_what_a_class_sets_up_is_watched_for_its_tests(lib, name):
 def test_bad_input(options, error, text):
     with pytest.raises(error, match=text):
         isolated(**options)
+
+
+def test_new_container_is_watched_even_at_the_address_of_a_foreign_one_that_has_gone(lib, name, monkeypatch):
+    monkeypatch.setattr(json, "scratch", None, raising=False)
+    json.scratch = {"of": "a foreign module"}
+    with watching(name):
+        pass
+    json.scratch = None
+    lib.FRESH = {}
+    with watching(name) as scope:
+        lib.FRESH["key"] = 1
+    assert names(scope, name) == ["lib.FRESH['key']"]
