@@ -137,7 +137,7 @@ _plugin_name = with_fallback(
 
 
 def plugin_name() -> str:
-    """The name that the PrivateUse1 device has been given, such as "npu"."""
+    """Return the name that the PrivateUse1 device has been given, such as "npu"."""
     return str(_plugin_name()())
 
 

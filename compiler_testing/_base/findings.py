@@ -51,7 +51,7 @@ class Finding:
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Each line under its heading, and only once, however many workers saw it."""
+    """Yield each line under its heading, and only once, however many workers saw it."""
     groups: dict[str, dict[str, None]] = {}
     for heading, line in pairs:
         groups.setdefault(heading, {})[f"    {line}"] = None

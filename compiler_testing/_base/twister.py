@@ -27,7 +27,7 @@ def _spread(word: int) -> int:
 
 @functools.cache
 def _blank() -> list[int]:
-    """The state into which every key is mixed."""
+    """Return the state into which every key is mixed."""
     words = [19650218]
     for index in range(1, _SIZE):
         words.append((1812433253 * _spread(words[-1]) + index) & _MASK)
@@ -48,7 +48,7 @@ def _has_long_key(words: Words) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _successors(words: Words) -> set[Words]:
-    """The first words of each state that drawing leads to."""
+    """Return the first words of each state that drawing leads to."""
     twister, found = random.Random(0), set()
     twister.setstate((twister.VERSION, words, None))
     for _ in range(_LOOKAHEAD):

@@ -30,7 +30,7 @@ def _escaped(character: str, encoding: str) -> str:
 
 
 def _literal(text: str, quote: str, is_raw: bool, encoding: str) -> str:
-    """The source of a triple-quoted string, in the form that expecttest gives it."""
+    """Return the source of a triple-quoted string, in the form that expecttest gives it."""
     body = "".join(_escaped(character, encoding) for character in text)
     has_only_backslashes = body == text.replace("\\", "\\\\")
     if is_raw and has_only_backslashes and expecttest.ok_for_raw_triple_quoted_string(text, quote[0]):
@@ -40,12 +40,12 @@ def _literal(text: str, quote: str, is_raw: bool, encoding: str) -> str:
 
 
 def _offset(lines: list[str], line: int, column: int) -> int:
-    """The index in the source of a position that ``ast`` gives, which counts a line's bytes."""
+    """Return the index in the source of a position that ``ast`` gives, which counts a line's bytes."""
     return sum(map(len, lines[: line - 1])) + len(lines[line - 1].encode()[:column].decode())
 
 
 def _find(lines: list[str], line: int, expect: str) -> slice | None:
-    """Where the snapshot is, in the statement that starts on a line."""
+    """Return where the snapshot is, in the statement that starts on a line."""
     source = "".join(lines)
     statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Expr) and node.lineno == line]
     spans = {}
@@ -84,7 +84,7 @@ def _accept(expect: str, pos: expecttest.PositionInfo, actual: str, debug_suffix
 
 
 def accepting_faithfully(expect: str) -> contextlib.AbstractContextManager[Any]:
-    """A block in which expecttest accepts any text, and changes nothing else in the file."""
+    """Let expecttest accept any text during a block, and change nothing else in the file."""
     if not os.environ.get("EXPECTTEST_ACCEPT"):
         return contextlib.nullcontext()
     return mock.patch.object(expecttest, "_accept_output", functools.partial(_accept, expect))

@@ -38,7 +38,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_settled_by_torchs(test: Any, inherited: Any, first: Any, second: Any, msg: Any, options: Any) -> bool:
-    """Where torch's class is mixed in, its rules hold for every comparison that it is able to make."""
+    """Make the comparison by torch's rules, and say whether that was possible.
+
+    Where torch's class is mixed in, its rules hold for every comparison that it is able to make.
+    """
     if not torchs_root(type(test)):
         return False
     try:
@@ -51,7 +54,10 @@ def _is_settled_by_torchs(test: Any, inherited: Any, first: Any, second: Any, ms
 
 
 def _are_equal_constants(first: Any, second: Any) -> bool:
-    """Simple enough for Dynamo to trace, so that a check of a shape or a count breaks no graph."""
+    """Whether two constants are equal.
+
+    This is simple enough for Dynamo to trace, so that a check of a shape or a count breaks no graph.
+    """
     if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
         is_shape = isinstance(first, torch.Size) or isinstance(second, torch.Size)
         if len(first) != len(second) or not (is_shape or isinstance(first, list) == isinstance(second, list)):
@@ -105,7 +111,7 @@ def _compare(test: Any, inherited: Any, wants_equal: bool, first: Any, second: A
 class EqualityAssertions(TorchStyleAssertions):
     @unseen_by_dynamo
     def assertEqual(self, first: Any = _MISSING, second: Any = _MISSING, msg: Any = None, **options: Any) -> None:
-        """Uses ``torch.testing.assert_close`` if either side holds a tensor or an array, or given a tolerance."""
+        """Use ``torch.testing.assert_close`` if either side holds a tensor or an array, or given a tolerance."""
         if torch.compiler.is_dynamo_compiling():
             if _are_equal_constants(first, second):
                 return
@@ -114,7 +120,7 @@ class EqualityAssertions(TorchStyleAssertions):
 
     @unseen_by_dynamo
     def assertNotEqual(self, first: Any = _MISSING, second: Any = _MISSING, msg: Any = None, **options: Any) -> None:
-        """The opposite of ``assertEqual``, except that NaN against NaN is no difference."""
+        """Assert the opposite of ``assertEqual``, except that NaN against NaN is no difference."""
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()
         _compare(self, super().assertNotEqual, False, first, second, msg, options)

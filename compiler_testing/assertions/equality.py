@@ -23,7 +23,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    """An object, such as a model's cache, whose own ``==`` cannot compare the tensors in it."""
+    """Whether this is an object, such as a model's cache, whose own ``==`` cannot compare the tensors in it."""
     if isinstance(value, torch.nn.Module | type):
         return False
     return (
@@ -57,7 +57,7 @@ def holds_tensor(value: Any, or_array: bool = True, in_objects: bool = False) ->
 
 
 def shapes_as_lists(value: Any, other: Any) -> Any:
-    """``value``, with each ``torch.Size`` that faces a list in ``other`` made into one."""
+    """Return ``value``, with each ``torch.Size`` that faces a list in ``other`` made into one."""
     if isinstance(value, torch.Size):
         return list(value) if isinstance(other, list) else value
     if value is other or type(value) is not type(other):
@@ -93,7 +93,7 @@ def _unnested(value: Any) -> Any:
 
 
 def _facing(tensor: torch.Tensor, other: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A tensor and a number or list as two tensors of a dtype that rounds neither."""
+    """Return a tensor and a number or list as two tensors of a dtype that rounds neither."""
     if isinstance(other, _SEQUENCES) and holds_tensor(other):
         other = [item.tolist() if isinstance(item, torch.Tensor) else item for item in other]
     exact = torch.as_tensor(other, device="cpu")
@@ -123,7 +123,7 @@ def _is_tensor_like(value: Any) -> bool:
 
 
 def _with_tolerances(first: Any, second: Any, floors: tuple[float, float], options: dict[str, Any]) -> dict[str, Any]:
-    """The options with both tolerances filled in, from the dtype of the tensor or else of the coarser array."""
+    """Return the options with both tolerances filled in, from the dtype of the tensor or else of the coarser array."""
     tensors = [side for side in (first, second) if isinstance(side, torch.Tensor)]
     typed = tensors or [_from_array(side) for side in (first, second) if _is_array(side)]
     rtol, atol = max(map(default_tolerances, typed or (first, second)))
@@ -196,7 +196,7 @@ def _why_not_equal(
 
 
 def why_not_equal(first: Any, second: Any, floors: tuple[float, float], **options: Any) -> str | None:
-    """The first difference between two values, or None.
+    """Return the first difference between two values, or None.
 
     ``options`` are those of ``assert_close``, and ``floors`` the least ``rtol`` and ``atol`` for tensors.
     """

@@ -22,7 +22,7 @@ from ..comparison.criteria import Criteria, Ignored, Tolerances, usable_device
 from ..comparison.internals import COMPARING, additional_inputs
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
-from ..comparison.walk import parts
+from ..comparison.walk import MODEL, parts
 from ..comparison.wrappers import uncompiled
 from .verdicts import Findings, ParityError, name_of
 
@@ -83,17 +83,15 @@ def _failing_as(step: str, eager_error: Exception | None = None) -> Iterator[Non
 
 
 def _state_of(target: Any) -> dict[str, Any]:
-    """An exported module's tensors, under the paths that they have in the model."""
+    """Return an exported module's tensors, under the paths that they have in the model."""
     module = uncompiled(target)
-    modules = (
-        module.named_modules(prefix="model", remove_duplicate=False) if isinstance(module, torch.nn.Module) else ()
-    )
+    modules = module.named_modules(prefix=MODEL, remove_duplicate=False) if isinstance(module, torch.nn.Module) else ()
     found = {prefix + step: part for prefix, inner in modules for step, part in parts(inner) or ()}
     return {path: part for path, part in found.items() if isinstance(part, torch.Tensor)}
 
 
 def _tied_names(model: torch.nn.Module) -> list[list[str]]:
-    """All the names of each parameter that is trained."""
+    """Return all the names of each parameter that is trained."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
@@ -102,7 +100,7 @@ def _tied_names(model: torch.nn.Module) -> list[list[str]]:
 
 
 def _parameters_of(target: Any, model: torch.nn.Module) -> dict[str, Any]:
-    """The model's parameters as the target has them, under each of their paths.
+    """Return the model's parameters as the target has them, under each of their paths.
 
     A strict export keeps one name of a tied parameter. Loading makes several parameters on one storage, of which one
     gets the whole gradient, so those are tied again.
@@ -119,7 +117,7 @@ def _parameters_of(target: Any, model: torch.nn.Module) -> dict[str, Any]:
                 owner, _, attribute = name.rpartition(".")
                 setattr(module.get_submodule(owner), attribute, own[first])
                 own[name] = own[first]
-        found |= {f"model.{name}": own.get(name, own[first]) for name in names}
+        found |= {f"{MODEL}.{name}": own.get(name, own[first]) for name in names}
     return found
 
 

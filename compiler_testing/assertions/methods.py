@@ -22,45 +22,45 @@ __unittest = True
 
 class CompileAssertions(EqualityAssertions):
     def assertNoRecompile(self) -> RecordingBlock:
-        """:func:`assert_no_recompile` as a method."""
+        """Call :func:`assert_no_recompile` as a method."""
         return counts.assert_no_recompile()
 
     def assertRecompileCount(self, n: int) -> RecordingBlock:
-        """:func:`assert_recompile_count` as a method."""
+        """Call :func:`assert_recompile_count` as a method."""
         return counts.assert_recompile_count(n)
 
     def assertMaxCompiles(self, n: int) -> RecordingBlock:
-        """:func:`assert_max_compiles` as a method."""
+        """Call :func:`assert_max_compiles` as a method."""
         return counts.assert_max_compiles(n)
 
     def assertGraphBreakCount(self, n: int, ignore: str | re.Pattern[str] | None = None) -> RecordingBlock:
-        """:func:`assert_graph_break_count` as a method."""
+        """Call :func:`assert_graph_break_count` as a method."""
         return counts.assert_graph_break_count(n, ignore)
 
     def assertCompiles(self) -> RecordingBlock:
-        """:func:`assert_compiles` as a method."""
+        """Call :func:`assert_compiles` as a method."""
         return counts.assert_compiles()
 
     def assertOps(self, source: Any, *, has: Any = (), lacks: Any = ()) -> None:
-        """:func:`assert_ops` as a method."""
+        """Call :func:`assert_ops` as a method."""
         assert_ops(source, has=has, lacks=lacks)
 
     def assertMatchesEager(
         self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
-        """:func:`assert_matches_eager` as a method."""
+        """Call :func:`assert_matches_eager` as a method."""
         assert_matches_eager(fn, args, kwargs, **options)
 
     def assertExportMatchesEager(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> torch.export.ExportedProgram:
-        """:func:`assert_export_matches_eager` as a method."""
+        """Call :func:`assert_export_matches_eager` as a method."""
         return assert_export_matches_eager(model, args, kwargs, **options)
 
     def assertExpectedGraph(
         self, fn: Any, args: tuple[Any, ...], expect: str, *, skip: int = 0, **options: Any
     ) -> None:
-        """:func:`assert_expected_graph` as a method."""
+        """Call :func:`assert_expected_graph` as a method."""
         check_snapshot(expect)
         self.assertExpectedInline(graph_text(fn, args, **options), expect, skip=skip + 1)
 
@@ -74,7 +74,7 @@ class CompileAssertions(EqualityAssertions):
         suppress_suffix: bool = True,
         post_munge: Callable[[str], str] | None = None,
     ) -> None:
-        """``callable`` raises ``exc_type``, whose message, less paths and line numbers, equals ``expect``."""
+        """Assert that ``callable`` raises ``exc_type`` whose message, less paths and line numbers, is ``expect``."""
         try:
             callable()
         except exc_type as error:

@@ -64,7 +64,7 @@ def _nodes(graphs: Iterable[GraphModule]) -> Iterator[Any]:
 
 
 def _graphs(source: Any) -> tuple[list[GraphModule], list[GraphModule]]:
-    """Those that were captured, and the ATen graphs that were made from them."""
+    """Return those that were captured, and the ATen graphs that were made from them."""
     if isinstance(source, CompileRecord):
         if not source.graphs and not source.aot_graphs:
             raise AssertionError(NOTHING_COMPILED)

@@ -16,7 +16,7 @@ from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, excepti
 from ..comparison.internals import COMPARING
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
-from ..comparison.walk import Converted, edges
+from ..comparison.walk import MODEL, Converted, edges
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
 from ..state.catalogue import TORCH_STATE
@@ -74,12 +74,12 @@ def _with_function(
             "not compiled",
         )
     if isinstance(copies.fn, torch.nn.Module) and not wrappers.is_compiled(target):
-        return target, {"model": Converted(copies.fn, target)}
+        return target, {MODEL: Converted(copies.fn, target)}
     return target, copies.state
 
 
 def _dynamos_compilers(fn: Any, options: dict[str, Any]) -> tuple[Any, list[Compiler], bool]:
-    """What to run eagerly, the ways to compile it, and whether its compiled parts have to stay so."""
+    """Return what to run eagerly, the ways to compile it, and whether its compiled parts have to stay so."""
     is_replaced = "backend" in options or (bool(options) and wrappers.is_compiled(fn))
     keeps_regions = not is_replaced and wrappers.reaches_compiled(fn)
     if keeps_regions and not options and (wrappers.is_compiled(fn) or wrappers.has_compiled_regions(fn)):

@@ -30,7 +30,7 @@ def _readable(graph: Any) -> str:
 
 
 def graph_text(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> str:
-    """The graphs that Dynamo captures for one call, from empty caches."""
+    """Return the graphs that Dynamo captures for one call, from empty caches."""
     COMPARING.require()
     check_call(fn, args, kwargs)
     fn = uncompiled(fn)
@@ -76,7 +76,7 @@ _ADVICE = ("Set TORCH_LOGS", "Set TORCHDYNAMO_VERBOSE=1", "You can suppress this
 
 
 def munge(message: str, test_file: str, suppress_suffix: bool) -> str:
-    """An error message without what changes between machines and edits: paths, lines, foreign frames."""
+    """Return an error message without what changes between machines and edits: paths, lines, foreign frames."""
     kept: list[str] = []
     skipped_indent: str | None = None
     for line in message.split("\n"):

@@ -64,7 +64,7 @@ def _trimmed(text: str, ignore_comments: bool, ignore_empty_lines: bool) -> str:
 
 
 def with_message(test: unittest.TestCase, msg: Any, standard: str) -> str:
-    """The text of a failure, by unittest's rule."""
+    """Return the text of a failure, by unittest's rule."""
     if not test.longMessage:
         return str(msg or standard)
     return standard if msg is None else f"{standard} : {msg}"
@@ -78,7 +78,7 @@ class TorchStyleAssertions(expecttest.TestCase):
     def assertExpectedInline(
         self, actual: Any, expect: str, skip: int = 0, ignore_comments: bool = False, ignore_empty_lines: bool = False
     ) -> None:
-        """``str(actual)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites."""
+        """Assert that ``str(actual)`` equals ``expect``, which ``EXPECTTEST_ACCEPT=1`` rewrites."""
         text = str(actual)
         if not _COLOUR.search(expect):  # a snapshot that has colours is about them
             text = _COLOUR.sub("", text)
@@ -89,7 +89,7 @@ class TorchStyleAssertions(expecttest.TestCase):
     @_unless_inherited
     @contextlib.contextmanager
     def assertWarnsOnceRegex(self, category: type[Warning], regex: str | re.Pattern[str] = "") -> Iterator[None]:
-        """The block gives a warning of this category that starts as ``regex``, even if torch has given it before."""
+        """Assert that the block gives such a warning, starting as ``regex``, even if torch has given it before."""
         with _every_warning() as caught:
             yield
         if not any(issubclass(seen.category, category) and re.match(regex, str(seen.message)) for seen in caught):
@@ -97,7 +97,7 @@ class TorchStyleAssertions(expecttest.TestCase):
 
     @_unless_inherited
     def assertNotWarn(self, callable: Callable[[], object], msg: str = "") -> None:
-        """``callable()`` gives no warning, not even one that torch has given before."""
+        """Assert that ``callable()`` gives no warning, not even one that torch has given before."""
         with _every_warning() as caught:
             callable()
         if caught:

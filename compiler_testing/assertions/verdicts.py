@@ -68,7 +68,7 @@ def _of(call: Call, text: str) -> str:
 
 
 def _outermost(paths: Sequence[str]) -> list[str]:
-    """The fewest paths that cover these. An attribute stands for its items, if several of them are listed."""
+    """Return the fewest paths that cover these. An attribute stands for its items, if several of them are listed."""
     attributes = [re.sub(r"(?<=\w)(?:\[[^][]*\])+$", "", path) if "." in path else path for path in paths]
     chosen = [whole if attributes.count(whole) > 1 else path for path, whole in zip(paths, attributes, strict=True)]
     chosen = list(dict.fromkeys(chosen))
@@ -76,7 +76,7 @@ def _outermost(paths: Sequence[str]) -> list[str]:
 
 
 def _patterns(differences: Sequence[Difference]) -> list[str]:
-    """What ``ignore`` would have to list, or nothing if the failure is not one to ignore."""
+    """Return what ``ignore`` would have to list, or nothing if the failure is not one to ignore."""
     if any(found.path == "" or (found.kind, found.path) == ("values", "output") for found in differences):
         return []
     patterns = []
@@ -143,7 +143,7 @@ class Findings:
         return not any(_has_inexact(judge.verdict(index, self._outcomes[index]).differences) for index in inexact)
 
     def _advice_on_devices(self, differences: Sequence[Difference]) -> list[str]:
-        """The keyword that describes what the backend or the device seems to do."""
+        """Return the keyword that describes what the backend or the device seems to do."""
         criteria, eager = self._judge.criteria, self._judge.expected
         kinds = {found.kind for found in differences}
         if "strides" in kinds:

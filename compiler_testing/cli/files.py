@@ -26,7 +26,7 @@ class Files:
         return found
 
     def written(self) -> list[str]:
-        """A new folder stands for all that is in it."""
+        """List the paths that have been written since. A new folder stands for all that is in it."""
         changed = {path for path, stamp in self._stamps().items() if self._before.get(path) != stamp}
         outermost = [path for path in changed if os.path.dirname(path) not in changed]
         own_output = [os.fstat(descriptor) for descriptor in (1, 2)]  # it may be redirected to here

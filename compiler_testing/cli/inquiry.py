@@ -6,11 +6,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import progress
 from .dependence import DEPENDENT, FLAKY, POLLUTED, Dependence
 from .minimise import minimise
 from .protocol import FAILED, TIMED_OUT, Job, Mode
-from .suite import Result, Suite, result_of
+from .suite import Result, Suite, result_of, show_progress
 from .suite_run import SuiteRun
 from .trial import Trial
 
@@ -78,8 +77,8 @@ class Inquiry:
             self.finding.command = self._suite.command([self._test])
 
     def _explain(self) -> bool:
-        """Returns False if a new interpreter contradicts what was found."""
-        progress.show(f"Checking that {self._test} is not flaky")
+        """Find the cause. Return False if a new interpreter contradicts what was found."""
+        show_progress(f"Checking that {self._test} is not flaky")
         # The first run alone was beside others, so these are the ones that count. A hang costs a timeout each time.
         if self.finding or self.in_suite.outcome != TIMED_OUT:
             self.alone = self._run(self._job([]), _REPEATS)
@@ -99,7 +98,7 @@ class Inquiry:
             untried = (subset for subset in subsets if subset and tuple(subset) not in harmless)
             for trial in self._suite.run_each(map(self._job, untried)):
                 others = [test.label for test in trial.job.tests or () if test.label != self._test]
-                progress.show(
+                show_progress(
                     f"Narrowing down {self._test}: trial {self._suite.pool.count}, with {len(others)} test(s)"
                 )
                 if others and self._is_as_in_suite(self._result(trial)):
@@ -121,7 +120,10 @@ class Inquiry:
         return True
 
     def _give_up(self, finding: Dependence) -> None:
-        """Only the suite itself, run again, can tell a rare failure from a cause that no choice of tests shows."""
+        """Record that no culprit was found.
+
+        Only the suite itself, run again, can tell a rare failure from a cause that no choice of tests shows.
+        """
         first = self._whole.turns[self._test].job
         self._has_failed[first] = self.in_suite.verdict == FAILED
         for _ in range(2):
@@ -131,7 +133,7 @@ class Inquiry:
             finding.note += " Importing all the targets does, so look at the modules that have no tests to run."
 
     def _find_state(self, finding: Dependence) -> None:
-        progress.show(f"Looking for the state that reaches {self._test}")
+        show_progress(f"Looking for the state that reaches {self._test}")
         invocation = self._suite.invocation
         packages = tuple(dict.fromkeys(invocation.watch_packages + invocation.packages_of_tests))
         job = self._job(finding.culprits, Mode.INSPECT)
@@ -156,7 +158,7 @@ class Inquiry:
 
     def _confirm(self, finding: Dependence) -> bool:
         """Run the printed command, and the test alone, in new interpreters."""
-        progress.show(f"Confirming {self._test} in a fresh interpreter")
+        show_progress(f"Confirming {self._test} in a fresh interpreter")
         by_name = not any(self._suite.tests[test].is_shared for test in self._with(finding.culprits))
         (after,) = self._suite.run_each([self._job(finding.culprits, is_fresh=True, by_name=by_name)])
         if by_name and self._test not in after.results:  # an id changes from run to run, or cannot be typed

@@ -49,7 +49,7 @@ class LeakSearch:
                 self._lines |= {_key(leak.finding): leak.finding.where for leak in trial.leaks if leak.finding.where}
 
     def _run_without_isolation(self) -> None:
-        """The same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
+        """Run the same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
         results = self._results()
         failed = [test for test, result in results.items() if result.outcome == FAILED]
         if failed:
@@ -62,7 +62,7 @@ class LeakSearch:
         return [dataclasses.replace(leak, where=leak.where or self._lines.get(_key(leak))) for leak in found]
 
     def _not_passed(self) -> Iterator[tuple[str, Result, bool | None]]:
-        """With each, whether isolation is what breaks it, if that is known."""
+        """List the tests that did not pass, each with whether isolation is what breaks it, if that is known."""
         for test, result in self._results().items():
             if result.verdict == FAILED:
                 other = self._without_isolation.get(test)

@@ -14,14 +14,13 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from . import progress
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch
 from .order import OrderSearch
 from .pool import Pool
 from .protocol import Invocation
-from .suite import Suite, UsageError
+from .suite import Suite, UsageError, show_progress
 
 REPORT_VERSION = 1
 CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
@@ -74,7 +73,7 @@ def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
 
 def _print(lines: list[str]) -> None:
     with contextlib.suppress(OSError):  # the terminal may be gone
-        progress.show("")
+        show_progress("")
         print("\n".join(lines), flush=True)
 
 
@@ -83,7 +82,7 @@ def _search(options: argparse.Namespace) -> int:
     search, is_interrupted = _make_search(options, runner), False
     pool = search.suite.pool
     try:
-        progress.show("Importing torch")
+        show_progress("Importing torch")
         optional = _pytest_plugins() if options.pytest else []
         if options.command == "order":
             optional += _PRELOADED_FOR_RECORDING
@@ -122,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check(options)
         return _search(options)
     except UsageError as error:
-        progress.show("")
+        show_progress("")
         print(f"python -m compiler_testing {options.command}: {error}", file=sys.stderr)
         return USAGE
     finally:

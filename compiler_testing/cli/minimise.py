@@ -12,7 +12,7 @@ FirstThatReproduces = Callable[[Iterable[list[T]]], "list[T] | None"]
 
 
 def minimise(items: Sequence[T], first: FirstThatReproduces[T]) -> list[T]:
-    """Zeller's delta debugging. ``items`` must reproduce the problem, and the empty list must not.
+    """Shrink a list by Zeller's delta debugging. ``items`` must reproduce the problem, and the empty list must not.
 
     Order is kept. The search ends only when every single item has been dropped to no avail.
     """

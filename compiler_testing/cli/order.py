@@ -8,11 +8,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from . import progress
 from .dependence import FLAKY, Dependence
 from .inquiry import Inquiry
 from .protocol import FAILED
-from .suite import Suite, UsageError, result_of
+from .suite import Suite, UsageError, result_of, show_progress
 from .suite_run import SuiteRun, shuffled
 from .trial import Trial
 
@@ -58,13 +57,16 @@ class OrderSearch:
                     self._inquiries[test] = Inquiry(self.suite, whole, test, alone)
 
         def follow(trial: Trial) -> None:
-            """For an interrupt. The last result has to wait, as its class may yet fail in its teardown."""
+            """Note the results so far, in case of an interrupt.
+
+            The last result has to wait, as its class may yet fail in its teardown.
+            """
             settled = len(trial.results) if trial.running else len(trial.results) - 1
             if settled > ended.get(trial, 0):
                 for test in list(trial.results)[ended.get(trial, 0) : settled]:
                     note(test, trial)
                 ended[trial] = settled
-            progress.show(f"Running each test alone: {len(self._alone)} of {len(tests)}")
+            show_progress(f"Running each test alone: {len(self._alone)} of {len(tests)}")
 
         for test, trial in self.suite.run_alone(tests, follow):
             note(test, trial)

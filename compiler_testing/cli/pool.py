@@ -52,7 +52,7 @@ class _Child:
         self._channel = Channel(str(folder / EVENTS))
 
     def start(self, in_fork: Callable[[], None] | None) -> None:
-        """With no ``in_fork``, which a fork calls first, it starts a new interpreter."""
+        """Start the process. With no ``in_fork``, which a fork calls first, it starts a new interpreter."""
         with (self.folder / OUTPUT).open("wb") as output:
 
             def work() -> None:
@@ -69,7 +69,7 @@ class _Child:
                 )
 
     def poll(self, timeout: float) -> bool:
-        """Returns whether it is done."""
+        """Take in the child's events, and return whether it is done."""
         status = self.process.poll()
         for event in self._channel.receive():
             self.trial.take(event)

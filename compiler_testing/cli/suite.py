@@ -5,14 +5,26 @@ from __future__ import annotations
 import dataclasses
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import progress
 from .pool import Pool
 from .protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test
 from .trial import Trial
+
+_shown = ""
+
+
+def show_progress(text: str) -> None:
+    """Replace the status line, which is shown only on a terminal. Empty text clears it."""
+    global _shown
+    if text != _shown and sys.stderr.isatty():
+        _shown = text
+        sys.stderr.write(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.flush()
 
 
 class UsageError(Exception):
@@ -33,7 +45,10 @@ class Result(NamedTuple):
 
 
 def result_of(trial: Trial, test: str, with_teardown: bool = True) -> Result | None:
-    """None if the test did not run. It fails if its module cannot be imported, or the teardown after it fails."""
+    """Return a test's result, or None if the test did not run.
+
+    It fails if its module cannot be imported, or the teardown after it fails.
+    """
     ended = trial.results.get(test)
     if ended is None and trial.error:
         ended = Ended(test, FAILED, trial.error.strip().rpartition("\n")[2])
@@ -64,7 +79,7 @@ class Suite:
             self._learn(trial)
             on_progress(trial)
             total = len(trial.loaded.tests) if trial.loaded else 0
-            progress.show(f"Running the suite: {len(trial.results)} of {total}" if total else "Loading the tests")
+            show_progress(f"Running the suite: {len(trial.results)} of {total}" if total else "Loading the tests")
 
         (trial,) = self.pool.run([job], show)
         if self.invocation.torch_last and not job.invocation.torch_last:
@@ -80,7 +95,10 @@ class Suite:
         return trial
 
     def run_through(self, job: Job, on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
-        """A crash, a hang or an early exit ends one process. The next takes over after that test."""
+        """Run all the tests, in as many processes as that takes.
+
+        A crash, a hang or an early exit ends one process. The next takes over after that test.
+        """
         while True:
             trial = self.run_whole(job, on_progress)
             yield trial
@@ -98,7 +116,10 @@ class Suite:
             yield trial
 
     def run_alone(self, tests: Sequence[str], on_progress: Callable[[Trial], None]) -> Iterator[tuple[str, Trial]]:
-        """Each module is loaded once, and forked for each of its tests. Where that is not safe, once for each test."""
+        """Run each test by itself.
+
+        Each module is loaded once, and forked for each of its tests. Where that is not safe, once for each test.
+        """
         waiting = list(tests)
         while waiting and self.pool.fork:
             modules: dict[str, list[str]] = {}
@@ -116,7 +137,7 @@ class Suite:
         yield from zip(waiting, self.pool.run((self.job([t], until=t) for t in waiting), on_progress), strict=True)
 
     def command(self, tests: Sequence[str]) -> str:
-        """A shell command that runs these tests, in this order."""
+        """Return a shell command that runs these tests, in this order."""
         names = dict.fromkeys(self.tests[test].name for test in tests)
         words = ["python", "-m", self.invocation.runner, *self.invocation.options, *names]
         paths = os.pathsep.join(self.invocation.paths)

@@ -47,7 +47,10 @@ class SuiteRun:
             tests = [test for test in self.order if test not in self.casualties]
 
     def blames_teardown(self, test: str) -> bool:
-        """A class's teardown counts for the test that it failed after. Alone, each test would come before it."""
+        """Whether a result is due only to a class's teardown.
+
+        A class's teardown counts for the test that it failed after. Alone, each test would come before it.
+        """
         return test in self.turns[test].teardown_errors
 
     def result(self, test: str) -> Result:
@@ -65,7 +68,7 @@ class SuiteRun:
         return bool(effects.changes) or any(frame in needed or not needed for frame in effects.compiled)
 
     def importer_of(self, state: str, tests: Iterable[str]) -> str | None:
-        """The module of one of these tests whose import changed some state."""
+        """Return the module of one of these tests whose import changed some state."""
         modules = {self._suite.tests[test].module for test in tests}
         leaks = (leak.finding for trial in set(self.turns.values()) for leak in trial.leaks)
         return next((leak.owner for leak in leaks if leak.state == state and leak.owner in modules), None)

@@ -51,7 +51,7 @@ class Trial:
                 self._note_early_end(reason)
 
     def waiting(self) -> list[str]:
-        """The tests that were to run, and have no result."""
+        """Return the tests that were to run, and have no result."""
         labels = [test.label for test in self.loaded.tests] if self.loaded else []
         if self.job.until in labels:
             labels = labels[: labels.index(self.job.until) + 1]

@@ -30,7 +30,7 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> None:
 
 
 def all_calls(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, also: Any) -> list[Call]:
-    """The first call, and one for each item of ``also``, which replaces its ``args`` or its ``kwargs``."""
+    """Return the first call, and one for each item of ``also``, which replaces its ``args`` or its ``kwargs``."""
     first = Call(args, dict(kwargs or {}))
     advice = "also must list tuples of arguments, or dicts of keyword arguments"
     example = "For one further call, write [(x,)] or [{'x': x}]."
@@ -63,7 +63,7 @@ class CallRunner:
 
     @contextlib.contextmanager
     def undone(self, is_eager: bool = False) -> Iterator[None]:
-        """A block that starts as the first run did, and leaves nothing changed."""
+        """Open a block that starts as the first run did, and leaves nothing changed."""
         on_leaks = self._leaks.excuse if is_eager else self._leaks.report
         with repeatable(self._checkpoint, self._has_kept_graphs, on_leaks):
             yield

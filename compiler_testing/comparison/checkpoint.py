@@ -39,7 +39,10 @@ def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _restore_storage(storage: torch.UntypedStorage, saved: torch.Tensor) -> None:
-    """Below the tensors, so that the caller's graphs stay valid. Memory that is unchanged may be read-only."""
+    """Write the bytes back below the tensors, so that the caller's graphs stay valid.
+
+    Memory that is unchanged may be read-only.
+    """
     if storage.nbytes() < len(saved):
         storage.resize_(len(saved))
     now = _bytes(storage)[: len(saved)]

@@ -33,7 +33,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def default_tolerances(value: Any) -> tuple[float, float]:
-    """For a dtype, or for a value that has one."""
+    """Return the tolerances for a dtype, or for a value that has one."""
     dtype = getattr(value, "dtype", torch.float64 if isinstance(value, float | complex) else value)
     if is_array(value):
         dtype = torch.as_tensor(value).dtype
@@ -45,7 +45,7 @@ def _is_float8(value: Any) -> bool:
 
 
 def why_not_close(actual: Any, expected: Any, rtol: float | None, atol: float | None, **options: Any) -> str | None:
-    """``torch.testing.assert_close``'s complaint, or None. A tolerance that is not given has its default."""
+    """Return ``torch.testing.assert_close``'s complaint, or None. A tolerance that is not given has its default."""
     if (rtol is None) != (atol is None) or _is_float8(expected):
         default = default_tolerances(expected)
         rtol, atol = default[0] if rtol is None else rtol, default[1] if atol is None else atol

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 
 from . import internals, walk
 from .devices import is_elsewhere, moved_copy
+from .walk import MODEL
 from .wrappers import is_compiled
 
 Memo = dict[int, Any]
@@ -52,7 +53,7 @@ class Copies:
 
 def _name(fn: Any) -> str:
     is_model = isinstance(getattr(fn, "__self__", fn), torch.nn.Module) or isinstance(fn, functools.partial)
-    return "model" if is_model else "fn"
+    return MODEL if is_model else "fn"
 
 
 def _roots(fn: Any, calls: Sequence[Call]) -> dict[str, Any]:
@@ -99,7 +100,10 @@ class _Tensors:
         return self._device is not None and is_elsewhere(tensor, self._device)
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
-        """``deepcopy`` keeps the strides and the sharing of plain tensors, but not of parameters."""
+        """Make a detached copy.
+
+        ``deepcopy`` keeps the strides and the sharing of plain tensors, but not of parameters.
+        """
         if self._device is not None and self._is_moved(tensor):
             return moved_copy(tensor, self._device)
         return copy.deepcopy(tensor.detach(), self._memo) if internals.is_plain(tensor) else tensor.detach().clone()

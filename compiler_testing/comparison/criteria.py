@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from .closeness import check_tolerances
+from .walk import is_in_model
 
 Raises = type[BaseException] | tuple[type[BaseException], ...]
 Kind = Literal["not compiled", "exception", "values", "writes", "gradients", "aliasing", "strides"]
@@ -81,7 +82,7 @@ class Criteria:
 
     def is_in_loss(self, stored: str) -> bool:
         """Whether the backward pass also starts from the tensor that a call has stored at a path."""
-        return not (self.ignored.covers("writes", stored) or (self.is_export and stored.startswith("model")))
+        return not (self.ignored.covers("writes", stored) or (self.is_export and is_in_model(stored)))
 
 
 def exception_types(raises: Any) -> tuple[type[BaseException], ...]:

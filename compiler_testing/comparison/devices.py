@@ -30,7 +30,7 @@ def is_elsewhere(value: Any, device: torch.device) -> bool:
 
 
 def moved_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy on another device, with the same strides unless they overlap."""
+    """Return a copy on another device, with the same strides unless they overlap."""
     if not internals.is_plain(tensor) or 0 in tensor.stride():
         return tensor.detach().to(device, copy=True)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).copy_(tensor.detach())

@@ -23,7 +23,10 @@ NO_NUMBERS = (
 
 
 def _has_numbers(value: Any) -> bool:
-    """A Python int is left out, as it is most often a constant or a size, which no kernel has computed."""
+    """Whether a value holds computed numbers.
+
+    A Python int is left out, as it is most often a constant or a size, which no kernel has computed.
+    """
     if isinstance(value, torch.Tensor):
         return not internals.has_no_values(value) and value.numel() > 0
     if is_array(value):
@@ -32,7 +35,7 @@ def _has_numbers(value: Any) -> bool:
 
 
 def _floats(value: Any) -> torch.Tensor | None:
-    """The floats of a value, with no copy where they are dense."""
+    """Return the floats of a value, with no copy where they are dense."""
     floats = as_floats(value)
     is_dense = floats is not None and floats.layout == torch.strided and floats.itemsize > 1 and not floats.is_nested
     return floats if is_dense else flat_values(value)
@@ -51,14 +54,14 @@ def is_all_nan(entry: Entry) -> bool:
 
 
 def _rank(entry: Entry) -> int:
-    """Which numbers speak for a result first: floats in a tensor, then other tensors, then Python's floats."""
+    """Say which numbers speak for a result first: floats in a tensor, then other tensors, then Python's floats."""
     if isinstance(entry.value, float | complex):
         return 2
     return 0 if as_floats(entry.value) is not None else 1
 
 
 def results_of(compared: Iterable[Entry], eager: Outcome) -> list[Entry]:
-    """The numbers that a call stands or falls by: those that it computed and returned, or else those that it wrote.
+    """Return the numbers that judge a call: those that it computed and returned, or else those that it wrote.
 
     A count, an index or a learning rate does not speak for floats beside it that are all NaN.
     """
@@ -90,7 +93,7 @@ def has_non_finite_input(arguments: Iterable[Any]) -> bool:
 
 
 def meant_errors(eager: Sequence[Outcome], raises: Sequence[type[BaseException]]) -> list[Exception]:
-    """The errors that ``raises`` is about: for each type, those with the cause of the first."""
+    """Return the errors that ``raises`` is about: for each type, those with the cause of the first."""
     errors = [outcome.any_error for outcome in eager if outcome.any_error]
     meant = []
     for kind in raises:
@@ -106,7 +109,7 @@ def _is_wrong_call(error: Exception) -> bool:
 
 
 def _cause(error: Exception) -> tuple[str, int, list[str]]:
-    """The line that raised. One line in torch can raise many errors, which their first words tell apart."""
+    """Return the line that raised. One line in torch can raise many errors, which their first words tell apart."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     file = frame.f_code.co_filename
     return file, line, re.findall("[A-Za-z]+", str(error))[:5] if is_library_file(file) else []

@@ -33,7 +33,7 @@ def _is_coarse(dtype: torch.dtype) -> bool:
 
 
 def as_floats(value: Any) -> torch.Tensor | None:
-    """A float, or an array or tensor of them, as a tensor."""
+    """Return a float, or an array or tensor of them, as a tensor."""
     if isinstance(value, float | complex):  # most often from item(), and so no better than float32
         return torch.tensor(
             value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64, device="cpu"
@@ -49,12 +49,12 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def flat_values(value: Any) -> torch.Tensor | None:
-    """The floats of a value in a row, in float64 on the CPU, or None if it has none."""
+    """Return the floats of a value in a row, in float64 on the CPU, or None if it has none."""
     return _flat(value, value)
 
 
 def _flat(value: Any, like: Any) -> torch.Tensor | None:
-    """The values in a row and in float64, or None if they cannot be matched with those of ``like``."""
+    """Return the values in a row and in float64, or None if they cannot be matched with those of ``like``."""
     tensor, model = as_floats(value), as_floats(like)
     if tensor is None or model is None or tensor.shape != model.shape or tensor.is_complex() != model.is_complex():
         return None
@@ -103,13 +103,16 @@ class FloatJudge:
         return eager
 
     def _dtype(self, key: Key) -> torch.dtype:
-        """The precision that a value is held to."""
+        """Return the precision that a value is held to."""
         value = self._entries[key].value
         own = torch.float32 if isinstance(value, float | complex) else as_floats(value).dtype  # type: ignore[union-attr]
         return coarsest_of([own, self._criteria.computes_in or own])
 
     def _is_repeatable(self, key: Key, eager: torch.Tensor) -> bool:
-        """If state that is out of reach changes the result, further runs would pass that off as rounding."""
+        """Whether eager gives the same result twice.
+
+        If state that is out of reach changes the result, further runs would pass that off as rounding.
+        """
         again = self._flat(key, self._references.repeat.values.get(key))
         if again is None:
             return True
@@ -181,7 +184,7 @@ class FloatJudge:
         return self._samples[nudges].get(key, [])
 
     def _run_nudged(self, nudges: Nudges) -> dict[Key, list[_Sample]]:
-        """Only the errors are kept, as the runs may be large."""
+        """Run eager with nudged values. Only the errors are kept, as the runs may be large."""
         bases = {key: self._basis(key) for key in self._written}
         found: dict[Key, list[_Sample]] = {}
         for values in self._references.nudged(nudges, self._criteria.computes_in):
@@ -192,7 +195,7 @@ class FloatJudge:
         return found
 
     def _is_close_in_chunks(self, key: Key, actual: Any) -> bool:
-        """The first test for a large tensor, whose copies in float64 would take many times its memory."""
+        """Make the first test for a large tensor, whose copies in float64 would take many times its memory."""
         value, dtype = self._entries[key].value, self._dtype(key)
         is_large = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel() > _CHUNK
         if not is_large or _is_coarse(dtype) or actual.layout != torch.strided:

@@ -48,7 +48,7 @@ class Deviation(NamedTuple):
 
 
 def _slope(errors: torch.Tensor, baseline: torch.Tensor) -> float:
-    """The mean of the middle half of the relative errors, in which an element weighs as much as it is large."""
+    """Return the mean of the middle half of the relative errors, in which an element weighs as much as it is large."""
     step = -(-baseline.numel() // _ENOUGH)
     errors, baseline = errors[::step], baseline[::step]
     shares, order = (errors / baseline).real.nan_to_num(0.0, 0.0, 0.0).sort()
@@ -59,7 +59,10 @@ def _slope(errors: torch.Tensor, baseline: torch.Tensor) -> float:
 
 
 def deviation(values: torch.Tensor, baseline: torch.Tensor) -> Deviation:
-    """Both tensors are flat and wide. Elements that are not finite are judged elsewhere."""
+    """Measure how one tensor departs from another.
+
+    Both tensors are flat and wide. Elements that are not finite are judged elsewhere.
+    """
     finite = values.isfinite() & baseline.isfinite()
     baseline = baseline[finite]
     scale = rms(baseline)
@@ -73,7 +76,10 @@ def deviation(values: torch.Tensor, baseline: torch.Tensor) -> Deviation:
 
 
 def nearest(from_eager: Deviation, from_reference: Deviation) -> Deviation:
-    """A result may take after eager or after the float64 run, or lie between the two."""
+    """Return the smaller deviation of each kind.
+
+    A result may take after eager or after the float64 run, or lie between the two.
+    """
     slope = min(from_eager.slope, from_reference.slope, key=abs)
     if from_eager.slope * from_reference.slope <= 0:
         slope = 0.0
@@ -100,7 +106,10 @@ class Suspect:
         return _SLOPE_FACTOR * for_size * (spread + self.unit / 10)
 
     def complaint(self, usual: Sequence[Deviation] = (), rare: Sequence[Deviation] = ()) -> str | None:
-        """``usual`` are eager's own deviations, and ``rare`` those of runs that were nudged further."""
+        """Say how a result is too far off, or return None.
+
+        ``usual`` are eager's own deviations, and ``rare`` those of runs that were nudged further.
+        """
         is_gradient = self.kind == "gradients"
         allowed_rms, peak, slope = (least * self.unit for least in (_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE))
         zeroed = max([_LEAST_RMS * self.unit, *(2 * run.zeroed for run in (*usual, *rare))])

@@ -74,7 +74,10 @@ def hooks(value: Any) -> list[tuple[str, Any]]:
 
 
 def without_cached_values(value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """A distribution keeps what it has computed on demand, which differs with how it was run."""
+    """Return an object's attributes without its cached values.
+
+    A distribution keeps what it has computed on demand, which differs with how it was run.
+    """
     if not isinstance(value, Distribution | Transform):
         return attributes
     data = {name: item for name, item in attributes.items() if name not in _NO_DATA}
@@ -86,7 +89,7 @@ def without_cached_values(value: Any, attributes: dict[str, Any]) -> dict[str, A
 
 
 def pytree_contents(value: Any) -> list[tuple[str, Any]] | None:
-    """The children and the context of a registered pytree node, each with the text that leads to it, or else None."""
+    """Return the children and the context of a registered pytree node, each with its step in a path, or None."""
     node = _pytree_nodes().get(type(value))
     if node is None:
         return None
@@ -100,7 +103,7 @@ def pytree_contents(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def additional_inputs(dynamic_shapes: Any) -> list[tuple[tuple[Any, ...], dict[str, Any] | None]]:
-    """The ``args`` and ``kwargs`` of each call that has been added to an ``AdditionalInputs``."""
+    """Return the ``args`` and ``kwargs`` of each call that has been added to an ``AdditionalInputs``."""
     return list(dynamic_shapes._examples) if isinstance(dynamic_shapes, torch.export.AdditionalInputs) else []
 
 
@@ -109,7 +112,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def saved_version(tensor: torch.Tensor) -> Callable[[], None]:
-    """Puts back the count of writes, by which a graph of the caller's tells whether it is still valid."""
+    """Return a function that puts back the count of writes, by which the caller's graphs know they are valid."""
     if tensor.is_inference():
         return lambda: None
     return functools.partial(torch._C._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
@@ -145,12 +148,15 @@ def replays_graphs(device: torch.device) -> bool:
 
 
 def float32_precision(backend: str, operation: str) -> str:
-    """Such as "tf32". The public attributes can be shadowed by a submodule, as ``cudnn.rnn`` is on torch 2.9."""
+    """Return the precision of an operation, such as "tf32".
+
+    The public attributes can be shadowed by a submodule, as ``cudnn.rnn`` is on torch 2.9.
+    """
     return str(torch._C._get_fp32_precision_getter(backend, operation))
 
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, Any]:
-    """What a subclass, such as a distributed or quantised tensor, is made of."""
+    """Return what a subclass, such as a distributed or quantised tensor, is made of."""
     if not _is_wrapper_subclass()(tensor):
         return {}
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]

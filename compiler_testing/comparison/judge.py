@@ -24,6 +24,7 @@ from .outcome import Entry, Outcome, gradient_path, is_identical, paired_outputs
 from .pairs import Doubt, PairJudge
 from .references import Key, References, RunEagerly
 from .variations import ToldCompiling, Variation
+from .walk import is_in_model
 
 
 class Difference(NamedTuple):
@@ -96,7 +97,7 @@ class Judge:
         self._meant_errors = evidence.meant_errors(self.expected, criteria.raises)
 
     def allowing(self, computes_in: torch.dtype) -> Judge:
-        """A judge of the same eager run, which allows for a lower precision."""
+        """Return a judge of the same eager run, which allows for a lower precision."""
         other = copy.copy(self)
         other.criteria = dataclasses.replace(self.criteria, computes_in=computes_in)
         other._pairs = self._eager.pairs_by(other.criteria)
@@ -156,7 +157,7 @@ class Judge:
                 yield from self._properties(path, got, wanted)
 
     def _properties(self, path: str, got: Entry, wanted: Entry) -> Iterator[Difference]:
-        """How two values differ in other things than their numbers."""
+        """Yield how two values differ in other things than their numbers."""
         criteria = self.criteria
         if got.requires_grad != wanted.requires_grad and not (
             criteria.is_export or criteria.ignored.covers("gradients")
@@ -173,7 +174,7 @@ class Judge:
             yield Difference("values", f"{path} has its keys in another order", path)
 
     def _state(self, index: int, actual: Outcome) -> Iterator[Difference]:
-        """The differences in writes and in gradients."""
+        """Return the differences in writes and in gradients."""
         expected, seen = self.expected[index], set()
         visible = {id(entry.value) for label, entry in expected.entries.items() if label in actual.entries}
         has_gradients = _has_gradients(actual) and _has_gradients(expected)
@@ -200,7 +201,7 @@ class Judge:
     def _one_sided(self, entry: Entry, actual: Outcome, is_eagers: bool) -> str | None:
         if (entry.is_from_backward and not entry.is_written) or (entry.kind == "gradients" and entry.value is None):
             return None
-        if not self.criteria.is_export or (entry.kind == "writes" and not entry.path.startswith("model")):
+        if not self.criteria.is_export or (entry.kind == "writes" and not is_in_model(entry.path)):
             return "is missing" if is_eagers else "is not there in eager"
         # An export has its own names for some tensors. The next output shows whether it needed a Python value.
         if not (is_eagers and isinstance(entry.value, torch.Tensor)):
@@ -274,7 +275,7 @@ class Judge:
             extra = list(filter(is_promised, got.paths - wanted.paths))
             lost = list(filter(is_promised, wanted.paths - got.paths))
             if self.criteria.is_export and wanted.paths:  # a model's state may have other names there
-                extra = [other for other in extra if not other.startswith("model")]
+                extra = [other for other in extra if not is_in_model(other)]
             if extra:
                 yield Difference("aliasing", f"{path} shares memory with {min(extra)}, but does not in eager", path)
             elif lost and not (self.criteria.is_export or wanted.is_same_object):  # torch may copy for a no-op

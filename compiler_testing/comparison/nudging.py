@@ -38,7 +38,7 @@ class Nudges:
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    """Where a tensor has no address, it counts as having memory of its own."""
+    """Identify a tensor's memory. Where a tensor has no address, it counts as having memory of its own."""
     return tensor.untyped_storage().data_ptr() if internals.is_plain(tensor) else id(tensor)
 
 
@@ -81,7 +81,7 @@ class Nudged(Variation, TorchFunctionMode):
         return steps * torch.finfo(dtype).eps
 
     def _inside(self, name: str, values: torch.Tensor) -> torch.dtype:
-        """The precision in which the terms of a sum are taken."""
+        """Return the precision in which the terms of a sum are taken."""
         if values.dtype != torch.float32:
             return torch.float32
         return shortcut(name, self._devices or [values.device.type])
@@ -100,7 +100,10 @@ class Nudged(Variation, TorchFunctionMode):
         return moved.to(dtype).to(values.dtype).to(values.device)
 
     def _check(self, moved: torch.Tensor, values: torch.Tensor) -> None:
-        """A device that garbles a copy would pass that off as rounding, so ask the device itself."""
+        """Check that a nudged copy is what it should be.
+
+        A device that garbles a copy would pass that off as rounding, so ask the device itself.
+        """
         if not _largest(moved - values) <= _largest(values) / 8:
             raise ValueError(f"a nudge on {values.device.type} gave other values")
 

@@ -87,7 +87,7 @@ class Outcome:
 
 
 def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A nested tensor or a subclass as its type and the tensors in it, and anything else as it is."""
+    """Return a nested tensor or a subclass as its type and the tensors in it, and anything else as it is."""
     if isinstance(value, torch.Tensor) and value.is_nested:
         yield path, f"a nested tensor of layout {value.layout}"
         yield from ((f"{path}[{index}]", part) for index, part in enumerate(value.detach().unbind()))
@@ -102,7 +102,7 @@ def pieces(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def snapshot(value: Any) -> Any:
-    """A copy that later code does not change. That of a tensor waits on the CPU."""
+    """Return a copy that later code does not change. That of a tensor waits on the CPU."""
     if is_elsewhere(value, CPU):
         return value.detach().cpu()
     return detached_copy(value)
@@ -117,7 +117,7 @@ def device_of(value: Any) -> torch.device | None:
 
 
 def _strides_of(value: Any) -> tuple[int, ...] | None:
-    """The stride of a dimension of one element means nothing, and is given as 0."""
+    """Return a tensor's strides. The stride of a dimension of one element means nothing, and is given as 0."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or not value.numel():
         return None
     return tuple(stride if size > 1 else 0 for size, stride in zip(value.shape, value.stride(), strict=True))
@@ -128,7 +128,10 @@ def _is_name(value: Any) -> bool:
 
 
 def _is_private_list_of_names(path: str, value: Any) -> bool:
-    """Such a list is often made from a set, whose order changes with the hash seed, and is another under Dynamo."""
+    """Whether this is a list of names in a private attribute.
+
+    Such a list is often made from a set, whose order changes with the hash seed, and is another under Dynamo.
+    """
     return type(value) is list and bool(value) and all(map(_is_name, value)) and bool(re.search(r"\._\w+$", path))
 
 
@@ -146,7 +149,7 @@ def is_identical(a: Any, b: Any) -> bool:
 
 
 def _data_in(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The values among some objects that a call may write to, and the order of each ``OrderedDict``."""
+    """Return the values among some objects that a call may write to, and the order of each ``OrderedDict``."""
     # What an installed package keeps in an object that the code was not given, such as a kernel, is its own affair.
     of_packages = tuple(f"{path}." for path, value in objects.items() if ":" in path and is_installed_object(value))
     data = {}
@@ -215,7 +218,7 @@ class State:
 
 
 def output_entries(nodes: Mapping[str, Node], state: State) -> dict[str, Entry]:
-    """A container appears as its type, so that structure is compared too."""
+    """Return the parts of an output by path. A container appears as its type, so that structure is compared too."""
     known = {id(value): path for path, value in reversed(state.objects.items())}
     found = {}
     for whole, (leaf, links) in nodes.items():
@@ -238,7 +241,7 @@ def output_entries(nodes: Mapping[str, Node], state: State) -> dict[str, Entry]:
 def paired_outputs(
     actual: Outcome, expected: Outcome, is_wanted: Callable[[str], bool]
 ) -> Iterator[tuple[str, Entry | None, Entry | None]]:
-    """The parts of two outputs side by side, each pair once, with a path that leads to it.
+    """Return the parts of two outputs side by side, each pair once, with a path that leads to it.
 
     One side may have returned a container twice where the other has two equal ones, so their own paths can differ.
     """
@@ -268,7 +271,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 def sharing(
     returned: Mapping[str, torch.Tensor], before: State, after: State, returned_earlier: list[torch.Tensor]
 ) -> dict[str, Sharing]:
-    """For each tensor that the call returned or stored, the earlier ones that it overlaps."""
+    """Find, for each tensor that the call returned or stored, the earlier ones that it overlaps."""
     kept = {path: tensor for path, tensor in after.tensors.items() if before.tensors.get(path) is tensor}
     stored = {path: tensor for path, tensor in sorted(after.tensors.items()) if path not in kept}
     earlier = [(_EARLIER, tensor) for tensor in returned_earlier if not internals.replays_graphs(tensor.device)]

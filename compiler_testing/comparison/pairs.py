@@ -59,7 +59,7 @@ def _greatest_difference(actual: Any, expected: Any) -> str:
 
 
 def _objects_differ(got: Entry, wanted: Entry) -> str | None:
-    """For two objects of one type that are not equal."""
+    """Say how two unequal objects of one type differ."""
     actual, expected = got.value, wanted.value
     if (inspect.isfunction(expected) and actual.__code__ == expected.__code__) or _is_same_named_tuple(
         actual, expected

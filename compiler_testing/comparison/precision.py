@@ -44,7 +44,7 @@ def coarsest_of(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 def shortcut(name: str, devices: Collection[str]) -> torch.dtype:
-    """The least precision in which an operation may compute float32 on any of some devices."""
+    """Return the least precision in which an operation may compute float32 on any of some devices."""
     for operation, words in _SHORTCUTS.items():
         if any(word in name for word in words):
             return coarsest_of([torch.float32, *(_allowed_by(device, operation) for device in devices)])

@@ -63,7 +63,7 @@ def _has_history(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def _outside_autocast(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """A training step leaves autocast before its backward pass."""
+    """Turn autocast off for a block. A training step leaves autocast before its backward pass."""
     with contextlib.ExitStack() as stack:
         for device in {"cpu", *_devices(tensors)}:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -103,7 +103,10 @@ class CallObserver:
     def observe(
         self, call: Callable[[], Any], roots: Mapping[str, Any], mode: Manager = NO_MODE, with_gradients: bool = True
     ) -> Outcome:
-        """``roots`` lead to the state, and the call may add to them. ``mode`` is on during the call alone."""
+        """Make a call, and record all that it returns and writes.
+
+        ``roots`` lead to the state, and the call may add to them. ``mode`` is on during the call alone.
+        """
         expected = next(self._expected, None)
         before = self._state = State(roots, self._twins, self._state)
         histories = {id(tensor): tensor.grad_fn for tensor in before.tensors.values()}

@@ -29,7 +29,10 @@ def rms(values: torch.Tensor) -> float:
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
-    """Code in float64 often has a step in float32, which no run of ours can tell."""
+    """Return the rounding step that a dtype is held to.
+
+    Code in float64 often has a step in float32, which no run of ours can tell.
+    """
     return max(torch.finfo(dtype).eps / 2, 1e-7 / _LOOSE)
 
 
@@ -65,7 +68,7 @@ class Yardstick:
         return Error(rms(errors), float(excess.max()) if excess.numel() else 0.0)
 
     def _floor(self) -> float:
-        """The rounding of a typical element. Huge ones, such as those of a mask, must not hide the rest."""
+        """Return the rounding of a typical element. Huge ones, such as those of a mask, must not hide the rest."""
         sizes = self._sizes[self._sizes > 0]
         small = float(sizes.kthvalue(sizes.numel() // 10 + 1).values) if sizes.numel() else 0.0
         typical = self._unit * min(self.scale, 64 * small)
@@ -92,7 +95,9 @@ class Yardstick:
     def complaint(
         self, values: torch.Tensor, usual: Sequence[Error], rare: Sequence[Error], is_coarse: bool
     ) -> str | None:
-        """``usual`` are errors that eager makes all the time, and ``rare`` those that it is seen to make at all.
+        """Say how a result is too far off, or return None.
+
+        ``usual`` are errors that eager makes all the time, and ``rare`` those that it is seen to make at all.
 
         A rare one is a threshold that rounding tips, as in a ReLU or the choice of an expert.
         """

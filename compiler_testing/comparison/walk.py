@@ -24,6 +24,8 @@ from . import internals
 Parts = list[tuple[str, Any]]
 
 MAX_DEPTH = 200
+#: The root of the paths into a model's own state.
+MODEL = "model"
 
 _DATA_IN_TORCH = ("torch.amp.", "torch.distributions.", "torch.nn.", "torch.optim.")
 _DATA_HOLDERS = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
@@ -41,7 +43,7 @@ class Converted:
         self._made = {} if made is None else made  # a submodule that is used twice stays one object
 
     def attributes(self) -> dict[str, Any]:
-        """The model's attributes, each with the value that the result has for it now."""
+        """Return the model's attributes, each with the value that the result has for it now."""
         found = internals.module_attributes(self.model)
         for name, own in found.items():
             theirs = getattr(self._result, name, own)
@@ -50,6 +52,10 @@ class Converted:
             elif type(theirs) is type(own) or isinstance(own, torch.Tensor | int | float | dict | None):
                 found[name] = theirs
         return found
+
+
+def is_in_model(path: str) -> bool:
+    return path.startswith(MODEL)
 
 
 def too_deep(path: str) -> ValueError:
@@ -81,7 +87,7 @@ def is_kernel(value: Any) -> bool:
 
 
 def slots(value: Any) -> dict[str, Any]:
-    """The descriptors of an instance's slots, by name."""
+    """Return the descriptors of an instance's slots, by name."""
     return introspection.slots(type(value))
 
 
@@ -110,7 +116,10 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _key(key: Any, place: int) -> str:
-    """Other keys, such as the tensors in an optimizer's state, print differently in each run."""
+    """Give a key as it stands in a path.
+
+    Other keys, such as the tensors in an optimizer's state, print differently in each run.
+    """
     is_plain = all(isinstance(item, _PLAIN_KEYS) for item in (key if isinstance(key, tuple) else [key]))
     return repr(key) if is_plain else f"{type(key).__name__} {place}"
 
@@ -120,7 +129,7 @@ def key_names(mapping: Mapping[Any, Any]) -> list[str]:
 
 
 def parts(value: Any) -> Parts | None:
-    """The direct parts of a value, each with the text that leads to it, or None for a leaf."""
+    """Return the direct parts of a value, each with the text that leads to it, or None for a leaf."""
     if isinstance(value, Mapping) and (isinstance(value, dict) or not has_own_attributes(value)):
         is_process_wide = not isinstance(value, dict) and type(value).__module__ != "collections"
         return None if is_process_wide else [(f"[{_key(key, n)}]", item) for n, (key, item) in enumerate(value.items())]
@@ -135,7 +144,7 @@ def parts(value: Any) -> Parts | None:
 
 @functools.lru_cache(maxsize=2**14)
 def _names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that some code names, with that of the functions in it."""
+    """Return the globals and attributes that some code names, with that of the functions in it."""
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -144,7 +153,7 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def global_variables(fn: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """A label, the namespace and the name of each global that a function may use, also as ``module.name``."""
+    """Return a label, the namespace and the name of each global that a function may use, also as ``module.name``."""
     if not is_users(fn.__globals__.get("__name__")):
         return
     names = _names(fn.__code__)
@@ -157,7 +166,7 @@ def global_variables(fn: types.FunctionType) -> Iterator[tuple[str, dict[str, An
 
 
 def closure(fn: types.FunctionType) -> dict[str, types.CellType]:
-    """The variables that are assigned so far."""
+    """Return the variables that are assigned so far."""
     found = {}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -167,7 +176,10 @@ def closure(fn: types.FunctionType) -> dict[str, types.CellType]:
 
 
 def is_users_class(value: Any) -> bool:
-    """A test class is left out, as its methods lead to all that its module has."""
+    """Whether a class belongs to the project under test.
+
+    A test class is left out, as its methods lead to all that its module has.
+    """
     return (
         isinstance(value, type) and is_users(value.__module__) and not issubclass(value, unittest.TestCase | enum.Enum)
     )
@@ -189,7 +201,7 @@ def _of_function(fn: types.FunctionType) -> Parts:
 
 
 def captured(value: Any) -> Parts:
-    """What a callable reaches without being passed it."""
+    """Return what a callable reaches without being passed it."""
     if isinstance(value, Converted):
         return captured(value.model)
     if inspect.ismethod(value):
@@ -212,7 +224,7 @@ def captured(value: Any) -> Parts:
 
 
 def edges(roots: Mapping[str, Any], is_leaf: Callable[[str, Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
-    """Each way to each object that can be reached from the roots, shortest first. An object is entered once."""
+    """Return each way to each object that can be reached from the roots, shortest first. An object is entered once."""
     seen: dict[int, Any] = {}
     queue = deque((path, value, 0) for path, value in roots.items())
     while queue:
@@ -239,7 +251,10 @@ def tensors(roots: Mapping[str, Any]) -> list[torch.Tensor]:
 
 
 def _as_returned(value: Any) -> Parts | None:
-    """The parts by which an output is judged. A function is made anew by each run, so those are what it holds."""
+    """Return the parts by which an output is judged.
+
+    A function is made anew by each run, so those are what it holds.
+    """
     if inspect.isfunction(value) and value.__closure__ and not is_foreign(value.__globals__.get("__name__")):
         held = [(f":{name}", cell.cell_contents) for name, cell in closure(value).items()]
         return [(".__code__", value.__code__), *held]
@@ -261,7 +276,7 @@ class Node(NamedTuple):
 
 
 def output_nodes(output: Any) -> dict[str, Node]:
-    """The parts of an output by path. An object is entered once, at its shortest path."""
+    """Return the parts of an output by path. An object is entered once, at its shortest path."""
     nodes: dict[str, Node] = {}
     entered: dict[int, str] = {id(output): "output"}
     queue = deque([("output", output, _as_returned(output), 0)])

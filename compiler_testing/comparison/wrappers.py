@@ -14,7 +14,7 @@ from .walk import closure, reachable
 
 
 def _context(fn: Any) -> Any:
-    """The object that ``torch.compile`` made to wrap a callable, or None if it is not compiled."""
+    """Return the object that ``torch.compile`` made to wrap a callable, or None if it is not compiled."""
     frames = load_dynamo().eval_frame
     context = None
     if isinstance(fn, frames.OptimizedModule):
@@ -48,7 +48,7 @@ def reaches_compiled(fn: Any) -> bool:
 
 
 def uncompiled(fn: Any) -> Any:
-    """The function or module behind a ``torch.compile`` wrapper."""
+    """Return the function or module behind a ``torch.compile`` wrapper."""
     frames = load_dynamo().eval_frame
     if isinstance(fn, frames.OptimizedModule):
         return fn._orig_mod
@@ -59,7 +59,7 @@ def uncompiled(fn: Any) -> Any:
 
 
 def compile_anew(fn: Any, options: dict[str, Any]) -> Any:
-    """``torch.compile``, which would otherwise leave a module's own compiled call in charge."""
+    """Call ``torch.compile`` afresh. It would otherwise leave a module's own compiled call in charge."""
     if isinstance(fn, torch.nn.Module) and fn._compiled_call_impl is not None:
         fn = fn._call_impl
     given = options | {"options": dict(options["options"])} if options.get("options") else options  # torch pops keys
@@ -67,7 +67,7 @@ def compile_anew(fn: Any, options: dict[str, Any]) -> Any:
 
 
 def with_own_options(fn: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The options that ``fn`` was compiled with, if it was, under those that are given."""
+    """Return the options that ``fn`` was compiled with, if it was, under those that are given."""
     context = _context(fn)
     if context is None:
         return given

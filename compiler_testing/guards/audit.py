@@ -21,6 +21,7 @@ from ..comparison.outcome import Outcome
 from ..comparison.repeatable import BackendLeaks, repeatable
 from ..comparison.running import CallObserver
 from ..comparison.variations import NO_MODE, ToldCompiling, Variation
+from ..comparison.walk import MODEL
 from ..comparison.wrappers import compile_anew, uncompiled, with_own_options
 from ..recording.cached import CachedCalls
 from ..recording.events import CompileRecord, Fallback
@@ -74,7 +75,7 @@ class _Auditor:
         return CallObserver(self.criteria, self.expected, self.checkpoint.twins)
 
     def _observe(self, index: int, spy: Spy, observer: CallObserver, mode: Any = NO_MODE) -> Outcome:
-        name = "model" if isinstance(self.fn, torch.nn.Module) else "fn"
+        name = MODEL if isinstance(self.fn, torch.nn.Module) else "fn"
         spy.begin_call({name: self.fn, "call": self.calls[index]}, observer.note_new_roots)
         return observer.observe(functools.partial(spy.run, self.calls[index]), spy.roots, mode)
 
@@ -130,7 +131,7 @@ class _Auditor:
         return found
 
     def filters_fault(self, index: int, outcome: Outcome) -> list[str]:
-        """How a call differs from eager, unless it does just that with all guards too."""
+        """Say how a call differs from eager, unless it does just that with all guards too."""
         found = [difference.text for difference in self.by_eager.verdict(index, outcome).differences]
         return found if found and self.by_guarded.verdict(index, outcome).differences else []
 
@@ -271,7 +272,7 @@ class Spy:
         self._on_new_roots = on_new_roots
 
     def run(self, call: Any) -> Any:
-        """What a call returns, or if that has no tensor, what the function returned to it as well."""
+        """Return what a call returns, or if that has no tensor, what the function returned to it as well."""
         self._results = []
         result = call(self.handed)
         if result is None:
@@ -280,7 +281,7 @@ class Spy:
 
     @contextlib.contextmanager
     def watching(self, fn: Any) -> Iterator[None]:
-        """For an eager run only, as Dynamo would trace the hook."""
+        """Notice calls that bypass the wrapper. This is for an eager run only, as Dynamo would trace the hook."""
 
         def note(*_: Any) -> None:
             self.was_bypassed |= not self._depth

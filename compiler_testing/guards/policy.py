@@ -159,7 +159,7 @@ class NpuGuardPolicy:
 
 
 def get_installed_guard_filter() -> FilterFn | None:
-    """The filter of the innermost active ``NpuGuardPolicy``, or None. Use it to check that a policy is on.
+    """Return the filter of the innermost active ``NpuGuardPolicy``, or None. Use it to check that a policy is on.
 
     >>> with NpuGuardPolicy(disable_hasattr=True) as policy:
     ...     get_installed_guard_filter() is policy.filter_fn

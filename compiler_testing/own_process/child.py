@@ -114,7 +114,7 @@ class Child:
             leave(1)
 
     def fork(self, rewind: bool = False) -> bool:
-        """Returns in the child, with ``is_inside`` set, and then in the parent with whether the fork was of use.
+        """Fork, and return in the child, with ``is_inside`` set, then in the parent with whether it was of use.
 
         With ``rewind``, even a generator that nobody seeded starts where it is.
         """

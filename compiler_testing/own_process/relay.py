@@ -56,7 +56,7 @@ def _coverage() -> Any:
 
 
 def coverage_options() -> dict[str, Any] | None:
-    """None if nothing is being measured."""
+    """Return the options of the running coverage measurement, or None if nothing is being measured."""
     current = _coverage()
     return current and {name: current.get_option(f"run:{name}") for name in _COVERAGE_OPTIONS}
 

@@ -39,7 +39,10 @@ def flush() -> None:
 
 
 def end_with(parent: int, has_lifeline: bool) -> None:
-    """A death signal would come ahead of the lifeline's, which then would not reach the rest of the group."""
+    """Have this process die with its parent.
+
+    A death signal would come ahead of the lifeline's, which then would not reach the rest of the group.
+    """
     if sys.platform == "linux":
         if not has_lifeline:
             ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, _KILL)
@@ -57,7 +60,7 @@ def leave(status: int = 0) -> NoReturn:
 
 
 def _forget_exit_handlers() -> None:
-    """They are the parent's to run."""
+    """Drop the exit handlers, which are the parent's to run."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -67,7 +70,7 @@ def _forget_exit_handlers() -> None:
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """So that Ctrl-C cannot fall between starting a child and noting it down."""
+    """Block signals for a moment, so that Ctrl-C cannot fall between starting a child and noting it down."""
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM") if hasattr(signal, name)]
     mask = getattr(signal, "pthread_sigmask", None)
     before = mask(signal.SIG_BLOCK, numbers) if mask else ()
@@ -104,7 +107,7 @@ class Process:
             self._lifeline = tuple(own_end)
 
     def fork(self) -> bool:
-        """Returns whether this is the child, which has to end with ``leave``."""
+        """Fork, and return whether this is the child, which has to end with ``leave``."""
         flush()
         pause_openmp()
         parent = os.getpid()

@@ -39,7 +39,7 @@ class Overrides:
 
 
 def _is_target(config: Any, words: Sequence[str], index: int) -> bool:
-    """A word that reads like a target may be the value of an option."""
+    """Whether a word of the command line names tests. A word that reads like a target may be the value of an option."""
     if words[index] not in config.args:
         return False
     try:
@@ -49,7 +49,7 @@ def _is_target(config: Any, words: Sequence[str], index: int) -> bool:
 
 
 def options_for_a_command(config: Any, words: Sequence[str]) -> tuple[str, ...]:
-    """The user's options without the targets, and those that keep named tests in one process and in order."""
+    """Return the user's options without the targets, and those that keep named tests in one process and in order."""
     options = [word for index, word in enumerate(words) if not _is_target(config, words, index) and word != "--pyargs"]
     if hasattr(config.option, "randomly_reorganize"):
         given = [*words, *config.getini("addopts"), os.environ.get("PYTEST_ADDOPTS", "")]

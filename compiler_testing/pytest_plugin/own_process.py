@@ -24,7 +24,7 @@ Phase = Callable[..., pytest.TestReport]
 
 
 def _merged(own: Any, wider: Any) -> Any:
-    """The teardown of the test, and that of the fixtures that ended with it."""
+    """Return the teardown of the test, and that of the fixtures that ended with it."""
     if wider.failed and own.failed:
         own.sections.append(("Error in the teardown of wider fixtures", wider.longreprtext))
     elif wider.failed:
@@ -48,7 +48,7 @@ class _Run:
         self.output: list[tuple[str, str]] = []
 
     def split(self, set_up: Callable[[], None]) -> None:
-        """Takes the place of the item's own set-up."""
+        """Fork, in the place of the item's own set-up."""
         __tracebackhide__ = True
         del self.item.setup
         internals.skip_own_set_up(self.item)
@@ -87,7 +87,7 @@ class _Run:
         self.ending = self.ending or (self.stop and self.stop.error) or child.ending
 
     def report_of(self, when: str) -> pytest.TestReport | None:
-        """Those of subtests, which come first, are logged on the way."""
+        """Return the child's report of a phase. Those of subtests, which come first, are logged on the way."""
         while self.reports:
             report = self.reports.pop(0)
             report.nodeid = self.item.nodeid
@@ -170,7 +170,7 @@ class OwnProcess:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        """A child that gets this far must not go on as a second pytest."""
+        """End a child here. A child that gets this far must not go on as a second pytest."""
         try:
             return (yield)
         except BaseException as error:

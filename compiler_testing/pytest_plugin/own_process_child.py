@@ -62,7 +62,7 @@ def divert(config: pytest.Config, child: Child) -> None:
 
 
 def key_of(item: pytest.Item) -> tuple[str, Any]:
-    """Unlike its id, this is the same in every run."""
+    """Return what identifies a test in a new interpreter. Unlike its id, this is the same in every run."""
     return item.nodeid.partition("[")[0], getattr(getattr(item, "callspec", None), "indices", None)
 
 
@@ -95,7 +95,7 @@ class Anew:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        """Only the parent runs a test again."""
+        """Run the test once. Only the parent runs a test again."""
         self._has_run = True
         try:
             internals.run_once(item)

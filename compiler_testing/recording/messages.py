@@ -43,7 +43,7 @@ _RECOMPILE_FIXES = [
 
 
 def explain(message: str) -> tuple[str, str | None]:
-    """The reason for a break or a fallback on one line, and the first of Dynamo's hints that is a fix."""
+    """Return the reason for a break or a fallback on one line, and the first of Dynamo's hints that is a fix."""
     head, found, rest = message.partition("\n  Explanation: ")
     if not found:
         return " ".join(message.strip().split("\n\n")[0].split()), None
@@ -55,7 +55,7 @@ def explain(message: str) -> tuple[str, str | None]:
 
 
 def headline(reason: str) -> str:
-    """The part of a reason that is the same each time that a break is traced."""
+    """Return the part of a reason that is the same each time that a break is traced."""
     return reason.partition(": ")[0]
 
 
@@ -79,6 +79,6 @@ def recompile_fix(reasons: Sequence[str], is_dynamic: bool) -> str | None:
 
 
 def own_error(error: BaseException) -> str:
-    """A backend's error in full, without what Dynamo wraps it in."""
+    """Return a backend's error in full, without what Dynamo wraps it in."""
     inner = getattr(error, "inner_exception", error)
     return f"{type(inner).__name__}: {str(inner).strip()}"

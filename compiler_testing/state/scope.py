@@ -42,7 +42,10 @@ class Scope(Owner):
     """
 
     def __init__(self, name: str, options: Options, kind: str = "test", *, rewind: bool = False) -> None:
-        """With ``rewind``, a generator goes back to where it was even if nobody had seeded it."""
+        """Make a scope, which does nothing until a table is saved.
+
+        With ``rewind``, a generator goes back to where it was even if nobody had seeded it.
+        """
         super().__init__(name, kind)
         self.options, self.is_test = options, kind == "test"
         self.on_leak = choose_on_leak(options.on_leak)
@@ -197,7 +200,7 @@ class Scope(Owner):
         return self.has_ended and name not in self.kept
 
     def report_late(self, name: str, kind: str, leak: Leak, where: Line) -> None:
-        """The test that is running is not at fault, so nothing fails."""
+        """Report a leak with a warning. The test that is running is not at fault, so nothing fails."""
         if leak.name in self.allowed:
             return
         self.leaks.append(leak)
@@ -256,7 +259,10 @@ _lazy_libraries = lazy(_LAZY_LIBRARIES)
 
 
 def _crediting_lazy_registrations(init_lazy_module: Any) -> Any:
-    """Dynamo allows some libraries, such as einops, into graphs once: when it first meets them."""
+    """Treat what Dynamo registers on demand as an import.
+
+    Dynamo allows some libraries, such as einops, into graphs once: when it first meets them.
+    """
 
     def init(obj: object) -> None:
         module = getattr(obj, "__module__", None)

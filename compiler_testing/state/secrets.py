@@ -55,7 +55,7 @@ def is_torch_variable(name: str) -> bool:
 
 
 def shown_key(container: str, key: str | bytes) -> str:
-    """A key as it stands in the name of an entry. A cache of clients may have their tokens for keys."""
+    """Return a key as it stands in the name of an entry. A cache of clients may have their tokens for keys."""
     text = os.fsdecode(key)
     is_suspect = _SECRETS_TEXT.search(text) or (_SECRETS_NAME.search(container) and not _WORD.fullmatch(text))
     return HIDDEN if is_suspect else repr(key)
@@ -73,7 +73,7 @@ def _may_show(name: str, text: str, is_setting: bool) -> bool:
 
 
 def _contents(name: str, value: Any, is_setting: bool, depth: int) -> str | None:
-    """The text of a container, or None for anything else. No code of a subclass runs."""
+    """Return the text of a container, or None for anything else. No code of a subclass runs."""
     if issubclass(type(value), dict):
         entries = []
         for key, item in itertools.islice(dict.items(value), _MAX_ITEMS):
@@ -96,7 +96,7 @@ def _contents(name: str, value: Any, is_setting: bool, depth: int) -> str | None
 
 
 def _setting_object(name: str, value: Any, depth: int) -> str | None:
-    """The text of an object that torch keeps a setting in, such as a stream or the compiler's stance."""
+    """Return the text of an object that torch keeps a setting in, such as a stream or the compiler's stance."""
     kind = type(value)
     if kind.__module__.partition(".")[0] != "torch" or issubclass(kind, torch.Tensor):
         return None
@@ -108,7 +108,10 @@ def _setting_object(name: str, value: Any, depth: int) -> str | None:
 
 
 def shown(name: str, value: Any, is_setting: bool = False, depth: int = 0) -> str:
-    """How a report gives the value of the state ``name``. ``is_setting`` says that this is one of torch's settings."""
+    """Return the text by which a report gives the value of the state ``name``.
+
+    ``is_setting`` says that this is one of torch's settings.
+    """
     kind = type(value)  # isinstance would ask a lazy proxy for its class, which loads it
     if kind is int and value >= _LEAST_PIN and _SECRETS_NAME.search(name):
         return HIDDEN

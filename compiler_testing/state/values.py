@@ -11,7 +11,7 @@ CONTAINERS = (list, set, dict)
 
 
 def detached_copy(value: Any) -> Any:
-    """A copy that later in-place changes do not reach. Other objects are shared, never deep-copied."""
+    """Return a copy that later in-place changes do not reach. Other objects are shared, never deep-copied."""
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():
@@ -25,7 +25,7 @@ def detached_copy(value: Any) -> Any:
 
 
 def is_array(value: Any) -> bool:
-    """A NumPy array or scalar."""
+    """Whether this is a NumPy array or scalar."""
     return hasattr(type(value), "__array_interface__")
 
 
@@ -36,13 +36,13 @@ def has_only_identity(value: Any) -> bool:
 
 
 def _are_equal_and_dense(a: Tensor, b: Any) -> bool:
-    """A first look, which makes no temporaries of the tensors' size."""
+    """Take a first look, which makes no temporaries of the tensors' size."""
     is_float8 = a.is_floating_point() and a.itemsize == 1
     return a.dtype == b.dtype and isinstance(b, Tensor) and a.layout == strided and not is_float8 and a.equal(b)
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality that never raises, and that holds for NaN and for equal tensors."""
+    """Whether two values are equal. It never raises, and it holds for NaN and for equal tensors."""
     if a is b:
         return True
     try:
@@ -60,7 +60,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def surely_equal(a: Any, b: Any) -> bool:
-    """A quick comparison, in which False means only that ``same`` has to look."""
+    """Make a quick comparison, in which False means only that ``same`` has to look."""
     try:
         return bool(a == b)
     except Exception:  # a value such as a tensor

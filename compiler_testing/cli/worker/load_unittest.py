@@ -33,7 +33,7 @@ class Loader(unittest.TestLoader):
             return importlib.import_module(name)
 
     def _use_root_of(self, path: Path) -> Path:
-        """The folder that names under ``path`` are relative to."""
+        """Put on the path, and return, the folder that names under ``path`` are relative to."""
         start = Path(self.session.directory)
         folder = path if path.is_dir() else path.parent
         if not path.is_dir() and path.is_relative_to(start):
@@ -73,7 +73,7 @@ class Loader(unittest.TestLoader):
         return labelled((test, test.id(), type(test).__module__, type(test).__qualname__) for test in tests)
 
     def load(self) -> Tests:
-        """What went wrong is in ``errors``."""
+        """Load the job's tests. What went wrong is in ``errors``."""
         job = self.session.job
         targets = map(self._target, job.invocation.targets or ["."])
         if job.tests is None:

@@ -37,7 +37,7 @@ class _Reporter:
         self.failed_teardowns: list[Any] = []
 
     def _path(self, node: pytest.Item | pytest.Collector) -> str:
-        """Relative to where the command was started, as a command line needs it."""
+        """Return a node's path relative to where the command was started, as a command line needs it."""
         return os.path.relpath(node.path, self.session.directory)
 
     def _described(self, item: pytest.Item) -> tuple[pytest.Item, str, str, str]:

@@ -62,7 +62,7 @@ class _Result(unittest.TestResult):
         self.verdict = self.of_fixture = PASSED, ""
 
     def approach(self, test: Test | None) -> None:
-        """Called with each test in turn, before its class is set up."""
+        """Note that a test comes next, before its class is set up."""
         if self.current and not self.has_started:
             self.session.ended(self.current.label, *self.of_fixture)
         self.current, self.has_started = test, False

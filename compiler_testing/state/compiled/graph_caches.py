@@ -27,20 +27,30 @@ _PYTHON_CODE = "torch._inductor.codecache.PyCodeCache"
 _clear_memory, _python_code = lazy(_CLEAR_MEMORY), lazy(_PYTHON_CODE)
 
 
+def _cache_directory() -> str:
+    return os.path.abspath(os.environ.get(CACHE_VARIABLE) or default_cache_dir()())
+
+
+class _Block:
+    """One use of ``redirected``, and the cache directory that it found."""
+
+    def __init__(self) -> None:
+        self.directory = _cache_directory()
+
+
 class _Folder:
     """Our folder until the caches are next emptied. torch creates it if it has something to save."""
 
     def __init__(self) -> None:
         self.name = f"scope-{urandom(8).hex()}"
-        self._pid, self._directory = getpid(), os.environ.get(CACHE_VARIABLE)
+        self._pid = getpid()
         self._used: set[str] = set()
 
     def take(self, path: str) -> str:
         """Move a path in the cache directory into the folder. A directory that the test has chosen is its own."""
-        directory = os.environ.get(CACHE_VARIABLE)
-        if directory is None or directory not in (self._directory, default_cache_dir()()):
+        directory = _cache_directory()
+        if directory not in [default_cache_dir()(), *(block.directory for block in _blocks)]:
             return path
-        directory = os.path.abspath(directory)
         folder = os.path.join(directory, "compiler_testing", self.name)
         self._used.add(folder)
         _remove_at_exit(getpid())
@@ -52,7 +62,7 @@ class _Folder:
                 rmtree(folder, ignore_errors=True)
 
 
-_blocks: OpenBlocks[object] = OpenBlocks()
+_blocks: OpenBlocks[_Block] = OpenBlocks()
 _folder: _Folder | None = None
 _own_tag: str | None = None
 
@@ -72,7 +82,7 @@ def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
     folder, name = original(path)
     if _folder and _DEFAULT_OUTPUT.fullmatch(path):
         folder = f"{folder}-{_folder.name}"
-        _libraries.add((getpid(), folder))
+        _libraries.add((getpid(), os.path.join(_cache_directory(), folder)))
         _remove_at_exit(getpid())
     return folder, name
 
@@ -111,7 +121,10 @@ def patches() -> list[Patch]:
 
 
 def _set_tag(tag: str | None) -> None:
-    """A process that a test starts has no patch, so it gets a tag that no earlier graph was saved under."""
+    """Set the tag that child processes inherit.
+
+    A process that a test starts has no patch, so it gets a tag that no earlier graph was saved under.
+    """
     if tag is None:
         os.environ.pop(TAG_VARIABLE, None)
     else:
@@ -130,7 +143,7 @@ def _use(folder: _Folder | None) -> None:
 def redirected() -> Iterator[None]:
     """Keep the graph caches in our folder. The outermost block removes it."""
     global _own_tag
-    block = object()
+    block = _Block()
     if not _blocks:
         _own_tag = os.environ.get(TAG_VARIABLE)
     _blocks.enter(block, patches)
@@ -152,14 +165,13 @@ def empty() -> None:
 @functools.cache
 def _remove_at_exit(pid: int) -> None:
     """Have a process remove its libraries, and a folder that is still in use, as after an interrupt between tests."""
-    directory = os.environ.get(CACHE_VARIABLE) or default_cache_dir()()
 
     @atexit.register
     def remove_all() -> None:
         _use(None)
         for owner, folder in _libraries:
             if owner == getpid():
-                rmtree(os.path.join(directory, folder), ignore_errors=True)
+                rmtree(folder, ignore_errors=True)
 
 
 FOLDER = Row(

@@ -43,7 +43,10 @@ def _reset_graph_trees() -> None:
 
 @contextlib.contextmanager
 def _without_asking_the_driver() -> Iterator[None]:
-    """Some releases ask whether CUDA is available, to reset its graphs. A fork could then no longer use it."""
+    """Make CUDA look absent to this thread for a block.
+
+    Some releases ask whether CUDA is available, to reset its graphs. A fork could then no longer use it.
+    """
     is_available, thread = torch.cuda.is_available, threading.get_ident()
     torch.cuda.is_available = lambda: threading.get_ident() != thread and is_available()
     try:

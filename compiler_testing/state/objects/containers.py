@@ -32,12 +32,12 @@ _LAZY = (
 
 
 def is_same_value(a: Any, b: Any) -> bool:
-    """Runs no ``==`` of the user's, except inside a tuple."""
+    """Whether two values count as one. It runs no ``==`` of the user's, except inside a tuple."""
     return a is b or (type(a) is type(b) and (same(a, b) if is_a(a, _PLAIN) else bare(a) is bare(b)))
 
 
 def _shown(container: str, key: Any) -> str:
-    """Other keys, such as tensors, print at length, or differently in each run."""
+    """Give a key as it stands in a name. Other keys, such as tensors, print at length, or differently in each run."""
     if type(key) is tuple:
         return f"({', '.join(_shown(container, item) for item in key)})"
     if is_a(key, type):
@@ -124,14 +124,17 @@ class Container:
             self._restore_order()
 
     def _restore_order(self) -> None:
-        """An entry that comes back is added last, and a registry may go by order."""
+        """Put the entries back in their first order.
+
+        An entry that comes back is added last, and a registry may go by order.
+        """
         now = self.read()
         for key in [key for key in self.first if key in now] + [key for key in now if key not in self.first]:
             self.write(key, UNSET)
             self.write(key, now[key])
 
     def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
-        """Each argument has the container's changes at one moment."""
+        """Yield the leaks between two moments. Each argument has the container's changes at one moment."""
         for key in differing(before, after):
             old, new = self.value(key, before.get(key)), self.value(key, after.get(key))
             if not self.is_quiet(key, old, new):

@@ -31,7 +31,10 @@ _without_function_modes = with_fallback(
 
 class Globals(Attributes):
     def _is_loaded_lazily(self, key: str, value: Any) -> bool:
-        """A module with a ``__getattr__`` keeps what that has fetched from elsewhere in its package."""
+        """Whether a new global is one that the module has loaded on demand.
+
+        A module with a ``__getattr__`` keeps what that has fetched from elsewhere in its package.
+        """
         if "__getattr__" not in self.entries and from_class(type(self.owner), "__getattr__") is None:
             return False
         top = self.label.partition(".")[0]
@@ -255,7 +258,7 @@ class Package(ContainerRow):
                 self.remove(containers)
 
     def follow(self, container: Container) -> None:
-        """What a fixture or an import has put in a container is watched too, for as long as it is there."""
+        """Watch what a fixture or an import has put in a container too, for as long as it is there."""
         nested = self._nested.pop(container, {})
         self._prune([nested.pop(key) for key in list(nested) if nested[key][0] != container.changes.get(key)])
         for key, ref in container.changes.items():

@@ -45,7 +45,7 @@ def versions_follow_attributes() -> bool:
 
 
 def is_a(value: Any, kinds: Any) -> bool:
-    """``isinstance`` would ask a lazy proxy for its class, which loads it."""
+    """Check a value's real type. ``isinstance`` would ask a lazy proxy for its class, which loads it."""
     return issubclass(type(value), kinds)
 
 
@@ -63,13 +63,13 @@ def from_class(cls: type, name: str, default: Any = None, skip: int = 0) -> Any:
 
 
 def native_method(cls: type, name: str) -> Any:
-    """The method that a class has in C, whatever it has put before that in Python."""
+    """Return the method that a class has in C, whatever it has put before that in Python."""
     methods = (vars(base).get(name) for base in cls.__mro__)
     return next(method for method in methods if type(method) is types.WrapperDescriptorType)
 
 
 def namespace(value: Any) -> dict[str, Any]:
-    """The very dict that holds the attributes of a module, a class or an instance, or else an empty one."""
+    """Return the very dict that holds the attributes of a module, a class or an instance, or else an empty one."""
     if is_a(value, type):
         return gc.get_referents(type.__getattribute__(value, "__dict__"))[0]  # type: ignore[no-any-return]
     if is_a(value, threading.local):
@@ -84,20 +84,23 @@ def has_namespace(value: Any) -> bool:
 
 
 def slots(cls: type) -> dict[str, Any]:
-    """The descriptors of a class's slots, by name."""
+    """Return the descriptors of a class's slots, by name."""
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: member for name, member in members if is_a(member, types.MemberDescriptorType)}
 
 
 def results_of(cached: Any) -> dict[Any, Any] | None:
-    """Where a ``functools`` cache keeps its results. It is safe to take entries out of that, but not to put any in."""
+    """Find where a ``functools`` cache keeps its results.
+
+    It is safe to take entries out of that, but not to put any in.
+    """
     if type(cached) is not _CACHE:
         return None
     return [found for found in gc.get_referents(cached) if type(found) is dict and found is not vars(cached)][-1]
 
 
 def cached_values(cached: Any) -> list[Any]:
-    """What a ``functools`` cache holds, its keys among it."""
+    """Return what a ``functools`` cache holds, its keys among it."""
     results = results_of(cached)
     if results is None:
         return []
@@ -131,7 +134,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 
 
 def bare(value: Any) -> Any:
-    """An attribute without what makes it a static or class method, and without the wrappers that torch has added."""
+    """Return an attribute without its static or class method wrapper, and without those that torch has added."""
     for _ in range(_MAX_LAYERS):
         if type(value) in (staticmethod, classmethod) or (
             type(value) is types.MethodType and is_a(value.__self__, type)

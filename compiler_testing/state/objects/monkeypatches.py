@@ -62,7 +62,10 @@ class _Namespace(Attributes):
         return _is_variable(key, self.or_inherited(key, old), new) or super().is_quiet(key, old, new)
 
     def put(self, wanted: dict[Any, Any]) -> None:
-        """A new private variable goes only with a patch: it may be what tells a library that it has made that."""
+        """Write some entries back.
+
+        A new private variable goes only with a patch: it may be what tells a library that it has made that.
+        """
         held = {key: (self.value(key, change), self.entries.get(key, UNSET)) for key, change in wanted.items()}
         if not all(_is_variable(key, *values) for key, values in held.items()):
             super().put(wanted)

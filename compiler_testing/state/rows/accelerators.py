@@ -32,7 +32,7 @@ _first_cards: dict[str, int] = {}
 
 @functools.cache
 def _interface(module: Any) -> Any:
-    """A device module's functions as they first were, so that a test's mocks are neither called nor believed."""
+    """Return a device module's functions as they first were, so that a test's mocks are neither called nor believed."""
     found = {name: getattr(module, name) for name in _INTERFACE if hasattr(module, name)}
     return SimpleNamespace(**{"module": module, "is_initialized": lambda: False} | found)
 
@@ -49,7 +49,7 @@ def _with_plugin(name: str, module: Any) -> dict[str, Any]:
 
 
 def known() -> dict[str, Any]:
-    """The built-in devices, and the PrivateUse1 device, such as ``torch.npu``, if there is one."""
+    """Return the built-in devices, and the PrivateUse1 device, such as ``torch.npu``, if there is one."""
     name = plugin_name()
     return _with_plugin(name, _torchs_names.get(name))
 
@@ -71,13 +71,16 @@ class _Xla:
         self._set(state, f"xla:{index}")
 
     def manual_seed_all(self, seed: int) -> None:
-        """torch.manual_seed does not reach XLA, which starts from the same seed in every process."""
+        """Go back to XLA's first seed.
+
+        torch.manual_seed does not reach XLA, which starts from the same seed in every process.
+        """
         for index in range(self.device_count()):
             self.set_rng_state(_FIRST_SEED_OF_XLA, index)
 
 
 def _started() -> dict[str, Any]:
-    """The devices whose runtime is already up."""
+    """Return the devices whose runtime is already up."""
     started = {}
     for kind, device in known().items():
         if device.is_initialized():
@@ -114,7 +117,10 @@ def having(function: str) -> list[tuple[str, Any]]:
 
 
 def _devices() -> dict[str, int]:
-    """Only values other than the default are kept, so that starting a runtime is no change."""
+    """Return the current card of each device.
+
+    Only values other than the default are kept, so that starting a runtime is no change.
+    """
     indexes = {kind: module.current_device() for kind, module in having("set_device")}
     return {kind: index for kind, index in indexes.items() if index} if indexes else {}
 
@@ -127,7 +133,10 @@ def _set_devices(wanted: dict[str, int]) -> None:
 
 @contextlib.contextmanager
 def _on_an_open_card(kind: str, module: Any) -> Iterator[None]:
-    """Asking torch_npu for any stream opens the current card, and putting the device back may select a new one."""
+    """Select a card that is in use already, for a block.
+
+    Asking torch_npu for any stream opens the current card, and putting the device back may select a new one.
+    """
     current = module.current_device()
     card = current if kind in _BUILT_IN else _first_cards.setdefault(kind, current)
     try:
@@ -164,7 +173,10 @@ def _set_streams(wanted: dict[tuple[str, int], Any]) -> None:
 
 
 def _just_started(before: dict[tuple[str, int], Any], after: dict[tuple[str, int], Any]) -> bool:
-    """A runtime with no ``default_stream`` shows its first streams as new."""
+    """Whether the streams differ only because a runtime has started.
+
+    A runtime with no ``default_stream`` shows its first streams as new.
+    """
     return all(
         key not in before and not hasattr(_started()[key[0]], "default_stream") for key in differing(before, after)
     )

@@ -62,7 +62,10 @@ def _blas_library() -> Any:
 
 
 def _opt_einsum(key: str) -> Row:
-    """Assigning to the attribute shadows the variable that ``flags()`` writes, so both are kept."""
+    """Make a row for a flag of opt_einsum.
+
+    Assigning to the attribute shadows the variable that ``flags()`` writes, so both are kept.
+    """
     module: Any = torch.backends.opt_einsum
 
     def put(value: tuple[tuple[Any, ...], Any]) -> None:
@@ -104,7 +107,10 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
 
 
 def _is_torchs_own_order() -> bool:
-    """On an XPU and on some GPUs, the first attention call puts another kernel first, once, and that has to stay."""
+    """Whether torch has chosen the order of the attention kernels itself.
+
+    On an XPU and on some GPUs, the first attention call puts another kernel first, once, and that has to stay.
+    """
     first = int(_C._get_sdp_priority_order()[0])
     if first == int(_C._SDPBackend.OVERRIDEABLE):
         return bool(torch.xpu.is_initialized())

@@ -157,7 +157,10 @@ class _Overrides:
 
 class _ConfigRow(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        """An override that equals the default is no leak. Reading a key that holds a container makes one."""
+        """List the keys whose value differs.
+
+        An override that equals the default is no leak. Reading a key that holds a container makes one.
+        """
         names = [name for name in differing(before, after) if name not in _SCRATCH]
         found = [Leak(name, _overrides.value_of(name, before), _overrides.value_of(name, after)) for name in names]
         return [leak for leak in found if not same(leak.before, leak.after)]

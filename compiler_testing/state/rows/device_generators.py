@@ -49,7 +49,7 @@ def _is_seeding(entry: Any) -> bool:
 
 @functools.cache
 def _list_names(module: Any) -> list[str]:
-    """Each vendor has its own name for the queue, so any list may be it."""
+    """List the names of a device module's lists. Each vendor has its own name for the queue, so any list may be it."""
     members = {**vars(type(module)), **vars(module)}
     return [name for name, value in members.items() if type(value) is list and not name.startswith("__")]
 
@@ -63,7 +63,10 @@ def _waiting_calls(device: Any) -> tuple[Any, ...]:
 
 
 def seed_unstarted_plugin(seed: int) -> None:
-    """A device with no queue that we can see can only be given the earlier seed again."""
+    """Seed a plug-in device that has not started.
+
+    A device with no queue that we can see can only be given the earlier seed again.
+    """
     for device in accelerators.known().values():
         has_queue = _tracker(device.module) or _waiting_calls(device)
         if hasattr(device, "manual_seed_all") and not has_queue and not device.is_initialized():

@@ -43,13 +43,19 @@ def _set_backends(wanted: dict[str, Any]) -> None:
 
 
 def _living_callables() -> dict[int, Any]:
-    """Dynamo keeps only ids. Each callable that it allowed has a finalizer, which leads back to it."""
+    """Return the callables that Dynamo has been told of, by id.
+
+    Dynamo keeps only ids. Each callable that it allowed has a finalizer, which leads back to it.
+    """
     found = (finalizer.peek() for finalizer in list(weakref.finalize._registry))  # type: ignore[attr-defined]
     return {id(entry[0]): entry[0] for entry in found if entry}
 
 
 def _outlives_its_test(fn: Any) -> bool:
-    """False for what was defined in a function that has returned, as no other test can reach it."""
+    """Whether a function outlives its test.
+
+    Not so what was defined in a function that has returned, as no other test can reach it.
+    """
     if "<locals>" not in getattr(fn, "__qualname__", ""):
         return True
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -57,7 +63,7 @@ def _outlives_its_test(fn: Any) -> bool:
 
 
 def _ids_to_keep(living: dict[int, Any]) -> set[int]:
-    """Allowed functions that have to stay so, and that change nothing for any other.
+    """Return the ids of allowed functions that have to stay so, and that change nothing for any other.
 
     These are the new functions that ``nonstrict_trace`` and ``leaf_function`` return, and
     some of torch's own, which it allows once, as it needs them.

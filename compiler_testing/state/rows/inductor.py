@@ -32,7 +32,10 @@ def _set_choices(handler: Any) -> None:
 
 
 def _noting_own_handler(make: Any) -> Any:
-    """Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that."""
+    """Note each handler that Inductor makes for itself.
+
+    Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that.
+    """
 
     def make_handler() -> Any:
         _made_from_config.add(handler := make())

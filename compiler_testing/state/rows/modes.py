@@ -75,7 +75,7 @@ def _rebuild_function_modes(wanted: Sequence[Any]) -> None:
 
 
 def _own_function_modes() -> Modes:
-    """All but the default device, which has a row of its own."""
+    """Return all modes but the default device, which has a row of its own."""
     stack = _function_modes()
     return tuple(mode for mode in stack if not _is_device(mode)) if stack else ()
 
@@ -113,7 +113,10 @@ def _set_default_device(value: tuple[Modes, Any, Any]) -> None:
 
 class _DefaultDevice(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        """``set_default_device("cpu")`` leaves a mode, which changes the graphs that are captured."""
+        """List the leaks, counting a mode for the CPU.
+
+        ``set_default_device("cpu")`` leaves a mode, which changes the graphs that are captured.
+        """
         found = super().leaks(before, after)
         if found or before[0] or not after[0]:
             return found

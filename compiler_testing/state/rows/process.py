@@ -60,6 +60,8 @@ def _is_torchs_default(name: str, value: str) -> bool:
 
 def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
     variables = {_environ.decodekey(name): _environ.decodevalue(value) for name, value in encoded.items()}
+    if CACHE_VARIABLE in variables:  # Inductor writes it back as an absolute path
+        variables[CACHE_VARIABLE] = os.path.abspath(variables[CACHE_VARIABLE])
     return labelled("os.environ")(
         {name: value for name, value in variables.items() if not _is_torchs_default(name, value)}
     )

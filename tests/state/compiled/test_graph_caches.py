@@ -170,3 +170,18 @@ def test_forked_child_that_exits_leaves_the_folder_and_reports_nothing(tmp_path)
     """
     output = script(tmp_path, source)
     assert "Running" not in output and not os.path.exists(output.splitlines()[-1])
+
+
+def test_relative_cache_directory_is_isolated_and_no_leak(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "cache")
+    with isolated("fail"):
+        assert Path(FxGraphCache._get_tmp_dir()).is_relative_to(tmp_path / "cache" / "compiler_testing")
+
+
+def test_block_inside_a_tests_own_directory_does_not_end_the_tests_isolation(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with isolated("fail"):
+        with fresh_cache(), isolated():
+            pass
+        assert Path(FxGraphCache._get_tmp_dir()).is_relative_to(tmp_path / "compiler_testing")
