@@ -20,10 +20,17 @@ def around_each_phase(run_phase: Callable[..., pytest.TestReport]) -> list[Patch
     return [(_pytest.runner, "call_and_report", lambda original: functools.partial(run_phase, original))]
 
 
-def count_finalizers(item: Any, fixturedef: Any = None) -> int:
-    """Count the finalizers that a test has so far, with those of one of its fixtures."""
-    own, _ = item.session._setupstate.stack.get(item, ((), None))
-    return len(own) + (len(fixturedef._finalizers) if fixturedef else 0)
+def count_finalizers(fixturedef: Any) -> int:
+    return len(fixturedef._finalizers)
+
+
+def before_own_finalizers(item: Any, call: Callable[[], None]) -> None:
+    """Have a function called before each finalizer of a test that is neither pytest's nor ours."""
+    finalizers, _ = item.session._setupstate.stack.get(item, ([], None))
+    for index in reversed(range(len(finalizers))):
+        function = getattr(finalizers[index], "func", finalizers[index])
+        if not str(getattr(function, "__module__", "")).startswith(("_pytest.", "compiler_testing.")):
+            finalizers.insert(index + 1, call)  # they run last first
 
 
 def is_parameter(fixturedef: Any) -> bool:

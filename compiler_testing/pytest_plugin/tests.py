@@ -4,9 +4,10 @@
 
     each function fixture's set-up      that fixture
     hooks, until the test is called     the hooks, which are never blamed; what they leave is undone in silence
-    the test, and its finalizers        the test
+    the test                            the test
     hooks, until the first teardown     the surroundings, as these may be undoing what was done before the scope
     each function fixture's teardown    that fixture
+    any other finalizer                 the test
 
 The journal reads every row at each change of turn, so there are as few as it takes to name the right owner.
 """
@@ -84,7 +85,7 @@ class IsolatedTest:
         self.error: Exception | None = None
         self._is_between_fixtures = False
         self._owners = FixtureOwners(self._scope, history)
-        self._finalizers_at_call: int | None = None
+        self._fixtures: dict[Any, int] = {}  # with the number of finalizers that each had before its set-up
         self._patches = contextlib.ExitStack()
         # ``item.teardown`` follows the test's fixtures, precedes wider ones, and holds a postponed tearDown.
         self._patches.enter_context(_around(item, "teardown", self._tear_down))
@@ -122,8 +123,8 @@ class IsolatedTest:
 
     @contextlib.contextmanager
     def setting_up_fixture(self, fixturedef: Any) -> Iterator[None]:
-        """Surround the set-up of a function fixture, and arrange for a turn for its teardown if it has one."""
-        finalizers = internals.count_finalizers(self._item, fixturedef)
+        """Surround the set-up of a function fixture."""
+        self._fixtures[fixturedef] = internals.count_finalizers(fixturedef)
         was_between, self._is_between_fixtures = self._is_between_fixtures, False
         try:
             if was_between:  # only pytest runs between two fixtures, so the turn can last until the next one
@@ -137,8 +138,6 @@ class IsolatedTest:
                     yield
         finally:
             self._is_between_fixtures = was_between
-            if internals.count_finalizers(self._item, fixturedef) > finalizers:  # which run last first
-                fixturedef.addfinalizer(lambda: self._hand_to(self._owners.choose(fixturedef, Teardown)))
 
     def isolate_subtests_of(self, subtests: Any) -> None:
         """Isolate each block of pytest's ``subtests`` fixture, if the options ask for that."""
@@ -158,7 +157,6 @@ class IsolatedTest:
         __tracebackhide__ = True
         item: Any = self._item
         case = getattr(item, "instance", None)
-        self._finalizers_at_call = internals.count_finalizers(item)
         with contextlib.ExitStack() as stack:
             stack.callback(self._hand_to, SURROUNDINGS)
             self._hand_to(self._scope)
@@ -170,11 +168,15 @@ class IsolatedTest:
             runtest()
 
     def start_teardown(self) -> None:
-        """Note that the teardown hooks come next, and after them the finalizers that the test has added."""
+        """Give each finalizer that is to come the right owner. The teardown hooks run before them."""
         self._hand_to(SURROUNDINGS)
-        if self._scope.turn and internals.count_finalizers(self._item) != self._finalizers_at_call:
-            with contextlib.suppress(AssertionError):  # pytest has no set-up of this item to undo
-                self._item.addfinalizer(functools.partial(self._hand_to, self._scope))
+        internals.before_own_finalizers(self._item, functools.partial(self._hand_to, self._scope))
+        for fixturedef, earlier in self._fixtures.items():
+            if internals.count_finalizers(fixturedef) > earlier:  # a factory may have added some during the test
+                fixturedef.addfinalizer(functools.partial(self._begin_teardown_of, fixturedef))
+
+    def _begin_teardown_of(self, fixturedef: Any) -> None:
+        self._hand_to(self._owners.choose(fixturedef, Teardown))
 
     def _tear_down(self, teardown: Callable[[], None]) -> None:
         __tracebackhide__ = True

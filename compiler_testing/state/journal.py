@@ -100,12 +100,20 @@ def _in_effect(snapshot: Snapshot, entries: Sequence[Entry]) -> Iterator[tuple[A
                 yield value, own
 
 
+def _imports_value(entries: list[Entry]) -> list[Any]:
+    """Return the value that imports have given a place for good, in a list that is empty if they were tidy."""
+    lasting = [entry for entry in entries if entry.stays]
+    if not lasting:
+        return []
+    value = lasting[-1].change.after
+    return [] if same(value, _take_back(value, lasting)) else [value]
+
+
 def _without(snapshot: Snapshot, entries: Sequence[Entry]) -> Snapshot:
     """Give a snapshot with the entries taken back, as far as they do not have to stay."""
     undoing = []
     for value, own in _in_effect(snapshot, entries):
-        lasting = [entry.change.after for entry in own if entry.stays]
-        undoing.append(Change(*own[0].change.place, value, _take_back(value, own, lasting)))
+        undoing.append(Change(*own[0].change.place, value, _take_back(value, own, _imports_value(own))))
     return apply(snapshot, undoing)
 
 
@@ -184,6 +192,12 @@ class Journal:
                 modules.settle()
             self._known[table] = self._now[table] = table.read(strict=True)
         return self._known[table]
+
+    def move(self, turns: Sequence[Turn], to_top: bool) -> None:
+        """Put some turns above all others, or below them, where they get a change only if no other turn is going on."""
+        moved = [turn for turn in self.turns if turn in turns]
+        others = [turn for turn in self.turns if turn not in turns]
+        self.turns[:] = others + moved if to_top else moved + others
 
     def remove(self, turn: Turn) -> None:
         self.turns.remove(turn)

@@ -13,7 +13,7 @@ from .catalogue import in_order
 from .journal import Entry, Owner, Reading, Turn, by_place
 from .names import NOTHING, Names, except_kept
 from .row import Change, Restored
-from .table import apply, diff, leaks, write
+from .table import Snapshot, apply, diff, leaks, write
 from .values import same, surely_equal
 
 _GENERATOR_BASED = type(contextlib.contextmanager(lambda: iter(()))())
@@ -39,6 +39,15 @@ def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -
         lasting = {change.place for change in diff(target, after)}
         owner.entries = [entry for entry in owner.entries if entry.change.place not in lasting]
     return restored
+
+
+def except_put_back(reading: Reading, start: Snapshot) -> Reading:
+    """Excuse what is as it was at the start, as after ``patch.dict``, even if that undoes the work of another."""
+    if not start or surely_equal(*reading):
+        return reading
+    changed = {change.place for change in diff(start, reading.now)}
+    put_back = [change for change in diff(*reading) if change.row in start and change.place not in changed]
+    return Reading(apply(reading.expected, put_back), reading.now)
 
 
 def _is_open(manager: Any) -> bool:

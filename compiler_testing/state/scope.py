@@ -22,10 +22,10 @@ from .journal import Owner, Turn
 from .names import named
 from .objects.packages import package_tables
 from .report import announce, as_finding, conclude
-from .restoring import culprits, restore
+from .restoring import culprits, except_put_back, restore
 from .row import Leak, Restored, Row, users_row
 from .rows import inductor, torchscript
-from .table import Table, clear
+from .table import Snapshot, Table, clear
 
 _open: OpenBlocks[Scope] = OpenBlocks()  # those that isolate torch's state
 
@@ -67,6 +67,7 @@ class Scope(Owner):
         self.has_ended = False
         self._rewind, self._pid = rewind, getpid()
         self._caches: list[Row] = []
+        self._start: Snapshot = {}
         self._culprits: dict[str, Owner] = {}
         self._unreported = Restored()
         self._on_close = contextlib.ExitStack()
@@ -86,6 +87,8 @@ class Scope(Owner):
         if table.settings:
             self.turn = self.turn or journal.begin(self)
             self.turn.watch(table)
+            if not self.is_test:
+                self._start = self.turn.tables[table] | self._start
 
     def save(self, table: Table) -> None:
         """Do for each row of a table what its policy asks. The user's own state goes with ``TORCH_STATE``."""
@@ -132,16 +135,18 @@ class Scope(Owner):
     def _restore_settings(self) -> Restored:
         if self.turn is None:
             return Restored()
-        reading = self.turn.read(self)
+        reading = except_put_back(self.turn.read(self), self._start)
         self._culprits |= culprits(self, reading)
         return restore(self.turn, self, reading, self.kept)
 
     def _close_inner_scopes(self) -> None:
-        """Close what the code has left open. A wider fixture ends by itself, even if it has begun later."""
-        inner = _open[_open.index(self) + 1 :] if self in _open else []
-        for scope in reversed(inner):
-            if not isinstance(scope, FixtureScope):
-                scope.close(failing=True)
+        for scope in reversed(self._inner_scopes()):
+            scope.close(failing=True)
+
+    def _inner_scopes(self) -> list[Scope]:
+        """List the scopes that the code has opened and not closed."""
+        later = _open[_open.index(self) + 1 :] if self in _open else []
+        return [scope for scope in later if not isinstance(scope, FixtureScope)]
 
     def restore_all(self) -> None:
         """Put everything back, and keep what was found for the report. The scope stays open."""
@@ -175,6 +180,7 @@ class Scope(Owner):
         return self._unreported if getpid() == self._pid else Restored()  # a forked child leaves it to its parent
 
     def _leave_journal(self) -> None:
+        """End the turn, and leave what has not been undone to the owner around this one."""
         turn, self.turn = self.turn, None
         if turn:
             turn.end()
@@ -219,22 +225,37 @@ class FixtureScope(Scope):
         self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
         #: The generators that its set-up has seeded or drawn from.
         self.moved: list[Row] = []
+        self._held: list[Scope] = []  # as by "with isolated(): yield"
 
     def resume(self) -> None:
-        """Begin a turn, unless one is going on."""
-        if self.turn is None and not self.has_ended:
-            _open.enter(self, _patches)
-            self.turn = journal.begin(self, watched_tables(self.options.watch_packages))
+        """Begin a turn, unless one is going on. The scopes that the fixture holds open come back inside it."""
+        if self.turn is not None or self.has_ended:
+            return
+        _open.enter(self, _patches)
+        for table in watched_tables(self.options.watch_packages):
+            self.watch(table)
+        self._move_held(to_top=True)
 
     def pause(self) -> None:
-        """End the turn of the set-up. What it has seeded stays so for the test that is running, if one is."""
+        """End the turn of the set-up. What it has seeded or holds open outlasts the test that is running, if one is."""
+        self._held = self._inner_scopes()
         self._leave_journal()
+        self._move_held(to_top=False)
         _open.leave(self)
         self.moved = self.generators.moved()
         for scope in _open:
-            scope.generators.save_again(self.moved)
+            if scope not in self._held:
+                scope.generators.save_again(self.moved)
+
+    def _move_held(self, to_top: bool) -> None:
+        held = [scope for scope in _open if scope in self._held]
+        others = [scope for scope in _open if scope not in held]
+        _open[:] = others + held if to_top else held + others
+        if turns := [scope.turn for scope in held if scope.turn]:
+            turns[0].journal.move(turns, to_top)
 
     def _leave_journal(self) -> None:
+        """End the turn. Nothing is left to the test that is running, which is not around this fixture."""
         turn, self.turn = self.turn, None
         if turn:
             turn.end()

@@ -21,7 +21,7 @@ def everything():
         compiler_testing.get_installed_guard_filter(),
         importlib._bootstrap._load_unlocked,
         torch._dynamo.guards.CheckFunctionManager.__init__,
-        {name: value for name, value in os.environ.items() if name != "TORCH_COMPILE_CACHE_KEY_TAG"},
+        dict(os.environ),
         torch._dynamo.config.log_compilation_metrics,
         torch.is_grad_enabled(),
         torch.is_warn_always_enabled(),

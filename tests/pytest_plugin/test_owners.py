@@ -280,3 +280,84 @@ def test_broken_getter_is_an_error_of_its_own_test_alone(tmp_path):
     output = run(tmp_path, "--compiler-isolate", status=1)
     assert "1 passed, 1 error" in output
     assert "The getter of 'mine' raised KeyError" in output
+
+
+def test_finalizers_that_are_added_during_a_test(tmp_path):
+    source = """
+        import pytest, torch
+
+        @pytest.fixture
+        def factory(request):
+            def use(dtype):
+                torch.set_default_dtype(dtype)
+                request.addfinalizer(lambda: torch.set_default_dtype(torch.float16))
+
+            return use
+
+        def test_factory(factory):
+            factory(torch.float64)
+
+        def test_own(request):
+            request.addfinalizer(lambda: torch.set_warn_always(True))
+            request.getfixturevalue("monkeypatch")
+
+        def test_after():
+            assert torch.get_default_dtype() == torch.float32 and not torch.is_warn_always_enabled()
+    """
+    write(tmp_path, test_it=source)
+    assert summary(run(tmp_path, "--compiler-isolate")) == [
+        "default dtype",
+        "    test_it.py::test_factory: torch.float32 -> torch.float16",
+        "warn always",
+        "    test_it.py::test_own: False -> True",
+    ]
+
+
+@pytest.mark.parametrize("autouse", [True, False])
+def test_wider_fixture_that_holds_a_block_open(tmp_path, autouse):
+    source = f"""
+        import pytest, torch
+        from compiler_testing import isolated
+
+        @pytest.fixture(scope="module", autouse={autouse})
+        def inference():
+            with isolated("fail"), torch.no_grad():
+                yield
+
+        @pytest.mark.parametrize("n", range(2))
+        def test(request, n):
+            request.getfixturevalue("inference")
+            assert not torch.is_grad_enabled() and not torch.is_warn_always_enabled()
+            torch.set_warn_always(not n)
+    """
+    write(tmp_path, test_a=source, test_b="import torch\ndef test(): assert torch.is_grad_enabled()")
+    assert summary(run(tmp_path, "--compiler-isolate")) == ["warn always", "    test_a.py::test[0]: False -> True"]
+
+
+def test_wider_owner_that_puts_the_environment_back_is_not_blamed_for_what_an_import_set(tmp_path):
+    source = """
+        import os
+        from unittest import mock
+        import pytest
+        from compiler_testing import CompilerTestCase
+
+        class T(CompilerTestCase):
+            @classmethod
+            def setUpClass(cls):
+                cls._exit_stack.enter_context(mock.patch.dict(os.environ))
+
+            def test(self):
+                import first
+
+        @pytest.fixture(scope="module")
+        def environment():
+            with mock.patch.dict(os.environ):
+                yield
+
+        def test(environment):
+            import second
+    """
+    write(tmp_path, test_it=source, **{name: f"import os; os.environ[{name!r}] = '1'" for name in ("first", "second")})
+    output = run(tmp_path, "--compiler-isolate")
+    assert "2 passed" in output
+    assert summary(output) == []

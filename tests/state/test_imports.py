@@ -31,6 +31,12 @@ MODULES = {
     "ct_no_grad": "import torch; torch.set_grad_enabled(False)",
     "ct_broken": "import torch; torch.set_grad_enabled(False); import ct_double, no_such_package",
     "ct_tidy": "import torch; torch.set_warn_always(True); import ct_double; torch.set_warn_always(False)",
+    "ct_toggling": """
+        import torch
+        torch.set_warn_always(not torch.is_warn_always_enabled())
+        import ct_double
+        torch.set_warn_always(not torch.is_warn_always_enabled())
+    """,
     "ct_slow": """
         import sys, torch
         torch._dynamo.register_backend(lambda gm, inputs: gm, name="from_a_thread")
@@ -153,3 +159,14 @@ def test_traceback_shows_no_frame_of_ours():
     with pytest.raises(ImportError) as caught:
         import ct_broken  # noqa: F401
     assert [frame.name for frame in traceback.extract_tb(caught.tb)][1:] == ["<module>"]
+
+
+@pytest.mark.parametrize("leaks_first", [False, True])
+def test_tidy_import_hides_no_leak_of_the_same_state(leaks_first):
+    def block():
+        torch.set_warn_always(leaks_first)
+        importlib.import_module("ct_toggling")
+        torch.set_warn_always(True)
+
+    assert outcome(block)[0] == ["warn always"]
+    assert not torch.is_warn_always_enabled()

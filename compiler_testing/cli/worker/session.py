@@ -91,7 +91,7 @@ class Session:
             graph_caches.empty()
             self._has_own_folder = True
         else:  # torch reads this when the suite imports it
-            os.environ[_TAG_VARIABLE] = os.environ.get(_TAG_VARIABLE, "") + os.urandom(8).hex()
+            os.environ[_TAG_VARIABLE] = f"compiler_testing-{os.urandom(8).hex()}"
 
     def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
         """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""

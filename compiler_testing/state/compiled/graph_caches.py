@@ -19,7 +19,7 @@ from typing import Any
 from ..._base.patching import OpenBlocks, Patch, passing_through
 from ..._torch import Feature, lazy
 from ..row import Policy, Row
-from ..rows.process import CACHE_VARIABLE, TAG_VARIABLE, default_cache_dir
+from ..rows.process import CACHE_VARIABLE, OUR_TAG, TAG_VARIABLE, default_cache_dir
 
 _DEFAULT_OUTPUT = re.compile("c[a-z2-7]{51}")  # a hash, for a library that was given no path
 _CLEAR_MEMORY = "torch._inductor.utils.clear_caches"
@@ -50,6 +50,7 @@ class _Folder:
         """Move a path in the cache directory into the folder. A directory that the test has chosen is its own."""
         directory = _cache_directory()
         if directory not in [default_cache_dir()(), *(block.directory for block in _blocks)]:
+            _set_tag(None)  # and its children's, which may be meant to find the graphs there
             return path
         folder = os.path.join(directory, "compiler_testing", self.name)
         self._used.add(folder)
@@ -64,7 +65,6 @@ class _Folder:
 
 _blocks: OpenBlocks[_Block] = OpenBlocks()
 _folder: _Folder | None = None
-_own_tag: str | None = None
 
 
 def _in_our_folder(original: Any, *args: Any) -> Any:
@@ -87,6 +87,16 @@ def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
     return folder, name
 
 
+def _sharing_with_children(serialize: Any) -> Any:
+    """Take the tag away from a test that saves cache artifacts, so that a child which loads them has the same keys."""
+
+    def without_tag() -> Any:
+        _set_tag(None)
+        return serialize()
+
+    return without_tag
+
+
 # What AOTInductor has built lasts until the process ends, as a later test may still be given its path.
 _libraries: set[tuple[int, str]] = set()
 
@@ -97,6 +107,10 @@ def _cache(what: str, path: str, wrap: Any, only_with: tuple[str, ...] = ()) -> 
 
 _PRECOMPILED = "torch._dynamo.package.DiskDynamoCache.path_prefix"
 _CACHES = [
+    Feature(
+        "A process that a test starts cannot use the test's cache artifacts",
+        wraps={"torch.compiler._cache.CacheArtifactManager.serialize": _sharing_with_children},
+    ),
     _cache("Inductor graphs", "torch._inductor.codecache.FxGraphCache._get_tmp_dir", _in_our_folder_as_a_method),
     _cache(
         "AOTAutograd graphs",
@@ -121,10 +135,12 @@ def patches() -> list[Patch]:
 
 
 def _set_tag(tag: str | None) -> None:
-    """Set the tag that child processes inherit.
+    """Set the tag that child processes inherit, unless the user has chosen one.
 
-    A process that a test starts has no patch, so it gets a tag that no earlier graph was saved under.
+    They have no patch, so a tag under which nothing was saved is what keeps them from earlier graphs.
     """
+    if not os.environ.get(TAG_VARIABLE, OUR_TAG).startswith(OUR_TAG):
+        return
     if tag is None:
         os.environ.pop(TAG_VARIABLE, None)
     else:
@@ -136,21 +152,20 @@ def _use(folder: _Folder | None) -> None:
     earlier, _folder = _folder, folder
     if earlier:
         earlier.remove()
-    _set_tag(f"{_own_tag or ''}{folder.name}" if folder else _own_tag)
+    if folder:
+        _set_tag(OUR_TAG + folder.name)
 
 
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
     """Keep the graph caches in our folder. The outermost block removes it."""
-    global _own_tag
-    block = _Block()
-    if not _blocks:
-        _own_tag = os.environ.get(TAG_VARIABLE)
+    block, tag = _Block(), os.environ.get(TAG_VARIABLE, "")
     _blocks.enter(block, patches)
     try:
         yield
     finally:
         _blocks.leave(block)
+        _set_tag(tag if tag.startswith(OUR_TAG) else None)
         if not _blocks:
             _use(None)
 

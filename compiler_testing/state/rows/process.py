@@ -13,6 +13,8 @@ from ..row import Row, differing
 from .shapes import labelled
 
 CACHE_VARIABLE, TAG_VARIABLE = "TORCHINDUCTOR_CACHE_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
+#: How the tags start that we give to child processes.
+OUR_TAG = "compiler_testing-"
 default_cache_dir = with_fallback(
     "torch._inductor.runtime.cache_dir_utils.default_cache_dir",
     str,
@@ -20,18 +22,19 @@ default_cache_dir = with_fallback(
 )
 _c10d = lazy("torch.distributed.distributed_c10d")
 
-# torch writes these itself, once, and does not expect them to go away. The last are the runner's, and ours.
+# torch writes these itself, once, and does not expect them to go away. The last four are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
     *("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "KMP_DUPLICATE_LIB_OK", "FLYDSL_RUNTIME_CACHE_DIR"),
     *("TEARDOWN_CUPTI", "DISABLE_CUPTI_LAZY_REINIT"),
-    *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN", TAG_VARIABLE),
+    *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN"),
 )
 
 # Taken now, and wrapped, so that neither a mock nor a fake file system takes their place.
 _environ = os.environ
 _getcwd, _chdir = functools.partial(os.getcwd), functools.partial(os.chdir)
 _encoded: dict[Any, Any] = vars(_environ)["_data"]  # decoding it all would take most of an empty test's time
+_TAG = _environ.encodekey(TAG_VARIABLE)
 _SKIPPED = [_environ.encodekey(name) for name in _NOT_THE_TESTS]
 
 
@@ -40,6 +43,8 @@ def _environment() -> dict[Any, Any]:
     for name in _SKIPPED:
         if name in variables:
             del variables[name]
+    if _TAG in variables and _environ[TAG_VARIABLE].startswith(OUR_TAG):
+        del variables[_TAG]
     return variables
 
 

@@ -185,3 +185,35 @@ def test_block_inside_a_tests_own_directory_does_not_end_the_tests_isolation(tmp
         with fresh_cache(), isolated():
             pass
         assert Path(FxGraphCache._get_tmp_dir()).is_relative_to(tmp_path / "compiler_testing")
+
+
+TAG = "TORCH_COMPILE_CACHE_KEY_TAG"
+
+
+def test_inner_block_leaves_the_environment_as_it_was():
+    before = dict(os.environ)
+    with isolated():
+        assert os.environ[TAG] != before[TAG]
+    assert dict(os.environ) == before
+
+
+def test_users_own_tag_is_left_alone_and_is_watched():
+    with isolated("ignore") as scope:
+        os.environ[TAG] = "mine"
+        with isolated():
+            assert os.environ[TAG] == "mine"
+        assert os.environ[TAG] == "mine"
+    assert [leak.name for leak in scope.leaks] == [f"os.environ[{TAG!r}]"]
+
+
+def compile_in_own_directory():
+    with fresh_cache():
+        torch.compile(lambda x: x.view(-1))(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("share", [compile_in_own_directory, torch.compiler.save_cache_artifacts])
+def test_children_of_a_test_that_shares_its_graphs_get_no_tag(share):
+    with isolated("fail"):
+        assert TAG in os.environ
+        share()
+        assert TAG not in os.environ
