@@ -10,7 +10,7 @@ from typing import Any
 from ._base.options import Cache, Setting
 from .guards.policy import NpuGuardPolicy
 from .lifecycle.bracket import Mixin, subtest_id
-from .lifecycle.scopes import isolated_subtest, scope_of
+from .lifecycle.scopes import explained_subtest, isolated_subtest, scope_of
 from .lifecycle.torch_classes import leave_grad_mode_to_us
 from .state.catalogue import COUNTERS, DYNAMO_CODE, EXECUTOR_OPTIMIZE, GRAD_MODE, TORCH_STATE
 
@@ -66,6 +66,7 @@ class TorchStateMixin(Mixin):
 
     def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
         subtest, options = super().subTest(*args, **kwargs), scope_of(self).options
+        subtest = explained_subtest(subtest)
         if not options.isolate_subtests:
             return subtest
         return isolated_subtest(subtest, partial(subtest_id, self), options)

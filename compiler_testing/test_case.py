@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import unittest
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +93,8 @@ class CompilerTestCase(
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
         scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", rewind=cls.seed is not None)
-        stack.callback(scope.open().close)
+        scope.open()
+        stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))
         stack.enter_context(patched_config(_CONFIG))
         cls._exit_stack = stack.enter_context(contextlib.ExitStack())
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from compiler_testing.state import catalogue
+from compiler_testing.state.objects import models
 from compiler_testing.state.row import Policy
 
 PAGE = Path(__file__).with_name("state-names.rst")
@@ -38,6 +39,10 @@ def sections():
         lines = [(re.sub(r" \(\w+\)$", "", row.name), row.api or row.name, treatment(row)) for row in rows]
         found[title] = list(dict.fromkeys(lines))  # one line for the rows of all devices
     found["Registrations"] = [(*pair, "Dropped if in the way") for pair in catalogue.REGISTRATIONS.items()]
+    found["Others"] = [
+        (name, api, TREATMENTS[Policy.REPORT] if name == models.NAMES else "Reported; cannot be restored")
+        for name, api in catalogue.OTHER_NAMES.items()
+    ]
     return found
 
 

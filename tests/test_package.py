@@ -61,7 +61,8 @@ LAYERS = {
         "assertions guards comparison recording processes state _torch _base",
     ],
     "state": [
-        "isolated scope report restoring registrations journal imports names catalogue",
+        "isolated scope failures report restoring leftovers registrations set_up once journal",
+        "imports names packages catalogue",
         "compiled rows objects generators table row secrets values",
     ],
 }

@@ -8,6 +8,15 @@ from typing import Any, NamedTuple
 
 ADVICE = 'To find the line that does it, run "python -m compiler_testing leaks" on the test; add --pytest for pytest.'
 
+MEMORY, THREAD, PROCESS, RECOMPILE_LIMIT = "memory", "running thread", "running child process", "recompile limit"
+#: What is named although it is not a setting: the verb that a report uses for each, and what to do about it.
+LEFTOVERS = {
+    MEMORY: ("kept", "Drop the references to it."),
+    THREAD: ("left a", "Stop it and join it."),
+    PROCESS: ("left a", "End it and wait for it."),
+    RECOMPILE_LIMIT: ("hit the", "Put each case in isolated(), or raise torch._dynamo.config.recompile_limit."),
+}
+
 
 class Line(NamedTuple):
     """The line of the user's code that made a change."""
@@ -42,7 +51,13 @@ class Finding:
         return dataclasses.replace(cls(**fields), where=Line(**fields["where"]) if fields["where"] else None)
 
     @property
+    def leftover(self) -> tuple[str, str] | None:
+        return LEFTOVERS.get(self.state.partition(" (")[0])
+
+    @property
     def change(self) -> str:
+        if self.leftover:
+            return self.after
         return f"{self.before} -> {self.after}" + ("" if self.restored else ", could not be restored")
 
     @property

@@ -1,4 +1,4 @@
-"""Telling the user's code from that of Python, of torch, of other installed packages and of this one."""
+"""Telling whose code is whose: the tests', the user's other code, Python's, torch's, a runner's or this package's."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ import functools
 import importlib.util
 import io
 import os
+import re
 import sys
 import types
+import unittest
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 class Origin(enum.Enum):
@@ -19,10 +23,19 @@ class Origin(enum.Enum):
     STANDARD_LIBRARY = enum.auto()
     INSTALLED = enum.auto()
     USER = enum.auto()
+    #: These two are told by the module and not by the file, so only ``author`` gives them.
+    TESTS = enum.auto()
+    RUNNER = enum.auto()
+
+
+#: The code that is under test, and what it uses besides Python and torch.
+LIBRARIES = Origin.USER, Origin.INSTALLED
 
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, "<frozen "
+_TESTS = re.compile(r"(^|\.)(tests?|tests?_\w*|\w+_tests?|conftest|__main__|__mp_main__)(\.|$)")
+_RUNNERS = re.compile(r"(unittest|doctest|_pytest|pytest\w*|pluggy|xdist|execnet)(\.|$)")
 _listdir = functools.partial(os.listdir)  # wrapped, so that neither a mock nor a fake file system takes its place
 
 
@@ -70,9 +83,46 @@ def origin(file: str) -> Origin:
     return Origin.INSTALLED if _is_recorded(Path(file)) else Origin.USER
 
 
+@functools.lru_cache(maxsize=4096)
+def _author(name: str, file: str) -> Origin:
+    found = origin(file)
+    if found in (Origin.OURS, Origin.TORCH):
+        return found
+    if _RUNNERS.match(name) and found is not Origin.USER:
+        return Origin.RUNNER
+    if found is Origin.STANDARD_LIBRARY:
+        return found
+    members = dict(getattr(sys.modules.get(name), "__dict__", {}))
+    classes = [value for value in members.values() if issubclass(type(value), type)]
+    has_tests = any(issubclass(cls, unittest.TestCase) and cls.__module__ == name for cls in classes)
+    is_rewritten_by_pytest = found is Origin.USER and "@pytest_ar" in members
+    return Origin.TESTS if _TESTS.search(name) or has_tests or is_rewritten_by_pytest else found
+
+
+def author(module_globals: dict[str, Any]) -> Origin:
+    """Say whose module this is. It is of the tests if it is named like one, or if it has tests."""
+    name, file = module_globals.get("__name__"), module_globals.get("__file__")
+    if not isinstance(name, str):  # as in exec()
+        return Origin.TESTS
+    if isinstance(file, str):
+        return _author(name, file)
+    if name.partition(".")[0] == "torch":
+        return Origin.TORCH
+    return Origin.STANDARD_LIBRARY if name in sys.builtin_module_names else Origin.TESTS
+
+
+def callers() -> Iterator[types.FrameType]:
+    """Yield the frames of the stack that are not this package's, innermost first."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
+        frame = frame.f_back
+
+
 def user_frame() -> types.FrameType | None:
     """Find the innermost caller that is neither torch nor this package."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame and (is_library_file(frame.f_code.co_filename) or frame.f_globals is vars(contextlib)):
-        frame = frame.f_back
-    return frame
+    for frame in callers():
+        if not is_library_file(frame.f_code.co_filename) and frame.f_globals is not vars(contextlib):
+            return frame
+    return None

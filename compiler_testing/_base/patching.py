@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
@@ -29,6 +30,19 @@ def passing_through(observer: Callable[..., Any]) -> Wrap:
         return observed
 
     return wrap
+
+
+def _trampoline(*args: Any, _observe: Any, **kwargs: Any) -> Any:
+    return _observe(*args, **kwargs)
+
+
+def in_place(function: types.FunctionType, observer: Callable[..., Any]) -> Iterator[Patch]:
+    """Like ``passing_through``, but patch the function itself, as test modules may have imported it by name."""
+    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    defaults = {"_observe": passing_through(observer)(original)}
+    yield function, "__kwdefaults__", lambda own: (own or {}) | defaults
+    yield function, "__code__", lambda _: _trampoline.__code__
 
 
 class OpenBlocks(list[B]):

@@ -12,6 +12,7 @@ from .findings import ADVICE, Finding
 from .options import Options, attributes_of, check_on_leak, may_fork
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
+WARNING_FILTERS = "warning filters"
 
 log = logging.getLogger("compiler_testing")
 
@@ -26,9 +27,13 @@ class Runner:
 
     #: For code that chooses none, ahead of the environment.
     on_leak: str | None = None
+    #: The names of state that the runner itself puts back after each test.
+    own_state: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.variable_at_start = os.environ.get(ON_LEAK_VARIABLE)  # a suite may clear the environment
+        #: By the name of the state, the latest leak of it that has been undone, oldest first.
+        self.undone: dict[str, Finding] = {}
 
     def options_for(self, test: Any) -> Options:
         return Options().overridden(**attributes_of(test))
@@ -63,14 +68,30 @@ class Runner:
     def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
         """Log leaks, and collect them."""
         for found in findings:
-            message = f"Running {found.kind} changed {found.state}: {found.owner} ({found.change})"
-            if found is findings[-1] and not found.where:
-                message += f"\n  {ADVICE}"
+            verb, advice = found.leftover or ("changed", ADVICE)
+            message = f"Running {found.kind} {verb} {found.state}: {found.owner} ({found.change})"
+            if found.leftover or (found is findings[-1] and not found.where):
+                message += f"\n  {advice}"
             self.tell(logging.WARNING, message)
         self.collect(findings, is_late)
 
     def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
         """Keep leaks for a summary. Late ones are about a test that has ended, and have the runner's name for it."""
+
+    def objects_of_test(self) -> list[Any]:
+        """List what the runner holds for the running test, and will drop after it."""
+        return []
+
+    def add_note(self, error: BaseException, note: str) -> None:
+        """Have a note shown with a test's failure."""
+        if hasattr(error, "add_note"):
+            error.add_note(note)
+        else:  # before Python 3.11
+            self.tell(logging.WARNING, note)
+
+    def fail_run(self, error: Exception) -> Exception | None:
+        """Have the leak of an owner that is wider than a test fail the run. Return the error if it has to be raised."""
+        return error
 
     def on_compiles(self, costs: Sequence[CompileCost]) -> None:
         """Take note of what was compiled since Dynamo's metrics were last cleared."""

@@ -9,7 +9,7 @@ import torch
 
 from .._torch import patched_config
 from ..state import journal
-from ..state.catalogue import DYNAMO_CODE, TORCH_STATE
+from ..state.catalogue import DYNAMO_CODE, ROWS, TORCH_STATE
 from ..state.compiled import kept_code
 from ..state.generators import SavedGenerators
 from ..state.names import named
@@ -22,7 +22,11 @@ from .checkpoint import Checkpoint
 
 # A library may set these up on first use, and nobody would be told that it was undone. An export needs the last.
 _NOT_UNDONE = named(
-    ("os.environ", "sys.modules", "monkeypatches of torch", "default process group", "Triton's kernel table")
+    (
+        *(row.name for row in ROWS["The interpreter"]),
+        *("os.environ", "sys.modules", "monkeypatches of torch", "default process group"),
+        *("lowerings", "decompositions", "added kernels", "Triton's kernel table"),
+    )
 )
 _CONFIG = {"torch._inductor.config.fallback_random": True}
 _TO_KEEP_GRAPHS = {"torch._functorch.config.donated_buffer": False}
@@ -38,8 +42,9 @@ class BackendLeaks:
         self._known.update(leak.name for leak in leaks)
 
     def report(self, leaks: list[Leak]) -> None:
-        for scope in open_scopes()[-1:]:
-            scope.undone += [leak for leak in leaks if leak.name not in self._known]
+        for leak in leaks:
+            if open_scopes() and leak.name not in self._known:
+                open_scopes()[-1].note(leak)
         self.excuse(leaks)
 
 

@@ -12,14 +12,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.blocks import requiring_entry
+from .._base.runner import current_runner
 from ..state import journal
+from ..state.failures import about_undone_state
 from ..state.rows.config import CONFIG
+from ..state.scope import open_scopes
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
+from .modules import wrap_module_fixtures
 from .torch_classes import fit_beside_torchs
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
@@ -154,16 +159,30 @@ def _set_up_for_runner(test: Any) -> None:
     test.setUp()
 
 
+@contextlib.contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Add to an error of a test's code what was undone before the test."""
+    try:
+        yield
+    except Exception as error:
+        for scope in open_scopes():
+            scope.has_failed = True
+        if not isinstance(error, unittest.SkipTest) and (note := about_undone_state(error)):
+            current_runner().add_note(error, note)
+        raise
+
+
 def _call_set_up(test: Any) -> None:
     try:
-        type(test)._callSetUp(test)
+        with explaining_failure():
+            type(test)._callSetUp(test)
     except BaseException:  # unittest goes straight to the cleanups
         _brackets[id(test)].queue_close()
         raise
 
 
 def _call_test_method(test: Any, method: Callable[[], object]) -> None:
-    with requiring_entry():
+    with explaining_failure(), requiring_entry():
         type(test)._callTestMethod(test, method)
 
 
@@ -223,6 +242,16 @@ def _tear_down_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _close_after(test, functools.partial(_method(test, "tearDown"), *args, **kwargs))
 
 
+def _close_class_of(test: Any, result: Any) -> None:
+    """End the class of a test that runs with no suite, which would have reported the class's leaks."""
+    try:
+        close_class(type(test))
+    except AssertionError:
+        if result is None:
+            raise
+        result.addError(test, sys.exc_info())
+
+
 def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
     cls, bracket = type(test), _Bracket(test, by_runner=True)
     has_no_suite = cls not in open_classes and not getattr(cls, "__unittest_skip__", False)
@@ -235,7 +264,7 @@ def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
         outcome = run()
         bracket.end_run()
         if has_no_suite:
-            close_class(cls)
+            _close_class_of(test, outcome or result)
         return outcome
     except BaseException:
         bracket.unhook(*_RUNNERS_CALLS)
@@ -278,6 +307,7 @@ class Bracketed(unittest.TestCase):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
+        wrap_module_fixtures(cls.__module__)
         test = super().__new__(cls)
         _hook_by_hand(test)
         return test

@@ -13,11 +13,12 @@ from .._base.runner import current_runner
 from ..guards.policy import NpuGuardPolicy
 from ..state import journal
 from ..state.catalogue import ALL_TABLES, DYNAMO_CODE, SHARED_CODE, TORCH_STATE
-from ..state.journal import SURROUNDINGS
+from ..state.journal import SURROUNDINGS, Excused
 from ..state.names import check_names
-from ..state.scope import Excused, Scope, open_scopes
+from ..state.objects.models import models_of_class
+from ..state.scope import Scope, open_scopes
 from ..state.table import Table
-from .bracket import cleanups_will_run, is_bracketed, pending_cleanups, teardown_is_postponed
+from .bracket import cleanups_will_run, explaining_failure, is_bracketed, pending_cleanups, teardown_is_postponed
 from .torch_classes import around_torchs_set_up
 
 __unittest = True
@@ -52,6 +53,8 @@ class MixinScope(Scope):
         if table is TORCH_STATE:
             self._on_close.enter_context(patched(around_torchs_set_up(type(self._test), self._excusing)))
         super().save(table)
+        if table is TORCH_STATE:
+            self.watch_models(models_of_class(type(self._test)), type(self._test).__module__)
 
     def clear(self, table: Table) -> None:
         if table in ALL_TABLES:  # the user's own go with TORCH_STATE
@@ -121,6 +124,14 @@ def _share_code(cls: type[unittest.TestCase], options: Options) -> None:
 
 
 @contextlib.contextmanager
+def explained_subtest(subtest: Any) -> Iterator[None]:
+    """Run a subtest, whose failure never reaches the bracket."""
+    __tracebackhide__ = True
+    with subtest, explaining_failure():
+        yield
+
+
+@contextlib.contextmanager
 def isolated_subtest(subtest: Any, name: Callable[[], str], options: Options) -> Iterator[None]:
     """Run a subtest with a scope inside it, so that a leak is a failure of that subtest.
 
@@ -128,5 +139,5 @@ def isolated_subtest(subtest: Any, name: Callable[[], str], options: Options) ->
     """
     __tracebackhide__ = True
     options = options.overridden(keep_state=[row.name for row in TORCH_STATE.generators])
-    with subtest, Scope(name(), options):
+    with subtest, Scope(name(), options, is_block=True):
         yield

@@ -44,6 +44,27 @@ def fixtures_in_use(item: Any) -> Any:
     return request.fixturenames if request else None
 
 
+def own_objects(item: Any) -> list[Any]:
+    """List a test's instance and the values of its function fixtures."""
+    definitions = getattr(getattr(item, "_request", None), "_fixture_defs", {})
+    values = getattr(item, "funcargs", None) or {}
+    own = [value for name, value in values.items() if getattr(definitions.get(name), "scope", None) == "function"]
+    return [*own, getattr(vars(item).get("_obj"), "__self__", None), vars(item).get("_instance")]
+
+
+def undo_levels_since(caplog: Any) -> Callable[[], None]:
+    """Give a function that undoes, once, what ``caplog.set_level`` does from now on."""
+    earlier = caplog._initial_logger_levels, caplog._initial_disabled_logging_level
+    caplog._initial_logger_levels, caplog._initial_disabled_logging_level = {}, None
+
+    @functools.cache
+    def undo() -> None:
+        caplog._finalize()
+        caplog._initial_logger_levels, caplog._initial_disabled_logging_level = earlier
+
+    return undo
+
+
 def run_once(item: pytest.Item) -> None:
     _pytest.runner.runtestprotocol(item)
 

@@ -12,15 +12,16 @@ import pytest
 from .._base.options import Options, is_ours, isolates_itself
 from ..state import journal
 from ..state.catalogue import DYNAMO_CODE, SHARED_CODE
+from ..state.failures import about_fixtures, about_undone_state
 from ..state.names import check_names, named
-from ..state.scope import Scope, prepare
+from ..state.scope import Scope, open_scopes, prepare
 from ..state.table import clear
 from . import internals
 from .function_fixtures import FixtureHistory
-from .options import class_of, is_isolated, sharing_node
+from .options import class_of, is_isolated, options_of_class_or_function, sharing_node
 from .runner import PytestRunner
 from .tests import IsolatedTest
-from .wider_fixtures import WiderFixtures, is_set_up_class
+from .wider_fixtures import WiderFixtures, is_set_up_class, is_set_up_module
 
 _RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 
@@ -41,6 +42,12 @@ def _undo_since(patches: Any) -> Callable[[], None]:
         vars(patches).update(earlier)
 
     return undo
+
+
+_UNDONE_BY_PYTEST: dict[str, tuple[type, Callable[[Any], Callable[[], None]]]] = {
+    "monkeypatch": (pytest.MonkeyPatch, _undo_since),
+    "caplog": (pytest.LogCaptureFixture, internals.undo_levels_since),
+}
 
 
 class Isolation:
@@ -83,7 +90,7 @@ class Isolation:
             self._shared = node, Scope(node.nodeid, options, "module")
             self._shared[1].clear(SHARED_CODE)
         self._keeps_code, self._has_reset = True, False
-        self._test = IsolatedTest(item, options, self._history)
+        self._test = IsolatedTest(item, options, self._history, self._fixtures.models)
 
     def _reset_for_wider_fixtures(self, test: IsolatedTest) -> None:
         """Let the wider fixtures that come before a test's scope compile from nothing too."""
@@ -119,12 +126,35 @@ class Isolation:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: Any) -> None:
-        """Undo sooner what a test of ours patches through ``monkeypatch``, as its scope ends before its fixtures do."""
-        patches = getattr(item, "funcargs", {}).get("monkeypatch")
-        if isolates_itself(class_of(item)) and isinstance(patches, pytest.MonkeyPatch):
-            undo = _undo_since(patches)
-            item.instance.addCleanup(undo)
-            item.addfinalizer(undo)  # a test that is skipped runs no cleanup
+        """Undo sooner what a test of ours does through pytest's own fixtures, as its scope ends before they do."""
+        if not isolates_itself(class_of(item)):
+            return
+        for name, (kind, undo_since) in _UNDONE_BY_PYTEST.items():
+            fixture = getattr(item, "funcargs", {}).get(name)
+            if isinstance(fixture, kind):
+                undo = undo_since(fixture)
+                item.instance.addCleanup(undo)
+                item.addfinalizer(undo)  # a test that is skipped runs no cleanup
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        """Say what a test that has failed lacks because of us, and what it has because of the fixtures of others."""
+        report = yield
+        if call.when == "teardown":
+            return report
+        if call.when == "call":
+            self._fixtures.note_users(internals.fixtures_in_use(item), report.failed)
+        if call.excinfo:
+            for scope in open_scopes():
+                scope.has_failed = True
+        if call.excinfo and report.failed and self._test and hasattr(report.longrepr, "addsection"):
+            has_note = isolates_itself(class_of(item))
+            notes = [None if has_note else about_undone_state(call.excinfo.value)]
+            if unasked := self._fixtures.unasked(internals.fixtures_in_use(item)):
+                notes.append(about_fixtures(unasked))
+            for note in filter(None, notes):
+                report.longrepr.addsection("compiler_testing", note)
+        return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
@@ -155,8 +185,13 @@ class Isolation:
         is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
         if test:
             self._reset_for_wider_fixtures(test)
-        with self._fixtures.setting_up(fixturedef, request, test.options if test else None, is_wanted):
-            return (yield)
+        options = test.options if test else None
+        if item and not test and is_set_up_module(fixturedef) and isolates_itself(class_of(item)):
+            options = options_of_class_or_function(item)
+        with self._fixtures.setting_up(fixturedef, request, options, is_wanted):
+            value = yield
+        self._fixtures.note_value(fixturedef, value)
+        return value
 
     def _is_wanted(self, fixture: str) -> bool:
         """Whether the running test would have a fixture's code if it ran alone."""

@@ -11,7 +11,8 @@ import pytest
 
 from .._base.findings import Finding
 from .._base.options import Options, attributes_of
-from .._base.runner import CompileCost, Runner
+from .._base.runner import WARNING_FILTERS, CompileCost, Runner
+from . import internals
 from .options import is_isolated, options_at, options_of_class_or_function
 
 
@@ -25,6 +26,9 @@ class PytestRunner(Runner):
         self.on_leak = config.option.compiler_on_leak
         self.item: pytest.Item | None = None
         self.is_sharing = False
+        if config.pluginmanager.has_plugin("warnings"):
+            self.own_state = (WARNING_FILTERS,)
+        self._is_calling = self._fails_run = False
         self._findings: list[Finding] = []
         self._costs: list[CompileCost] = []
         self._from_conftests: dict[Path, Options] = {}
@@ -84,6 +88,16 @@ class PytestRunner(Runner):
         is_pytests = self.item is not None and type(test) is getattr(self.item, "cls", None)
         return not is_pytests and super().should_fork(test)  # the plugin starts the processes of pytest's own tests
 
+    def objects_of_test(self) -> list[Any]:
+        return internals.own_objects(self.item) if self.item else []
+
+    def fail_run(self, error: Exception) -> Exception | None:
+        """Leave it to the summary, as pytest would pin an error on the owner's last test."""
+        if self._is_calling:  # the owner is of a run within this test
+            return error
+        self._fails_run = True
+        return None
+
     def on_compiles(self, costs: Sequence[CompileCost]) -> None:
         if not self.is_sharing:  # or there is nothing left to advise
             self._costs += costs
@@ -96,6 +110,15 @@ class PytestRunner(Runner):
         finally:
             self.item = None
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._is_calling = True
+        try:
+            return (yield)
+        finally:
+            self._is_calling = False
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         """Put the findings on the report as plain data, which pytest-xdist can send to the summary."""
@@ -106,6 +129,7 @@ class PytestRunner(Runner):
         if call.when == "teardown":
             if self._findings:
                 report.compiler_leaks = [found.plain() for found in self._findings]
+                report.compiler_fails_run = self._fails_run
             if self._costs:
                 report.compiler_costs, self._costs = list(map(list, self._costs)), []
         return report

@@ -41,12 +41,18 @@ class Summary:
     def __init__(self) -> None:
         self._findings: list[Finding] = []
         self._notice: str | None = None
+        self._fails_run = False
         self._modules: dict[str, _ModuleTimes] = collections.defaultdict(_ModuleTimes)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._findings += [Finding.from_plain(fields) for fields in getattr(report, "compiler_leaks", ())]
         self._notice = self._notice or getattr(report, "compiler_notice", None)
         self._modules[report.nodeid.partition("::")[0]].add(report)
+        self._fails_run |= getattr(report, "compiler_fails_run", False)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._fails_run and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._notice:
@@ -68,3 +74,7 @@ class Summary:
             for line in list_by_state(self._findings):
                 terminalreporter.line(line)
             terminalreporter.section('"python -m compiler_testing leaks --pytest" finds the lines', yellow=True)
+        if self._fails_run:
+            terminalreporter.line(
+                'The run fails, as on_leak is "fail" for a class, a module or a fixture that is listed above.', red=True
+            )

@@ -23,20 +23,22 @@ from typing import Any
 
 import pytest
 
-from .._base.options import Options
+from .._base.options import Options, is_ours
 from ..lifecycle.bracket import subtest_id
 from ..lifecycle.scopes import isolated_subtest
 from ..mixins import TorchStateMixin
 from ..state import journal
-from ..state.catalogue import ALL_TABLES
+from ..state.catalogue import ALL_TABLES, TORCH_STATE
 from ..state.journal import SURROUNDINGS, Owner
+from ..state.objects.models import models_of_class
 from ..state.report import announce, conclude
-from ..state.restoring import Teardown, restore
+from ..state.restoring import Teardown, except_put_back, restore
 from ..state.rows.config import CONFIG
 from ..state.scope import Scope, watched_tables
-from ..state.table import apply, diff
+from ..state.table import Snapshot, apply, diff
 from . import internals
 from .function_fixtures import FUNCTION_FIXTURE, FixtureHistory, FixtureOwners
+from .options import class_of
 
 
 @contextlib.contextmanager
@@ -77,8 +79,12 @@ def _carrying_config_out(item: Any) -> Iterator[None]:
 
 
 class IsolatedTest:
-    def __init__(self, item: pytest.Item, options: Options, history: FixtureHistory) -> None:
-        self._item, self.options, self._history = item, options, history
+    def __init__(
+        self, item: pytest.Item, options: Options, history: FixtureHistory, models: Callable[[], dict[str, Any]]
+    ) -> None:
+        """``models`` gives those of the wider fixtures, by name."""
+        self._item, self.options, self._history, self._models = item, options, history, models
+        self._start: Snapshot = {}
         self._scope, self._hooks = Scope(item.nodeid, options), Owner("hooks")
         self.has_opened = False
         #: The error of a getter or a clear function of the user's, which is for the set-up to raise.
@@ -101,7 +107,11 @@ class IsolatedTest:
                 self._scope.save(table)
             except RuntimeError as error:  # raised inside a fixture's set-up, it would spoil that for later tests
                 self.error = self.error or error
+        cls = class_of(self._item)
+        shared = self._models() | (models_of_class(cls) if cls and not is_ours(cls) else {})
+        self._scope.watch_models(shared, getattr(getattr(self._item, "module", None), "__name__", ""))
         assert self._scope.turn is not None
+        self._start = self._scope.turn.tables.get(TORCH_STATE, {})
         self._scope.turn.owner = first or self._hooks
 
     def _hand_to(self, owner: Owner) -> None:
@@ -194,6 +204,7 @@ class IsolatedTest:
         __tracebackhide__ = True
         if self._scope.has_ended:
             return
+        self._scope.has_failed |= failing
         entries, test = self._scope.entries, self._item.nodeid
         restored = self._scope.release()
         self._owners.finish(entries)
@@ -215,4 +226,4 @@ class IsolatedTest:
             self.close(failing=True)
             if self._hooks.entries:
                 with journal.begin(SURROUNDINGS, watched_tables(self.options.watch_packages)) as turn:
-                    restore(turn, self._hooks, turn.read(self._hooks), self._scope.kept)
+                    restore(turn, self._hooks, except_put_back(turn.read(self._hooks), self._start), self._scope.kept)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from .._base.findings import PROCESS, THREAD, Finding
 from .._base.options import Options
 from ..state.compiled.kept_code import KEEPING, KeptCode
+from ..state.objects.models import models_in
+from ..state.report import as_finding
 from ..state.scope import FixtureScope
 
 # The fixtures that pytest makes from set-up functions, by prefix, and the kind of owner they stand for.
@@ -19,14 +22,22 @@ def is_set_up_class(fixturedef: Any) -> bool:
     return bool(fixturedef.argname.startswith("_unittest_setUpClass"))
 
 
+def is_set_up_module(fixturedef: Any) -> bool:
+    return bool(fixturedef.argname.startswith("_xunit_setup_module"))
+
+
 def _scope_for(fixturedef: Any, request: Any, options: Options) -> FixtureScope:
-    if request.scope == "session":  # nothing runs after it, so what it leaves harms no test
-        options = options.overridden(on_leak="ignore")
+    if request.scope == "session":  # these end with the process
+        options = options.overridden(allowed_leaks=[THREAD, PROCESS])
     for prefix, kind in _GENERATED.items():
         if fixturedef.argname.startswith(prefix):
             return FixtureScope(request.node.nodeid, options, kind)
     name = f"{request.node.nodeid}::{fixturedef.argname}".lstrip(":")
     return FixtureScope(name, options, f"{request.scope} fixture")
+
+
+def _settings_of(scope: FixtureScope) -> list[Finding]:
+    return [as_finding(scope.name, scope.kind, leak) for leak in scope.settings]
 
 
 class WiderFixtures:
@@ -35,6 +46,31 @@ class WiderFixtures:
     def __init__(self) -> None:
         self._scopes: dict[Any, FixtureScope] = {}  # in the order of their start
         self._code: dict[Any, KeptCode] = {}
+        self._models: dict[Any, dict[str, Any]] = {}
+        #: The session fixtures that a test has run without, and whether such a test has failed.
+        self._not_used_by_all: dict[Any, bool] = {}
+
+    def note_value(self, fixturedef: Any, value: Any) -> None:
+        self._models[fixturedef] = models_in({fixturedef.argname: value})
+
+    def models(self) -> dict[str, Any]:
+        """Give the models that the fixtures have returned, by name."""
+        return {name: model for models in self._models.values() for name, model in models.items()}
+
+    def _others(self, in_use: Collection[str] | None) -> dict[Any, FixtureScope]:
+        """Give the fixtures that have made settings, and that a test has not asked for."""
+        scopes = {} if in_use is None else self._scopes
+        return {key: scope for key, scope in scopes.items() if scope.settings and key.argname not in (in_use or ())}
+
+    def unasked(self, in_use: Collection[str] | None) -> list[Finding]:
+        """List the settings that a test has only because of the order of the tests."""
+        return [found for scope in self._others(in_use).values() for found in _settings_of(scope)]
+
+    def note_users(self, in_use: Collection[str] | None, has_failed: bool) -> None:
+        """Note the fixtures of a test that has run, which has had the settings of all other session fixtures too."""
+        for fixturedef in self._others(in_use):
+            if fixturedef.scope == "session":
+                self._not_used_by_all[fixturedef] = has_failed or self._not_used_by_all.get(fixturedef, False)
 
     @contextlib.contextmanager
     def setting_up(
@@ -67,6 +103,7 @@ class WiderFixtures:
     def _end(self, fixturedef: Any) -> None:
         if fixturedef in self._code:
             self._code.pop(fixturedef).release()
+        self._models.pop(fixturedef, None)
         if fixturedef not in self._scopes:
             return
         alive = list(self._scopes.values())
@@ -74,6 +111,13 @@ class WiderFixtures:
         for later in alive[alive.index(scope) + 1 :]:  # what such a one has seeded has to stay seeded
             scope.generators.hand_over(later.moved, later.generators)
         scope.resume()
+        if fixturedef.scope == "session":
+            has_failed = self._not_used_by_all.pop(fixturedef, None)
+            if has_failed is None:  # every test after it has asked for its settings
+                scope.on_leak = "ignore"
+            elif has_failed:  # its teardown has come too late, however tidy it is
+                for leak in scope.settings:
+                    scope.note(leak)
         scope.close()
 
     def _abandon(self, fixturedef: Any) -> None:

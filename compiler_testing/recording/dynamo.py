@@ -13,9 +13,10 @@ import torch
 from .._base.origin import Origin, is_library_file, origin, user_frame
 from .._base.patching import POLICIES, Patch, passing_through
 from .._torch import Feature, bind, exists, patches_at, resolve
+from ..state.leftovers.recompile_limit import LIMIT
 from .entries import CACHE_ENTRIES, discards_of, entries_of, is_for_same_model, note_backend
 from .events import Compile, Fallback, GraphBreak, Recompile
-from .messages import LIMIT, LIMIT_FIX, explain, guard_failure, headline, own_error
+from .messages import LIMIT_FIX, explain, guard_failure, headline, own_error
 from .sink import emit, emit_compile, emit_graph_break
 
 _CONVERT = "torch._dynamo.convert_frame"

@@ -8,9 +8,10 @@ from typing import Any
 
 from .._base.origin import is_library_file
 from .._torch import load_dynamo, resolve
+from ..state.leftovers.recompile_limit import LIMIT
 from ..state.rows.caches import CLEARED_METRICS
 from .events import Fallback, GraphBreak
-from .messages import LIMIT, LIMIT_FIX, explain
+from .messages import LIMIT_FIX, explain
 
 Hidden = GraphBreak | Fallback
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-LIMIT = re.compile(r"recompile limit exceeded|recompile_limit reached")
 LIMIT_FIX = "remove the cause of the recompiles, or raise torch._dynamo.config.recompile_limit"
 
 _DYNAMIC = "mark the dimension with torch._dynamo.mark_dynamic, or pass dynamic=True"

@@ -11,8 +11,9 @@ To watch more state:
 
 from __future__ import annotations
 
+from .._base.findings import MEMORY, PROCESS, RECOMPILE_LIMIT, THREAD
 from .compiled import graph_caches, reset
-from .objects import modules, monkeypatches
+from .objects import models, modules, monkeypatches
 from .row import Row
 from .rows import (
     accelerators,
@@ -25,6 +26,9 @@ from .rows import (
     generators,
     graph_rules,
     inductor,
+    interpreter,
+    kernels,
+    loggers,
     modes,
     npu,
     numerics,
@@ -43,7 +47,9 @@ ROWS: dict[str, list[Row]] = {
     "Backends": backends.SETTINGS,
     # Before the logs, whose set-up reads it.
     "The process": process.SETTINGS,
-    "Hooks and other eager state": eager.SETTINGS,
+    "Hooks and other eager state": [*eager.SETTINGS, kernels.KERNELS],
+    # After torch's logs, which set the levels of their loggers.
+    "The interpreter": [*interpreter.SETTINGS, *loggers.SETTINGS],
     "The compiler": [*compiler.SETTINGS, *graph_rules.SETTINGS, *inductor.SETTINGS, config.CONFIG],
     "TorchScript": torchscript.SETTINGS,
     "Accelerators": [*accelerators.SETTINGS, *npu.SETTINGS],
@@ -58,6 +64,14 @@ REGISTRATIONS = {
     "registered pytree node *": "torch.utils._pytree.register_pytree_node",
     "registered opaque type *": "torch._library.opaque_object.register_opaque_type",
 }
+#: The same for what else is named.
+OTHER_NAMES = {
+    models.NAMES: "unittest.TestCase.setUpClass",
+    THREAD: "threading.Thread",
+    PROCESS: "subprocess.Popen",
+    f"{MEMORY} (*)": "torch.Tensor",
+    RECOMPILE_LIMIT: "torch._dynamo.config.recompile_limit",
+}
 
 _KEYS = modes.DISPATCH_KEYS.name
 _GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]
@@ -70,6 +84,7 @@ MIRRORS = {
     "autocast (*)": ["autocast dtype (*)", "autocast nesting", "autocast caching", _KEYS],
     "deterministic algorithms": ["torch._inductor.config.deterministic"],
     "torch.utils.deterministic.fill_uninitialized_memory": ["NPU filling of uninitialized memory"],
+    "torch._logging.set_logs": ["logging.getLogger('torch*"],
     "compiled autograd": ["autograd multithreading"],
     "module * hooks": ["module forward hooks *", "kind of module backward hook"],
 }
@@ -99,4 +114,5 @@ def in_order(snapshot: Snapshot) -> Snapshot:
 
 def all_names() -> list[str]:
     """List every name but the config keys, whichever torch is installed. A ``*`` stands for the part that varies."""
-    return [*(row.name for row in ALL_ROWS), *REGISTRATIONS, *(row.entry_names for row in ALL_ROWS if row.entry_names)]
+    entries = [row.entry_names for row in ALL_ROWS if row.entry_names]
+    return [*(row.name for row in ALL_ROWS), *REGISTRATIONS, *OTHER_NAMES, MEMORY, *entries]

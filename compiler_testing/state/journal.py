@@ -34,14 +34,22 @@ class Owner:
 
     #: Whether this is a test, as opposed to the surroundings that several tests have in common.
     is_test = False
+    has_ended = False
+    #: The packages that are put back after it, and that so forget what they have set up.
+    packages: tuple[str, ...] = ()
 
     def __init__(self, name: str = "", kind: str = "", parent: Owner | None = None) -> None:
         self.name, self.kind, self.parent = name, kind, parent
         self.entries: list[Entry] = []
+        #: Leaks that no row will show, with the part that has left each. They are reported with the others.
+        self.noted: list[tuple[Owner, Leak]] = []
 
     @property
     def root(self) -> Owner:
         return self.parent or self
+
+    def note(self, leak: Leak) -> None:
+        self.root.noted.append((self, leak))
 
     def may_drop(self, name: str) -> bool:
         """Whether a registration that was made in this owner's time may be dropped to make room for another."""
@@ -49,6 +57,10 @@ class Owner:
 
     def report_late(self, name: str, kind: str, leak: Leak, where: Line) -> None:
         """Report a leak that has come to light after this owner's end."""
+
+
+class Excused(Owner):
+    """A part of a test whose changes are undone without a report."""
 
 
 #: The owner of changes that are there to stay, such as those that a runner makes between tests.
@@ -236,7 +248,7 @@ class Journal:
             pass
 
     def _enter(self, entry: Entry) -> None:
-        if entry.owner is not SURROUNDINGS:
+        if entry.owner.root is not SURROUNDINGS:
             entry.owner.root.entries.append(entry)
 
     def latest(self, tables: Sequence[Table] | dict[Table, Snapshot]) -> tuple[Snapshot, Snapshot]:
@@ -286,6 +298,16 @@ def running_turns() -> list[Turn]:
     return others + _local.journal.turns
 
 
+def has_own_turn() -> bool:
+    """Whether this thread is one that runs tests."""
+    return bool(_local.journal.turns)
+
+
+def running_owner() -> Owner | None:
+    """Give the owner whose turn it is. One with no name only watches, as for a comparison, and is passed over."""
+    return next((turn.owner for turn in reversed(running_turns()) if turn.owner.name), None)
+
+
 @unseen_by_dynamo
 def _on_import(name: str) -> Callable[[], None]:
     """Give an import a turn of its own, in which changes are booked to the present owner but marked as the import's."""
@@ -308,6 +330,8 @@ def _on_import(name: str) -> Callable[[], None]:
 def _after_import(name: str, cause: Import, turn: Turn | None) -> None:
     if name in sys.modules:
         cause.modules[name] = sys.modules[name]
+        if cause.is_torchs:
+            modules.hold(name)
     if turn:
         turn.end()
     _patch_late_modules()

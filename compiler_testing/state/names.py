@@ -11,13 +11,13 @@ from .._base.options import Options
 from .._torch import load_dynamo, plugin_name
 from .catalogue import ALL_ROWS, MIRRORS, all_names
 from .objects import modules, monkeypatches
-from .objects.packages import check_package, state_names
+from .packages import check_package, state_names
 from .row import Change, Leak, Policy, Row
-from .rows import config
+from .rows import config, interpreter
 from .table import Snapshot, apply, diff
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
-_OF_OBJECTS = modules.MODULES, monkeypatches.MONKEYPATCHES
+_OF_OBJECTS = modules.MODULES, monkeypatches.MONKEYPATCHES, interpreter.ARGUMENTS
 
 
 class Names:

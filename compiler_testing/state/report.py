@@ -9,10 +9,16 @@ from typing import Any
 from .._base.findings import ADVICE, Finding
 from .._base.runner import current_runner
 from .names import is_torchs_setting
-from .row import Leak, differing
+from .row import Described, Leak, differing
 from .secrets import shown
+from .values import same
 
-_MAX_VALUE_WIDTH = 200
+_MAX_VALUE_WIDTH, _MAX_SAME_ITEMS = 200, 3
+_HOW_TO_FIX = (
+    "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "
+    f"restored in silence, or in keep_state, if it is set up once and has to stay.\n{ADVICE}"
+)
+_DOTS = [Described("...")]
 
 
 def _show(name: str, value: Any) -> str:
@@ -23,12 +29,23 @@ def _show(name: str, value: Any) -> str:
     return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 3] + "..."
 
 
+def _middles(*lists: list[Any]) -> list[list[Any]]:
+    """Give two lists with dots in the place of the start and the end that they have in common."""
+    shorter = min(map(len, lists))
+    start = next((n for n, pair in enumerate(zip(*lists, strict=False)) if not same(*pair)), shorter)
+    ends = zip(*(reversed(items[start:]) for items in lists), strict=False)
+    end = next((n for n, pair in enumerate(ends) if not same(*pair)), shorter - start)
+    return [_DOTS[:start] + items[start : len(items) - end] + _DOTS[:end] for items in lists]
+
+
 def as_finding(owner: str, kind: str, leak: Leak) -> Finding:
-    """Give a leak as text. Of two dicts, only the entries that differ are shown."""
+    """Give a leak as text. Of two dicts or two long lists, only the entries that differ are shown."""
     before, after = leak.before, leak.after
     if isinstance(before, dict) and isinstance(after, dict):
         keys = differing(before, after)
         before, after = ({key: side[key] for key in keys if key in side} for side in (before, after))
+    if type(before) is type(after) is list and min(len(before), len(after)) > _MAX_SAME_ITEMS:
+        before, after = _middles(before, after)
     return Finding(owner, kind, leak.name, _show(leak.name, before), _show(leak.name, after), leak.restored)
 
 
@@ -43,11 +60,10 @@ def announce(findings: Sequence[Finding], on_leak: str) -> AssertionError | None
     for owner in dict.fromkeys(found.owner for found in findings):
         lines.append(f"{owner} leaked state:")
         lines += [f"  {found.state}: {found.change}" for found in findings if found.owner == owner]
-    lines.append(
-        "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "
-        "restored in silence, or in keep_state, if it is set up once and has to stay."
-    )
-    leaked = AssertionError("\n".join([*lines, ADVICE]))
+    advice = [found.leftover[1] if found.leftover else _HOW_TO_FIX for found in findings]
+    if any(found.leftover for found in findings):
+        advice.append("If it is meant to be so, name it in allowed_leaks.")
+    leaked = AssertionError("\n".join([*lines, *dict.fromkeys(advice)]))
     leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
     return leaked
 

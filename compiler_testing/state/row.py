@@ -26,6 +26,16 @@ class _Unset(enum.Enum):
 UNSET = _Unset.UNSET
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Described:
+    """Stands in a leak for something that has no value to show."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 @dataclasses.dataclass(frozen=True)
 class Leak:
     """One piece of state that some code left changed. Use it to assert what a library does to its caller.

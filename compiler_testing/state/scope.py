@@ -5,53 +5,54 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import getpid
 from typing import Any
 
-from .._base.findings import Finding, Line
+from .._base.findings import MEMORY, Finding, Line
 from .._base.options import Options
 from .._base.patching import OpenBlocks, Patch
 from .._base.runner import choose_on_leak, current_runner
-from .._torch import Feature, lazy, load_dynamo
-from . import journal, registrations
+from .._torch import load_dynamo
+from . import journal, registrations, set_up
 from .catalogue import ALL_TABLES, SHARED_CODE, TORCH_STATE
 from .compiled import graph_caches, kept_code, reset
+from .failures import remember
 from .generators import SavedGenerators
-from .journal import Owner, Turn
+from .journal import Excused, Owner, Turn
+from .leftovers import memory, recompile_limit, tasks
 from .names import named
-from .objects.packages import package_tables
+from .objects import models
+from .packages import package_tables
 from .report import announce, as_finding, conclude
 from .restoring import culprits, except_put_back, restore
 from .row import Leak, Restored, Row, users_row
 from .rows import inductor, torchscript
-from .table import Snapshot, Table, clear
+from .table import Snapshot, Table, clear, leaks
 
 _open: OpenBlocks[Scope] = OpenBlocks()  # those that isolate torch's state
-
-
-class Excused(Owner):
-    """A part of a test whose changes are undone without a report."""
 
 
 class Scope(Owner):
     """One isolated stretch of code. As a context manager it saves every table; a mixin saves just its own.
 
-    A scope whose kind is not "test" is wider than a test. It is named but never failed, as a runner would pin the
-    failure on its last test, and it leaves alone whatever its tests keep.
+    A scope whose kind is not "test" is wider than a test. It leaves alone whatever its tests keep.
     """
 
-    def __init__(self, name: str, options: Options, kind: str = "test", *, rewind: bool = False) -> None:
+    def __init__(
+        self, name: str, options: Options, kind: str = "test", *, rewind: bool = False, is_block: bool = False
+    ) -> None:
         """Make a scope, which does nothing until a table is saved.
 
-        With ``rewind``, a generator goes back to where it was even if nobody had seeded it.
+        With ``rewind``, a generator goes back to where it was even if nobody had seeded it. A block lies inside a test,
+        so it restores even what the runner does after each test.
         """
         super().__init__(name, kind)
         self.options, self.is_test = options, kind == "test"
         self.on_leak = choose_on_leak(options.on_leak)
-        if self.on_leak == "fail" and not self.is_test:
-            self.on_leak = "warn"
-        self.kept, self.allowed = named(options.keep_state), named(options.allowed_leaks)
+        self.packages = options.watch_packages
+        self.kept = named(options.keep_state)
+        self.allowed = named(options.allowed_leaks + (() if is_block else current_runner().own_state))
         self.shares_code = options.reuse_compiled and self.is_test
         if self.shares_code:
             self.kept += [row.name for row in SHARED_CODE.rows]
@@ -62,9 +63,9 @@ class Scope(Owner):
         self.generators = SavedGenerators()
         #: Every leak so far that is not allowed.
         self.leaks: list[Leak] = []
-        #: Leaks that a comparison has seen and undone inside the scope. They are reported with its own.
-        self.undone: list[Leak] = []
-        self.has_ended = False
+        #: Whether its code has raised. The traceback then holds that code's memory.
+        self.has_failed = False
+        self._meter: memory.Meter | None = None
         self._rewind, self._pid = rewind, getpid()
         self._caches: list[Row] = []
         self._start: Snapshot = {}
@@ -106,8 +107,15 @@ class Scope(Owner):
                 errors.append(error)
         if self.shares_code:
             reset.resume_shared_code()
+        if self.is_test and f"{MEMORY} (cpu)" not in self.kept:
+            self._meter = memory.Meter()
         if errors:
             raise errors[0]
+
+    def watch_models(self, shared: Mapping[str, Any], test_module: str) -> None:
+        """Answer for patches of some models, given by name, that other tests use too."""
+        if shared:
+            self.watch(models.table_of(shared, test_module))
 
     def _enter(self) -> None:
         """Join the open scopes, and so have the patches that isolation needs."""
@@ -155,14 +163,36 @@ class Scope(Owner):
         restored.add(self.generators.restore(self._rewind))
         restored.add(clear(row for row in self._caches if row.name not in self.kept))
 
-        changed = {leak.name for leak in restored.leaks}
-        undone = {leak.name: leak for leak in self.undone if leak.name not in changed}
-        self.undone = []
-        for leak in [*restored.leaks, *named(self.options.keep_state).without(undone.values())]:
-            if not self.allowed.covers(leak.name) and not isinstance(self._culprits.get(leak.name), Excused):
+        self._report_later(restored)
+
+    def _report_later(self, restored: Restored) -> None:
+        """Keep what restoring has found, and what has been noted on the way, unless it is allowed."""
+        found, noted, self.noted = list(restored.leaks), self.noted, []
+        for owner, leak in noted:
+            if all(leak.name != other.name for other in found) and not named(self.options.keep_state).covers(leak.name):
+                found.append(leak)
+                self._culprits[leak.name] = owner
+        for leak in found:
+            culprit = self._culprits.get(leak.name, self)
+            if isinstance(culprit, Excused):
+                continue
+            if leak.restored and leak.name not in current_runner().own_state:
+                remember(as_finding(culprit.name, culprit.kind, leak))
+            if not self.allowed.covers(leak.name):
                 self.leaks.append(leak)
                 self._unreported.leaks.append(leak)
         self._unreported.errors += restored.errors
+
+    def _name_leftovers(self) -> None:
+        """Look for what is still running or in memory, now that the caches are empty."""
+        tasks.note_survivors(self)
+        if self._meter:
+            may_name = not self.has_failed and reset.CODE.name not in self.kept
+            for leak in self._meter.finish(current_runner().objects_of_test, may_name):
+                self.note(leak)
+                _restart_meters()
+        if self.noted:
+            self._report_later(Restored())
 
     def release(self) -> Restored:
         """Restore and end the scope, and return what has not been reported. It is safe at any time, and twice."""
@@ -170,6 +200,7 @@ class Scope(Owner):
             return Restored()
         self.has_ended = True
         with self._on_close as stack:
+            stack.callback(self._name_leftovers)
             stack.callback(_open.leave, self)
             stack.callback(self._leave_journal)
             stack.callback(self.restore_all)
@@ -193,8 +224,12 @@ class Scope(Owner):
 
     def close(self, failing: bool = False) -> None:
         """Restore, end and report. If the code is ``failing`` already, nothing is raised over its error."""
+        self.has_failed |= failing
         restored = self.release()
-        conclude(self.name, restored.errors, announce(self.findings(restored), self.on_leak), failing)
+        leaked: Exception | None = announce(self.findings(restored), self.on_leak)
+        if leaked and not self.is_test:
+            leaked = current_runner().fail_run(leaked)
+        conclude(self.name, restored.errors, leaked, failing)
 
     def __enter__(self) -> Scope:
         return self.open()
@@ -225,6 +260,8 @@ class FixtureScope(Scope):
         self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
         #: The generators that its set-up has seeded or drawn from.
         self.moved: list[Row] = []
+        #: The settings that its set-up has made.
+        self.settings: list[Leak] = []
         self._held: list[Scope] = []  # as by "with isolated(): yield"
 
     def resume(self) -> None:
@@ -238,14 +275,18 @@ class FixtureScope(Scope):
 
     def pause(self) -> None:
         """End the turn of the set-up. What it has seeded or holds open outlasts the test that is running, if one is."""
-        self._held = self._inner_scopes()
+        self._held, turn = self._inner_scopes(), self.turn
         self._leave_journal()
+        if turn:
+            made = [leak for row, leak in leaks(*turn.read(self)) if not row.declaration]
+            self.settings = self.kept.without(self.allowed.without(made))
         self._move_held(to_top=False)
         _open.leave(self)
         self.moved = self.generators.moved()
         for scope in _open:
             if scope not in self._held:
                 scope.generators.save_again(self.moved)
+        _restart_meters()
 
     def _move_held(self, to_top: bool) -> None:
         held = [scope for scope in _open if scope in self._held]
@@ -259,6 +300,13 @@ class FixtureScope(Scope):
         turn, self.turn = self.turn, None
         if turn:
             turn.end()
+
+
+def _restart_meters() -> None:
+    """Keep the tests that are running from being named for memory that another owner answers for."""
+    for scope in _open:
+        if scope._meter:
+            scope._meter.restart()
 
 
 def _has_no_cache(table: Table) -> bool:
@@ -275,36 +323,13 @@ def open_scopes() -> Sequence[Scope]:
     return _open
 
 
-_LAZY_LIBRARIES = "torch._dynamo.trace_rules._lazy_module_init"
-_lazy_libraries = lazy(_LAZY_LIBRARIES)
-
-
-def _crediting_lazy_registrations(init_lazy_module: Any) -> Any:
-    """Treat what Dynamo registers on demand as an import.
-
-    Dynamo allows some libraries, such as einops, into graphs once: when it first meets them.
-    """
-
-    def init(obj: object) -> None:
-        module = getattr(obj, "__module__", None)
-        if isinstance(module, str) and module.partition(".")[0] in _lazy_libraries():
-            journal.as_an_import(init_lazy_module, obj)
-
-    return init
-
-
-_WRAPS = {"torch._dynamo.trace_rules._maybe_init_lazy_module": _crediting_lazy_registrations}
-_LAZY_REGISTRATIONS = Feature(
-    "A first use of einops may be called a leak", [_LAZY_LIBRARIES], _WRAPS, only_with=[_LAZY_LIBRARIES, *_WRAPS]
-)
-
-
 @functools.cache
 def _patches() -> list[Patch]:
     """List the patches of torch that last for as long as a scope is open."""
     load_dynamo()
-    features = [_LAZY_REGISTRATIONS, reset.FIRST_COMPILE, inductor.OWN_CHOICES, *torchscript.CLASS_NAMES]
-    return [*(patch for feature in features for patch in feature.patches), *registrations.patches()]
+    features = [recompile_limit.HITS, reset.FIRST_COMPILE, inductor.OWN_CHOICES, *torchscript.CLASS_NAMES]
+    patches = [patch for feature in features for patch in feature.patches]
+    return [*patches, *registrations.patches(), *set_up.patches(), *tasks.patches()]
 
 
 def prepare() -> None:

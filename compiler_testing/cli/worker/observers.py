@@ -6,14 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ..._base.findings import Finding
+from ..._base.runner import current_runner
 from ...recording.recorder import recording
 from ...state import journal
 from ...state.catalogue import ALL_TABLES, TORCH_STATE
 from ...state.generators import SavedGenerators
-from ...state.journal import SURROUNDINGS, Owner, Turn
+from ...state.journal import SURROUNDINGS, Owner, Reading, Turn
 from ...state.names import named
 from ...state.report import as_finding
 from ...state.restoring import restore
+from ...state.row import Leak, Row
 from ...state.scope import watched_tables
 from ...state.table import clear, leaks
 from ..protocol import Effects, Job, Left
@@ -21,6 +23,10 @@ from .hooks import TrialHooks
 
 COMPILED = "Dynamo's cache"
 _MAX_FRAMES = 5
+
+
+def _leaks(reading: Reading) -> list[tuple[Row, Leak]]:
+    return [(row, leak) for row, leak in leaks(*reading) if leak.name not in current_runner().own_state]
 
 
 class ImportObserver(TrialHooks):
@@ -34,7 +40,7 @@ class ImportObserver(TrialHooks):
             yield findings
         finally:
             turn.end()
-            findings += [as_finding(owner, "import", leak) for row, leak in leaks(*turn.read()) if not row.declaration]
+            findings += [as_finding(owner, "import", leak) for row, leak in _leaks(turn.read()) if not row.declaration]
 
 
 class Observer(ImportObserver):
@@ -46,7 +52,7 @@ class Observer(ImportObserver):
         self._turn = journal.begin(Owner(), watched_tables(self.job.invocation.watch_packages))
 
     def ended(self, test: str) -> None:
-        changes = tuple(as_finding(test, "test", leak) for _, leak in leaks(*self._turn.read()))
+        changes = tuple(as_finding(test, "test", leak) for _, leak in _leaks(self._turn.read()))
         self._turn.owner = Owner()
         self.send(Effects(test, changes, tuple(sorted(set(map(str, self._record._attempts))))))
         for events in vars(self._record).values():
@@ -108,7 +114,7 @@ class Inspector(TrialHooks):
         turn = self._start()
         turn.end()
         reading = turn.read()
-        left = {leak.name: as_finding("", "test", leak) for _, leak in leaks(*reading)}
+        left = {leak.name: as_finding("", "test", leak) for _, leak in _leaks(reading)}
         lines = {name: f"{name}: {finding.change}" for name, finding in left.items()}
         lines |= {row.name: f"{row.name}: seeded or drawn from" for row in self._generators.moved()}
         if frames := sorted(set(map(str, self._record._attempts))):

@@ -96,7 +96,7 @@ class Session:
     def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
         """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""
         for package in invocation.watch_packages:
-            from ...state.objects.packages import check_package
+            from ...state.packages import check_package
 
             try:
                 check_package(package)

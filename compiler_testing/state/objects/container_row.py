@@ -79,6 +79,10 @@ class ContainerRow:
         else:
             self._others.append(container)
 
+    def look_again(self, container: Container) -> None:
+        """Have the next reading look at a container whose version has not changed."""
+        self._versions[self._versioned.index(container)] = -1
+
     def remove(self, containers: Iterable[Container]) -> None:
         gone = set(containers)
         is_kept = [container not in gone for container in self._versioned]

@@ -10,9 +10,10 @@ import operator
 import pathlib
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from ..._base.origin import Origin
 from ..row import UNSET, Leak, differing
 from ..secrets import shown_key
 from ..values import same
@@ -71,6 +72,7 @@ class Container:
         self.label, self.entries = label, entries
         self.first = self.read()
         self.changes: dict[Any, Ref] = {}
+        self._added: set[Any] = set()
 
     def read(self) -> dict[Any, Any]:
         return introspection.plain_copy(self.entries)
@@ -91,6 +93,15 @@ class Container:
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         """Whether a change is to be taken for what was always there."""
         return is_same_value(old, new)
+
+    def is_added_by(self, authors: Collection[Origin], key: Any, old: Any, new: Any) -> bool:
+        """Whether a change gives a new key to something that ``authors`` have defined, or renews or removes that."""
+        if new is UNSET:
+            return key in self._added
+        if (old is UNSET or key in self._added) and introspection.definer(new) in authors:
+            self._added.add(key)
+            return True
+        return False
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
         """Whether a change is undone without a report, as when a saved copy has been put in a container's place."""

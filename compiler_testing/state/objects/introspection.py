@@ -9,8 +9,9 @@ import threading
 import types
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import NonCallableMock
 
-from ..._base.origin import is_library_file
+from ..._base.origin import Origin, author, is_library_file
 from ..._torch import with_fallback
 
 _CACHE = type(functools.cache(int))
@@ -148,3 +149,29 @@ def bare(value: Any) -> Any:
         else:
             break
     return value
+
+
+def _wrapped(value: Any) -> Any:
+    """Return the callable inside a method, a property or a partial, or else the value itself."""
+    if is_a(value, (types.MethodType, staticmethod, classmethod)):
+        return _wrapped(value.__func__)
+    if is_a(value, (functools.partial, functools.partialmethod)):
+        return _wrapped(value.func)
+    return _wrapped(value.fget) if is_a(value, property) else value
+
+
+def definer(value: Any) -> Origin:
+    """Say whose code has defined a function, a class or the class of an object. A mock is of the tests."""
+    value = _wrapped(value)
+    if is_a(value, NonCallableMock):
+        return Origin.TESTS
+    if type(value) is types.FunctionType:
+        if author(value.__globals__) is Origin.TESTS:
+            return Origin.TESTS
+        name: object = value.__module__  # a decorator's wrapper has that of what it wraps
+    elif type(value) is _CACHE:
+        name = vars(value).get("__module__")
+    else:
+        name = namespace(value if is_a(value, type) else type(value)).get("__module__", "builtins")
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    return author(namespace(module))

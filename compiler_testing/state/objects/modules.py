@@ -1,17 +1,20 @@
-"""Entries of ``sys.modules`` that are stubs, or that have replaced a module from before the tests."""
+"""Entries of ``sys.modules`` that are stubs or have replaced an earlier module, and evicted modules of torch's."""
 
 from __future__ import annotations
 
 import sys
 import types
+from collections.abc import Iterator
 from os import F_OK, access  # taken now, as a test may mock what os.path calls
 from typing import Any
 
 from ..._torch import plugin_name
-from ..row import UNSET, Change
+from ..row import UNSET, Change, Described, Leak
 from .container_row import ContainerRow
 from .containers import Container
 from .introspection import dict_version, is_a, is_being_imported, namespace, was_imported
+
+EVICTED = "sys.modules['torch.*']"
 
 
 def _is_stub(name: str, module: Any) -> bool:
@@ -25,11 +28,27 @@ def _is_stub(name: str, module: Any) -> bool:
 
 
 class _Modules(Container):
-    """Modules come and go as tests import and drop them, which is no change."""
+    """Modules come and go as tests import and drop them. That is no change, unless torch needs the module."""
 
     def __init__(self) -> None:
         super().__init__("sys.modules", sys.modules)
         self.settled = {name for name, module in self.first.items() if was_imported(module)}
+        #: What torch has imported from other packages. It would go on using those beside any second copy.
+        self.torchs_imports: set[str] = set()
+
+    def _torch_needs(self, name: str) -> bool:
+        return name in self.settled and (name.partition(".")[0] == "torch" or name in self.torchs_imports)
+
+    def name(self, key: Any) -> str:
+        return EVICTED if self._torch_needs(key) and key not in self.entries else super().name(key)
+
+    def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
+        """Yield the leaks. Modules are evicted by the hundred, so they are one."""
+        evicted = [name for name, ref in after.items() if ref.value is UNSET and before.get(name) != ref]
+        if evicted:
+            yield Leak(EVICTED, Described(f"{len(evicted)} module(s), such as {max(evicted)}"), UNSET)
+        others = [{name: ref for name, ref in side.items() if name not in evicted} for side in (before, after)]
+        yield from super().leaks(*others)
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         if new is UNSET:  # a stub may yet take the place of a settled module, which is then to come back
@@ -38,7 +57,9 @@ class _Modules(Container):
 
     def look(self) -> None:
         super().look()
-        self.changes = {name: ref for name, ref in self.changes.items() if ref.value is not UNSET}
+        self.changes = {
+            name: ref for name, ref in self.changes.items() if ref.value is not UNSET or self._torch_needs(name)
+        }
 
     def write(self, key: Any, value: Any) -> None:
         package, _, name = key.rpartition(".")
@@ -74,9 +95,18 @@ class _ModulesRow(ContainerRow):
                 container.first |= {name: module for name, module in imported.items() if name not in container.changes}
                 container.settled.update(imported)
 
+    def hold(self, name: str) -> None:
+        """Note that torch has imported a module, which therefore has to stay."""
+        container, module = self.container, sys.modules.get(name)
+        if container and name not in container.settled and was_imported(module):
+            with self._lock:
+                container.first[name] = module
+                container.settled.add(name)
+                container.torchs_imports.add(name)
+
 
 _modules_row = _ModulesRow()
-settle = _modules_row.settle
+settle, hold = _modules_row.settle, _modules_row.hold
 MODULES = _modules_row.row("sys.modules", entry_names="sys.modules['*']", api="sys.modules")
 
 

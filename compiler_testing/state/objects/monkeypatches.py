@@ -1,18 +1,24 @@
-"""Monkeypatches of torch's main namespaces and classes."""
+"""Monkeypatches of torch.
+
+In its main namespaces and classes, every change counts. Elsewhere torch patches itself too often for that, so only a
+function or a class that has been replaced by a mock or by code of the tests does.
+"""
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-from ..._base.origin import Origin, origin
-from ..._torch import plugin_name
+from ..._base.origin import LIBRARIES, Origin
+from ..._torch import exists, plugin_name
 from ..row import UNSET
 from .container_row import ContainerRow
 from .containers import Attributes
-from .introspection import from_class, is_a, namespace
+from .introspection import definer, from_class, is_a, is_being_imported, namespace, was_imported
 
 # Watched with the public classes in them.
 _WITH_CLASSES = ("torch", "torch.nn", "torch.optim", "torch.fx", "torch.autograd", "torch.amp", "torch.export")
@@ -30,7 +36,9 @@ _CLASSES = (
     "torch.optim.lr_scheduler.LRScheduler",
 )
 _VARIABLES = ("default_generators", "Storage")  # public, but torch's to write
+_DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, type(functools.cache(int)))
 _CAN_BE_PATCHED = 1 << 9  # the flag of a type that lives on the heap
+_started_patches: list[Any] = getattr(mock._patch, "_active_patches", [])
 
 
 def _is_code(value: Any) -> bool:
@@ -48,10 +56,10 @@ class _Namespace(Attributes):
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         if super().stays(key, old, new) or (old is not UNSET and _is_variable(key, old, new)):
             return True
+        if self.or_inherited(key, UNSET) is UNSET and self.is_added_by(LIBRARIES, key, old, new):
+            return True  # it is in nobody's way, and the library may never add it again
         if self.or_inherited(key, old) is not UNSET:
             return False
-        if type(new) is types.FunctionType and origin(new.__code__.co_filename) is Origin.INSTALLED:
-            return True  # an installed library has added a function, which is in nobody's way
         is_device_module = is_a(new, types.ModuleType) and self.name(key) == f"torch.{plugin_name()}"
         is_loaded_lazily = "__getattr__" in self.entries and is_a(new, type | types.FunctionType)
         return is_device_module or (
@@ -71,6 +79,19 @@ class _Namespace(Attributes):
             super().put(wanted)
 
 
+class _Definitions(Attributes):
+    """Any other module or class of torch's."""
+
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        old = self.or_inherited(key, old)
+        if old is UNSET or new is UNSET or definer(new) is not Origin.TESTS:
+            return True
+        if self.is_class or is_a(new, mock.NonCallableMock):
+            return not _is_code(old)
+        # A variable, such as the latest backend, may well hold a function of the tests.
+        return not (is_a(old, _DEFINITIONS) and getattr(old, "__name__", None) == key)
+
+
 def _owners() -> Iterator[tuple[str, Any]]:
     yield from ((name, sys.modules[name]) for name in _WITH_CLASSES + _ALONE if name in sys.modules)
     for name in _WITH_CLASSES:
@@ -81,21 +102,63 @@ def _owners() -> Iterator[tuple[str, Any]]:
         yield path, namespace(sys.modules.get(module)).get(key)
 
 
+def _is_torchs(module: object) -> bool:
+    return str(module).partition(".")[0] == "torch"
+
+
 class _Torch(ContainerRow):
-    is_loaded = False
+    def __init__(self) -> None:
+        super().__init__()
+        self._watched: set[int] = set()  # the containers keep their owners alive, so no id is reused
+        self._names: set[str] = set()
+        self._module_count = 0
+
+    def _watch(self, kind: type[Attributes], label: str, owner: Any) -> Attributes | None:
+        if id(owner) in self._watched:
+            return None
+        self._watched.add(id(owner))
+        container = kind(label, owner)
+        self.add(container)
+        return container
+
+    def _discover_main_namespaces(self) -> None:
+        for label, owner in _owners():
+            is_torchs_class = is_a(owner, type) and _is_torchs(owner.__module__) and "torch._C" not in owner.__module__
+            if is_a(owner, types.ModuleType) or (is_torchs_class and owner.__flags__ & _CAN_BE_PATCHED):
+                self._watch(_Namespace, label, owner)
+
+    def _discover_modules(self) -> None:
+        self._module_count = len(sys.modules)
+        for name in sys.modules.copy().keys() - self._names:
+            module = sys.modules.get(name)
+            if is_being_imported(module):
+                self._module_count = 0
+                continue
+            self._names.add(name)
+            if _is_torchs(name) and was_imported(module):
+                self._watch(_Definitions, name, module)
+
+    def _discover_mocked_classes(self) -> None:
+        """Add the classes on which a ``mock.patch`` has been started. There are too many to watch them all."""
+        for patch in _started_patches:
+            cls: Any = getattr(patch, "target", None)
+            if not is_a(cls, type) or not _is_torchs(cls.__module__):
+                continue
+            if container := self._watch(_Definitions, f"{cls.__module__}.{cls.__qualname__}", cls):
+                for earlier in reversed(_started_patches):
+                    if getattr(earlier, "target", None) is cls:
+                        container.first.pop(earlier.attribute, None)
+                        if earlier.is_local:
+                            container.first[earlier.attribute] = earlier.temp_original
+                self.look_again(container)
 
     def discover(self) -> None:
-        if self.is_loaded:
-            return
-        self.is_loaded, seen = True, set()
-        for label, owner in _owners():
-            is_torchs_class = (
-                is_a(owner, type) and owner.__module__.startswith("torch") and "torch._C" not in owner.__module__
-            )
-            is_wanted = is_a(owner, types.ModuleType) or (is_torchs_class and owner.__flags__ & _CAN_BE_PATCHED)
-            if is_wanted and id(owner) not in seen:
-                seen.add(id(owner))
-                self.add(_Namespace(label, owner))
+        if not self._watched:
+            self._discover_main_namespaces()
+        if len(sys.modules) != self._module_count:
+            self._discover_modules()
+        if _started_patches:
+            self._discover_mocked_classes()
 
 
 def may_be_a_patch(pattern: str) -> bool:
@@ -105,7 +168,8 @@ def may_be_a_patch(pattern: str) -> bool:
     if "*" in owner:
         return any(label.startswith(owner.partition("*")[0]) for label in labels) and owner.startswith("torch.")
     # What is not there yet may be added, but that cannot be told from a misspelt name of a config module.
-    return owner in labels and (key.isidentifier() or "*" in key) and not key.startswith("config")
+    is_watched = owner in labels or (_is_torchs(owner) and "config" not in owner and exists(pattern))
+    return is_watched and (key.isidentifier() or "*" in key) and not key.startswith("config")
 
 
 MONKEYPATCHES = _Torch().row("monkeypatches of torch", api="unittest.mock.patch")

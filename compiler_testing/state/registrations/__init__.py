@@ -1,4 +1,4 @@
-"""Registrations with torch: operators, pytree nodes and opaque types.
+"""Registrations with torch: operators, pytree nodes, opaque types and a library's backends.
 
 They are not rolled back after a test, as a library that registers on first use never would again. One is dropped
 only when something else is in its way, and only if it was made by a test that has ended.
@@ -7,8 +7,8 @@ only when something else is in its way, and only if it was made by a test that h
 from __future__ import annotations
 
 from ..._base.patching import Patch
-from . import operators, types
+from . import backends, operators, types
 
 
 def patches() -> list[Patch]:
-    return [*operators.OPERATORS.patches, *types.patches()]
+    return [*operators.OPERATORS.patches, *types.patches(), *backends.patches()]

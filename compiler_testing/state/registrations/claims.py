@@ -9,18 +9,14 @@ import sys
 from typing import NamedTuple
 
 from ..._base.findings import Line
-from ..._base.origin import is_library_file, user_frame
+from ..._base.origin import Origin, author, is_library_file, user_frame
 from ..._base.runner import current_runner
 from ..imports import Import
-from ..journal import Owner, running_turns
-from ..row import UNSET, Leak
+from ..journal import Owner, running_owner, running_turns
+from ..row import UNSET, Described, Leak
 
+_IN_THE_WAY = Described("left registered, in the way of a later test")
 _reported: set[tuple[str, str]] = set()
-
-
-class _Registered:
-    def __repr__(self) -> str:
-        return "left registered, in the way of a later test"
 
 
 class Claim(NamedTuple):
@@ -42,22 +38,20 @@ class Claim(NamedTuple):
         if owner.parent is None or (owner.name, name) not in _reported:
             _reported.add((owner.name, name))
             where = Line(self.file, self.line, linecache.getline(self.file, self.line).strip())
-            owner.root.report_late(self.runners_name, owner.kind, Leak(name, UNSET, _Registered()), where)
+            owner.root.report_late(self.runners_name, owner.kind, Leak(name, UNSET, _IN_THE_WAY), where)
 
 
 def claim() -> Claim | None:
     """Make the claim on what is being registered now, or give None if that is to stay whatever happens."""
-    turns = [turn for turn in running_turns() if turn.owner.name]  # one with no name only watches, as for a comparison
-    if not turns or not turns[-1].owner.root.is_test:
+    owner, frame = running_owner(), user_frame() or sys._getframe()
+    if owner is None or not owner.root.is_test:
         return None
-    owner, frame = turns[-1].owner, user_frame() or sys._getframe()
     name = current_runner().name_of(owner.name, owner.kind)
     return Claim(owner, running_turns()[-1].cause, name, frame.f_code.co_filename, frame.f_lineno)
 
 
 _CATCHES = re.compile(r"\b(RuntimeError|ValueError|Exception|BaseException)\b")
 _EXPECTS = re.compile(r"(suppress|raises|assertRaises\w*)\(")
-_RUNNERS = ("unittest", "_pytest", "pluggy", "asyncio", "runpy")
 _FRAMES = 3  # further out, a handler is a runner's or a decorator's
 
 
@@ -81,7 +75,7 @@ def expects_a_collision() -> bool:
     for _ in range(_FRAMES):
         if frame is None or is_library_file(frame.f_code.co_filename):
             break
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _RUNNERS:
+        if author(frame.f_globals) in (Origin.RUNNER, Origin.STANDARD_LIBRARY):
             break
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
         if any(_catches(node, frame.f_lineno) for node in ast.walk(tree)):

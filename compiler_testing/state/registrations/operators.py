@@ -7,8 +7,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from ..._base.origin import Origin, author, callers
 from ..._base.patching import passing_through
 from ..._torch import Feature, resolve
+from ..rows import kernels
 from .claims import Claim, claim, expects_a_collision
 
 _LIBRARY = "torch.library.Library"
@@ -36,6 +40,8 @@ class _OpInSharedLibrary(NamedTuple):
 _in_shared: weakref.WeakKeyDictionary[Any, dict[str, _OpInSharedLibrary]] = weakref.WeakKeyDictionary()
 # By the library's handle in C++, so that one that is collected is forgotten.
 _made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
+# Who has defined each operator, with all its overloads.
+_definers: dict[str, Claim] = {}
 
 
 def _label(name: str) -> str:
@@ -111,6 +117,8 @@ def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any)
     else:
         shared = None
         result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda m: name in m.defines)
+    if found:
+        _definers[name.partition(".")[0]] = found
     if made := _note(library):
         made.defines.add(name)
     elif found:
@@ -127,12 +135,27 @@ def _serves_only(name: str) -> Callable[[_Made], bool]:
     return lambda made: name in made.serves and not made.defines
 
 
+def _is_tests_patch(name: str) -> bool:
+    """Whether the tests' own code is adding a kernel to an operator that the running test has not defined."""
+    definer = _definers.get(name.partition(".")[0])
+    if not claim() or (definer and not definer.owner.root.has_ended):
+        return False
+    caller = next(frame for frame in callers() if frame.f_globals is not vars(torch.library))
+    return author(caller.f_globals) is Origin.TESTS and kernels.KERNELS.works
+
+
 def _implement(original: Any, library: Any, op_name: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(op_name, str) and not hasattr(op_name, "_schema"):
         return original(library, op_name, *args, **kwargs)
     name = _qualified(library, op_name)
     if original.__name__ == "impl" and _is_taken_over(name):
         kwargs["allow_override"] = True
+    if original.__name__ == "impl" and library.m is not None and _is_tests_patch(name):
+
+        def register(own: Any) -> Any:
+            return _making_room(lambda: original(own, op_name, *args, **kwargs), name, _serves_only(name))
+
+        return kernels.add(library, name, register)
     result = _making_room(lambda: original(library, op_name, *args, **kwargs), name, _serves_only(name))
     if made := _note(library):
         made.serves.add(name)

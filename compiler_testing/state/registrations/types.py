@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ..._base.patching import Patch, passing_through
+from ..._base.patching import Patch, in_place, passing_through
 from ..._torch import Feature, lazy, unseen_by_dynamo
 from ..rows.shapes import describe
 from .claims import Claim, claim, expects_a_collision
@@ -76,19 +75,6 @@ def _register_opaque(original: Any, name: str) -> None:
         _opaque[name] = found
 
 
-def _trampoline(*args: Any, _observe: Any, **kwargs: Any) -> Any:
-    return _observe(*args, **kwargs)
-
-
-def _in_place(function: types.FunctionType, observer: Callable[..., Any]) -> Iterator[Patch]:
-    """Patch the function itself, as test modules have imported it by name."""
-    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    defaults = {"_observe": passing_through(observer)(original)}
-    yield function, "__kwdefaults__", lambda own: (own or {}) | defaults
-    yield function, "__code__", lambda _: _trampoline.__code__
-
-
 _NODES = Feature(
     "Two tests that register one pytree node may collide", [f"{_PYTREE}.{name}" for name in _REGISTRIES + _OTHER_NAMES]
 )
@@ -102,6 +88,6 @@ _OPAQUE_TYPES = Feature(
 def patches() -> Iterator[Patch]:
     if _NODES.works:
         for module in filter(None, [_pytree(), sys.modules.get(_WITH_OPTREE)]):
-            yield from _in_place(module.register_pytree_node, _register_node)
-        yield from _in_place(_pytree()._private_register_pytree_node, _register_node)
+            yield from in_place(module.register_pytree_node, _register_node)
+        yield from in_place(_pytree()._private_register_pytree_node, _register_node)
     yield from _OPAQUE_TYPES.patches

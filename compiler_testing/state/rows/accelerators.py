@@ -20,6 +20,7 @@ from .shapes import native, native_if_present
 _INTERFACE = (
     *("is_initialized", "device_count", "current_device", "set_device", "current_stream", "default_stream"),
     *("set_stream", "get_rng_state", "set_rng_state", "manual_seed", "manual_seed_all", "initial_seed", "seed_all"),
+    *("memory_allocated", "current_allocated_memory"),
 )
 #: By device: the module that captures its graphs, and the function there that drops them.
 GRAPH_TREES = {
@@ -114,6 +115,12 @@ def is_started(kind: str) -> bool:
 def having(function: str) -> list[tuple[str, Any]]:
     started = _started()
     return [(kind, module) for kind, module in started.items() if hasattr(module, function)] if started else []
+
+
+def allocated() -> dict[str, int]:
+    """Return the bytes that tensors take on the current card of each device."""
+    sizes = {kind: module.memory_allocated() for kind, module in having("memory_allocated")}
+    return sizes | {kind: module.current_allocated_memory() for kind, module in having("current_allocated_memory")}
 
 
 def _devices() -> dict[str, int]:

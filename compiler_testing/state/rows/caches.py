@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import sys
 from typing import Any
 
 from ..._base.runner import CompileCost, current_runner, log
-from ..._torch import lazy
+from ..._torch import Feature, lazy, resolve
+from ..objects.introspection import was_imported
 from ..row import Policy, Row
 from . import torchscript
 
@@ -49,6 +51,32 @@ def _forget_logged_messages() -> None:
     _logging().warning_once.cache_clear()
 
 
+_DTENSOR = "torch.distributed.tensor"
+_PROPAGATOR = f"{_DTENSOR}.DTensor._op_dispatcher.sharding_propagator"
+_CLEAR_SHARDINGS = [
+    f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear",
+    f"{_DTENSOR}._redistribute._gen_transform_infos.cache_clear",
+    f"{_DTENSOR}._collective_utils.MeshTopoInfo.build_from_mesh.cache_clear",
+]
+_CLEAR_NEWER_SHARDINGS = [
+    "torch._C._clear_DTensor_sharding_propagator_cache",
+    f"{_DTENSOR}._redistribute.clear_redistribute_planner_cache",
+]
+_STALE_MESH = "A DTensor may end up on the mesh of an earlier test"
+_SHARDINGS = [
+    *(Feature(_STALE_MESH, [path]) for path in _CLEAR_SHARDINGS),
+    *(Feature(_STALE_MESH, [path], only_with=[path]) for path in _CLEAR_NEWER_SHARDINGS),
+]
+
+
+def _clear_shardings() -> None:
+    """Empty the caches whose keys are meshes. Two meshes are equal even if the groups of one are gone."""
+    if was_imported(sys.modules.get(_DTENSOR)):
+        for feature in _SHARDINGS:
+            if feature.works:
+                resolve(feature.needs[0])()
+
+
 COUNTERS = _cache("Dynamo's counters", _clear_counters, f"{_UTILS}.counters", needs=(f"{_UTILS}.counters",))
 CACHES = [
     COUNTERS,
@@ -73,6 +101,7 @@ CACHES = [
     _cache("the fake-tensor dispatch cache", "torch._subclasses.fake_tensor.FakeTensorMode.cache_clear"),
     _cache("Inductor's metrics", "torch._inductor.metrics.reset"),
     _cache("artifacts for torch.compiler.save_cache_artifacts", "torch.compiler._cache.CacheArtifactManager.clear"),
+    _cache("DTensor's sharding cache", _clear_shardings, f"{_DTENSOR}.DTensor"),
     _cache("autocast's cast weights", "torch.clear_autocast_cache"),
     _cache(
         "names of dropped TorchScript classes",

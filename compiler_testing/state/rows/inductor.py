@@ -6,10 +6,12 @@ import sys
 import weakref
 from typing import Any
 
-from ..._torch import Feature, lazy
+from ..._base.origin import LIBRARIES, Origin
+from ..._torch import Feature, lazy, resolve
 from ..objects.container_row import ContainerRow
-from ..objects.containers import Attributes, Items
-from ..objects.introspection import is_being_imported, namespace
+from ..objects.containers import Attributes, Container, Items
+from ..objects.contents import Results
+from ..objects.introspection import is_being_imported, namespace, results_of, was_imported
 from ..row import UNSET, Policy, Row
 
 _virtualized = lazy("torch._inductor.virtualized")
@@ -83,6 +85,50 @@ class _Triton(ContainerRow):
                         self.add(Items(f"triton.knobs.{name}.{hook}", chain.calls))
 
 
+class _ByOperator(Container):
+    def name(self, key: Any) -> str:
+        return f"{self.label} of {key}"
+
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        """Keep what torch or a library adds for a new operator, as that is done once and often lazily."""
+        return super().stays(key, old, new) or self.is_added_by((Origin.TORCH, *LIBRARIES), key, old, new)
+
+
+class _OperatorTables(ContainerRow):
+    """Each table is watched from the time that its module is imported, which takes seconds."""
+
+    def __init__(self, noun: str, *paths: str) -> None:
+        super().__init__()
+        self._noun = noun
+        self._waiting = {path: Feature(f"compiler_testing cannot isolate each {noun}", [path]) for path in paths}
+
+    def discover(self) -> None:
+        for path in list(self._waiting):
+            module = sys.modules.get(path.rpartition(".")[0])
+            if module is None or not was_imported(module) or not self._waiting.pop(path).works:
+                continue
+            table = resolve(path)
+            if (results := results_of(table)) is not None:  # a copy of a table, made on first use
+                self.add(Results(path, table, results))
+            else:
+                self.add(_ByOperator(self._noun, table))
+
+
+def _by_operator(noun: str, api: str, *paths: str) -> Row:
+    return _OperatorTables(noun, *paths).row(f"{noun}s", entry_names=f"{noun} of *", declaration=True, api=api)
+
+
+OPERATOR_TABLES = [
+    _by_operator("lowering", "torch._inductor.lowering.register_lowering", "torch._inductor.lowering.lowerings"),
+    _by_operator(
+        "decomposition",
+        "torch._inductor.decomposition.register_decomposition",
+        "torch._inductor.decomposition.decompositions",
+        "torch._inductor.decomposition.fast_random_decomps",
+        "torch._decomp.decomposition_table",
+        "torch._decomp.pre_autograd_decomposition_table",
+    ),
+]
 # Graphs name their kernels by place in this table, so it has to last for as long as compiled code does.
 KERNEL_TABLE = Row(
     "Triton's kernel table",
@@ -103,4 +149,5 @@ SETTINGS = [
     ),
     _Triton().row("Triton's knobs", entry_names="triton.knobs.*", api="triton.knobs"),
     KERNEL_TABLE,
+    *OPERATOR_TABLES,
 ]

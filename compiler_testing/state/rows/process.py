@@ -9,7 +9,9 @@ import re
 from typing import Any, NamedTuple
 
 from ..._torch import lazy, with_fallback
-from ..row import Row, differing
+from ..objects.containers import Ref
+from ..row import Described, Row, differing
+from ..values import refill
 from .shapes import labelled
 
 CACHE_VARIABLE, TAG_VARIABLE = "TORCHINDUCTOR_CACHE_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
@@ -72,6 +74,26 @@ def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
     )
 
 
+def _stand_in() -> tuple[Ref, dict[str, Any]] | None:
+    """Give what has taken the place of ``os.environ``, as after ``os.environ = saved_copy``, and its contents."""
+    if os.environ is _environ:
+        return None
+    contents: dict[str, Any] = dict(os.environ) if isinstance(os.environ, dict) else {}
+    return Ref(os.environ), {name: value for name, value in contents.items() if name not in _NOT_THE_TESTS}
+
+
+def _set_stand_in(wanted: tuple[Ref, dict[str, Any]] | None) -> None:
+    vars(os)["environ"] = _environ if wanted is None else wanted[0].value
+    if wanted and isinstance(os.environ, dict):
+        refill(os.environ, {name: os.environ[name] for name in _NOT_THE_TESTS if name in os.environ} | wanted[1])
+
+
+def _stand_in_view(value: tuple[Ref, dict[str, Any]] | None) -> Described:
+    if value is None:
+        return Described("the environment")
+    return Described(f"a {type(value[0].value).__name__} with {len(value[1])} variables")
+
+
 def _directory() -> str:
     try:
         return _getcwd()
@@ -113,6 +135,7 @@ def _set_group(wanted: _Group | None) -> None:
 
 
 SETTINGS = [
+    Row("object behind os.environ", _stand_in, _set_stand_in, view=_stand_in_view, api="os.environ"),
     Row(
         "os.environ",
         _environment,

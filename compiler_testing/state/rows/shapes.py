@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._torch import lazy
-from ..row import UNSET, Row
+from ..row import UNSET, Row, differing
 from ..values import refill
 
 # Releasing one of these would undo its work.
@@ -128,3 +128,69 @@ def members(name: str, path: str, **options: Any) -> Row:
         return named
 
     return Row(name, get, put, view=view, keyed=True, needs=[path], entry_names=f"{name}[*", **options)
+
+
+def _in_order(entries: dict[Any, Any]) -> list[Any]:
+    keys = [key for key in entries.get(None, ()) if key in entries]
+    for index, key in enumerate(key for key in entries if key is not None):
+        if key not in keys:  # it has come back since the order was last noted
+            keys.insert(index, key)
+    return [entries[key] for key in keys]
+
+
+def ordered(
+    name: str,
+    read: Callable[[], list[Any]],
+    write: Callable[[list[Any]], None],
+    show: Callable[[Any], Any] = lambda item: item,
+    **options: Any,
+) -> Row:
+    """Make a row for a list of plain values whose order counts.
+
+    Each item is an entry, so that an import is credited with its own alone. The entry None has their order.
+    """
+
+    @remembering(read)
+    def get(items: list[Any]) -> dict[Any, Any]:
+        counts = collections.Counter(items)
+        entries: dict[Any, Any] = {}
+        for item in items:  # counted from the end, as a repeated item is usually put in front
+            entries[item, counts[item]] = item
+            counts[item] -= 1
+        return entries | {None: tuple(entries)}
+
+    def view(entries: dict[Any, Any]) -> dict[str, Any]:
+        return {name: list(map(show, _in_order(entries)))}
+
+    return Row(name, get, lambda entries: write(_in_order(entries)), view=view, keyed=True, **options)
+
+
+def overrides(
+    name: str,
+    labels: dict[Any, str],
+    read: Callable[[], list[Any]],
+    write: Callable[[Any, Any], object],
+    is_override: Callable[[Any, Any], bool],
+    **options: Any,
+) -> Row:
+    """Make a row for hooks that a runner swaps too, such as ``sys.stdout``. ``read`` gives one for each label.
+
+    The value has only those that are neither the default nor the runner's. Undoing one brings back the latest of those.
+    """
+    underneath: dict[Any, Any] = {}
+
+    @remembering(read)
+    def get(values: list[Any]) -> dict[Any, Any]:
+        found: dict[Any, Any] = {}
+        for key, value in zip(labels, values, strict=True):
+            (found if is_override(key, value) else underneath)[key] = value
+        return found
+
+    def put(wanted: dict[Any, Any]) -> None:
+        for key in differing(get(), wanted):
+            write(key, wanted[key] if key in wanted else underneath[key])
+
+    def view(values: dict[Any, Any]) -> dict[str, Any]:
+        return {labels[key]: value for key, value in values.items()}
+
+    return Row(name, get, put, view=view, keyed=True, **options)

@@ -1,0 +1,103 @@
+"""Finding the buffers that are alive, and the variables that hold them. No code of their owners runs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import sys
+import types
+import unittest
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..._base.origin import Origin, author, callers
+from ..._torch import without_modes
+from ..objects.introspection import is_a, namespace
+
+#: By device type, a number of bytes.
+Sizes = collections.Counter[str]
+
+_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType, types.TracebackType)
+_MAX_OBJECTS = 300_000  # from one variable, which may lead to a runner and so to everything
+
+
+class Survey:
+    """Adds up buffers, each once, so that one belongs to the first holder that is asked about."""
+
+    def __init__(self) -> None:
+        self._objects: set[int] = set()
+        self._storages: set[tuple[str, int]] = set()
+
+    def _add_tensor(self, tensor: torch.Tensor, sizes: Sizes) -> None:
+        with contextlib.suppress(RuntimeError):  # one with no memory of its own, such as a sparse tensor or a wrapper
+            storage = tensor.untyped_storage()
+            device, address = storage.device.type, storage.data_ptr()
+            if address and (device, address) not in self._storages:
+                self._storages.add((device, address))
+                sizes[device] += storage.nbytes()
+
+    def reachable_from(self, roots: Iterable[Any]) -> Sizes:
+        """Add up the tensors, arrays and bytes that some objects hold, other than through code or a module."""
+        sizes, queue, limit = Sizes(), collections.deque(roots), len(self._objects) + _MAX_OBJECTS
+        with without_modes():
+            while queue and len(self._objects) < limit:
+                value = queue.popleft()
+                if id(value) in self._objects or is_a(value, _NOT_ENTERED) or _is_runners(value):
+                    continue
+                self._objects.add(id(value))
+                if type(value) in (bytes, bytearray, str):
+                    sizes["cpu"] += len(value)
+                elif type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
+                    sizes["cpu"] += value.nbytes if value.base is None else 0
+                    queue.append(value.base)
+                elif is_a(value, torch.Tensor):
+                    self._add_tensor(value, sizes)
+                queue.extend(gc.get_referents(value))
+        return sizes
+
+    def other_tensors(self) -> Sizes:
+        """Add up the tensors that have not been counted, whatever holds them."""
+        objects, sizes = gc.get_objects(), Sizes()
+        kinds = set(_subclasses(torch.Tensor))
+        with without_modes():
+            for tensor in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
+                self._add_tensor(tensor, sizes)
+        return sizes
+
+
+def _is_runners(value: Any) -> bool:
+    return str(type(value).__module__).startswith(("_pytest.", "pluggy.", "compiler_testing."))
+
+
+def _subclasses(cls: Any) -> Iterator[type]:
+    if cls.__name__ != "FakeTensor":
+        yield cls
+        for subclass in cls.__subclasses__():
+            yield from _subclasses(subclass)
+
+
+def variables(authors: Collection[Origin]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each global and class attribute in the modules of some authors."""
+    for name, module in list(sys.modules.items()):
+        members = namespace(module)
+        if "__file__" not in members or author(members) not in authors:
+            continue
+        for key, value in list(members.items()):
+            if is_a(value, type) and namespace(value).get("__module__") == name:
+                yield from ((f"{name}.{key}.{inner}", item) for inner, item in list(namespace(value).items()))
+            elif not str(key).startswith("__"):
+                yield f"{name}.{key}", value
+
+
+def on_the_stack() -> Iterator[Any]:
+    """Yield the local variables of the tests' running functions, and the attributes of the running test case."""
+    for frame in callers():
+        found = author(frame.f_globals)
+        if found is Origin.TESTS and frame.f_locals is not frame.f_globals:
+            yield from frame.f_locals.values()
+        elif found is Origin.RUNNER and is_a(frame.f_locals.get("self"), unittest.TestCase):
+            yield frame.f_locals["self"]

@@ -1,0 +1,146 @@
+"""Freeing what tests have dropped before it piles up, and naming a test that still holds much.
+
+A collection takes tenths of a second, so each step is taken only when a cheaper measure has grown: the memory in use,
+then the same after a collection, then the buffers that are alive.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import gc
+import mmap
+from collections.abc import Callable, Iterable
+from os import O_RDONLY, close, open, read  # taken now, so that no fake file system takes their place
+from typing import Any
+
+from ..._base.findings import MEMORY
+from ..._base.origin import LIBRARIES, Origin
+from ..objects.introspection import is_a
+from ..row import Leak
+from ..rows import accelerators
+from .holders import Sizes, Survey, on_the_stack, variables
+
+_MB = 2**20
+#: The growth from which garbage is collected, and from which a test is named.
+MUCH = 100 * _MB
+_DRIFT = MUCH // 4  # a count of buffers serves until the memory in use has moved by this
+
+
+class Amount(int):
+    """A number of bytes, which prints with the variable that holds most of them, if one was found."""
+
+    holder = ""
+
+    def __repr__(self) -> str:
+        return f"{round(self / _MB)} MB more" + (f", in {self.holder}" if self.holder else "")
+
+
+def _in_use() -> Sizes:
+    """Give the bytes that the process has on the host, which only Linux tells, and on each current card."""
+    sizes = Sizes(accelerators.allocated())
+    with contextlib.suppress(OSError):
+        file = open("/proc/self/statm", O_RDONLY)
+        resident, shared = map(int, read(file, 200).split()[1:3])
+        close(file)
+        sizes["cpu"] = (resident - shared) * mmap.PAGESIZE
+    return sizes
+
+
+def _much(sizes: Sizes) -> list[str]:
+    return [device for device, size in sizes.items() if size >= MUCH]
+
+
+def _return_free_memory() -> None:
+    """Have the C library give back what is free, which would otherwise look used."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc can
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class _Heap:
+    """What is known of the process's memory."""
+
+    def __init__(self) -> None:
+        self._floor = Sizes()  # the least in use since the last collection
+        self._counted_at, self._held = Sizes(), dict[str, Sizes]()
+        self._in_libraries: dict[str, Sizes] = {}
+
+    def tidy(self, in_use_by_test: Callable[[], Iterable[Any]] = tuple) -> Sizes:
+        """Collect garbage if memory has grown, and give what is in use then."""
+        now = _in_use()
+        self._floor = Sizes({device: min(size, self._floor.get(device, size)) for device, size in now.items()})
+        for step in (_return_free_memory, gc.collect, _return_free_memory):
+            if not _much(now - self._floor):
+                return now
+            step()
+            now = _in_use()
+        self._floor = now.copy()
+        self._floor.subtract(Survey().reachable_from(in_use_by_test()))  # that will be garbage soon
+        return now
+
+    def _count(self, survey: Survey) -> dict[str, Sizes]:
+        return {name: sizes for name, value in variables([Origin.TESTS]) if (sizes := survey.reachable_from([value]))}
+
+    def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
+        """Give the size of the live buffers by the tests' variable that holds them, and under "" that of the rest."""
+        if not self._held or abs(in_use["cpu"] - self._counted_at["cpu"]) >= _DRIFT:
+            survey = Survey()
+            self._counted_at, self._held = in_use, self._count(survey) | {"": survey.other_tensors()}
+        return self._held
+
+    def _first_uses(self, survey: Survey) -> Sizes:
+        """Add up the variables of libraries that hold much for the first time. A list only ever gathers things."""
+        total = Sizes()
+        for name, value in variables(LIBRARIES):
+            if name not in self._in_libraries and not is_a(value, (list, set, collections.deque)):
+                sizes = survey.reachable_from([value])
+                if sizes.total() >= _DRIFT:
+                    self._in_libraries[name] = sizes
+                    total += sizes
+        return total
+
+    def explain(self, grown: Sizes, before: dict[str, Sizes], in_use_by_test: Iterable[Any]) -> list[Leak]:
+        """Name as much of a growth as is in buffers that will stay, and that are not a library's first."""
+        survey = Survey()
+        held = self._count(survey)
+        passing = survey.reachable_from(in_use_by_test)
+        left = grown - passing
+        if _much(left):
+            others = Survey()
+            buffers = sum(self._count(others).values(), others.other_tensors()) - sum(before.values(), passing)
+            left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
+        if _much(left):
+            left -= self._first_uses(survey)
+        leaks = []
+        for device in _much(left):
+            amount = Amount(left[device])
+            growths = {name: sizes[device] - before.get(name, Sizes())[device] for name, sizes in held.items()}
+            if growths and 2 * max(growths.values()) >= amount:
+                amount.holder = max(growths, key=growths.__getitem__)
+            leaks.append(Leak(f"{MEMORY} ({device})", None, amount, restored=False))
+        return leaks
+
+
+_heap = _Heap()
+
+
+class Meter:
+    """Measures what one test adds to the memory in use."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """Take all that is in use now for somebody else's."""
+        self._start = _heap.tidy()
+        self._buffers = _heap.buffers(self._start)
+
+    def finish(self, of_runner: Callable[[], Iterable[Any]], may_name: bool) -> list[Leak]:
+        """Collect if need be, and list the leaks. ``of_runner`` gives what the runner holds for the test."""
+
+        def in_use_by_test() -> list[Any]:
+            return [*of_runner(), *on_the_stack()]
+
+        grown = _heap.tidy(in_use_by_test) - self._start
+        return _heap.explain(grown, self._buffers, in_use_by_test()) if may_name and _much(grown) else []
