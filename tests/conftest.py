@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import importlib
+import itertools
 import sys
 
 import pytest
@@ -52,6 +53,26 @@ def device(request, _clean_up_after_controls):
             pytest.skip(f"only on {', '.join(marker.args)}")
     with contextlib.nullcontext() if request.param == "cpu" else torch.device(request.param):
         yield request.param
+
+
+_libraries = itertools.count()
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Makes and imports a module that is not of the tests."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def make(source):
+        names.append(f"library{next(_libraries)}")
+        helpers.write(tmp_path, **{names[-1]: source})
+        importlib.invalidate_caches()
+        return importlib.import_module(names[-1])
+
+    yield make
+    for name in names:
+        vars(sys.modules.pop(name)).clear()
 
 
 @pytest.fixture(scope="session")

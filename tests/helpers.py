@@ -104,3 +104,7 @@ def python(*args, cwd=None, status=0, stdin=None, fork=False, **env):
 def script(folder, source, *args, **options):
     write(folder, script=source)
     return python("script.py", *args, cwd=folder, **options)
+
+
+def names(scope):
+    return [leak.name for leak in scope.leaks]

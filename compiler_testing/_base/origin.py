@@ -36,6 +36,7 @@ _OURS = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, "<frozen "
 _TESTS = re.compile(r"(^|\.)(tests?|tests?_\w*|\w+_tests?|conftest|__main__|__mp_main__)(\.|$)")
 _RUNNERS = re.compile(r"(unittest|doctest|_pytest|pytest\w*|pluggy|xdist|execnet)(\.|$)")
+_WRAPPERS = "contextlib", "functools"
 _listdir = functools.partial(os.listdir)  # wrapped, so that neither a mock nor a fake file system takes its place
 
 
@@ -90,13 +91,14 @@ def _author(name: str, file: str) -> Origin:
         return found
     if _RUNNERS.match(name) and found is not Origin.USER:
         return Origin.RUNNER
-    if found is Origin.STANDARD_LIBRARY:
+    if found is not Origin.STANDARD_LIBRARY and _TESTS.search(name):
+        return Origin.TESTS
+    if found is not Origin.USER:
         return found
     members = dict(getattr(sys.modules.get(name), "__dict__", {}))
     classes = [value for value in members.values() if issubclass(type(value), type)]
     has_tests = any(issubclass(cls, unittest.TestCase) and cls.__module__ == name for cls in classes)
-    is_rewritten_by_pytest = found is Origin.USER and "@pytest_ar" in members
-    return Origin.TESTS if _TESTS.search(name) or has_tests or is_rewritten_by_pytest else found
+    return Origin.TESTS if has_tests or "@pytest_ar" in members else found  # pytest adds that to a test module
 
 
 def author(module_globals: dict[str, Any]) -> Origin:
@@ -112,17 +114,14 @@ def author(module_globals: dict[str, Any]) -> Origin:
 
 
 def callers() -> Iterator[types.FrameType]:
-    """Yield the frames of the stack that are not this package's, innermost first."""
+    """Yield the frames of the stack that are neither this package's nor a decorator's, innermost first."""
     frame: types.FrameType | None = sys._getframe()
     while frame:
-        if not frame.f_code.co_filename.startswith(_OURS):
+        if not frame.f_code.co_filename.startswith(_OURS) and frame.f_globals.get("__name__") not in _WRAPPERS:
             yield frame
         frame = frame.f_back
 
 
 def user_frame() -> types.FrameType | None:
     """Find the innermost caller that is neither torch nor this package."""
-    for frame in callers():
-        if not is_library_file(frame.f_code.co_filename) and frame.f_globals is not vars(contextlib):
-            return frame
-    return None
+    return next((frame for frame in callers() if not is_library_file(frame.f_code.co_filename)), None)

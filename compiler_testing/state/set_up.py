@@ -111,6 +111,7 @@ _LAZY_REGISTRATIONS = Feature(
 _UNDONE = "What a library registers on first use is undone"
 _NAMES = [
     Feature(_UNDONE, ["torch._weights_only_unpickler._add_safe_globals"]),
+    Feature(_UNDONE, ["torch._weights_only_unpickler._remove_safe_globals"]),  # or a tidy library's would stay
     Feature(_UNDONE, ["torch._dynamo.decorators.allow_in_graph"]),
 ]
 

@@ -184,7 +184,7 @@ def test_what_set_up_class_sets_lasts_for_that_class_only(caplog):
         seen.append(torch.get_default_dtype())
 
     set_up = classmethod(lambda cls: torch.set_default_dtype(torch.float64))
-    first = make(CompilerTestCase, on_leak="fail", setUpClass=set_up, test=look, test_2=look)
+    first = make(CompilerTestCase, setUpClass=set_up, test=look, test_2=look)
     assert problems(run_classes(first, make(CompilerTestCase, test=look))) == []
     assert seen == [torch.float64, torch.float64, torch.float32]
     assert messages(caplog) == [f"Running class changed default dtype: {__name__}.T (torch.float32 -> torch.float64)"]

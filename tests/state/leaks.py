@@ -1,11 +1,19 @@
 """A way to leak each piece of watched state, and a way to see it that does not use our probes."""
 
 import contextlib
+import copy
+import functools
+import io
+import locale
 import logging
+import multiprocessing
 import os
+import signal
 import sys
+import warnings
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch._dynamo
 import torch._inductor.hooks
@@ -13,6 +21,8 @@ from torch import _C, backends, nn
 from torch._dynamo import compiled_autograd, convert_frame, trace_rules
 from torch._functorch.vmap import vmap_increment_nesting
 from torch._inductor.choices import InductorChoices
+from torch._inductor.decomposition import decompositions
+from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
@@ -26,6 +36,7 @@ from compiler_testing import NpuGuardPolicy, get_installed_guard_filter, record_
 from compiler_testing._torch import exists, resolve
 
 entered = []
+ERF, ATEN = torch.ops.aten.erf.default, torch.library.Library("aten", "IMPL")
 
 
 class Case(NamedTuple):
@@ -60,6 +71,25 @@ class Passing(_python_dispatch.TorchDispatchMode):
 
 class Choices(InductorChoices):
     pass
+
+
+class Finder:
+    def find_spec(self, *args):
+        return None
+
+
+def no_importer(path):
+    raise ImportError(path)
+
+
+class SameVariables(type(os.environ)):
+    """Other cases still reach the real environment through it."""
+
+
+def rebind_environment():
+    stand_in = copy.copy(os.environ)
+    stand_in.__class__ = SameVariables
+    vars(os)["environ"] = stand_in
 
 
 def start_fake_group(size=2):
@@ -335,6 +365,34 @@ CASES = [
     jit_exchange("profiling mode", "_jit_set_profiling_mode"),
     jit_exchange("autocast", "_jit_set_autocast_mode"),
     jit_exchange("fusion strategy", "_jit_set_fusion_strategy", [("STATIC", 1)], lambda _: [("DYNAMIC", 7)]),
+    Case("sys.path", lambda: sys.path.insert(0, "examples"), lambda: list(sys.path)),
+    Case("sys.meta_path", lambda: sys.meta_path.insert(0, Finder()), lambda: list(sys.meta_path)),
+    Case("sys.path_hooks", lambda: sys.path_hooks.append(no_importer), lambda: list(sys.path_hooks)),
+    *(variable(path, path, functools.partial)
+      for path in ("builtins.__import__", "builtins.print", "warnings.showwarning")),
+    variable("sys.argv", "sys.argv", lambda words: [*words, "--fast"]),
+    variable("standard streams", "sys.stdin", lambda _: io.StringIO(), reported="sys.stdin"),
+    Case("warning filters", lambda: warnings.simplefilter("ignore", BytesWarning, 7), lambda: list(warnings.filters)),
+    Case("recursion limit", lambda: sys.setrecursionlimit(2 * sys.getrecursionlimit()), sys.getrecursionlimit),
+    Case("signal handlers", lambda: signal.signal(signal.SIGTERM, hook),
+        lambda: signal.getsignal(signal.SIGTERM), reported="handler of SIGTERM"),
+    Case("locale", lambda: locale.setlocale(locale.LC_NUMERIC, "C.UTF-8"), lambda: locale.setlocale(locale.LC_ALL)),
+    Case("start method", lambda: multiprocessing.set_start_method("spawn", force=True),
+        lambda: multiprocessing.get_start_method(True)),
+    Case("NumPy's error mode", lambda: numpy.seterr(over="ignore"), numpy.geterr),
+    Case("levels of loggers", lambda: logging.getLogger("a.b").setLevel(5),
+        lambda: logging.getLogger("a.b.c").isEnabledFor(5), reported="logging.getLogger('a.b').level"),
+    Case("handlers of the root logger", lambda: logging.root.addHandler(logging.NullHandler()),
+        lambda: len(logging.root.handlers), reported="logging.getLogger('root').handlers"),
+    Case("logging.disable", lambda: logging.disable(1), lambda: logging.root.manager.disable),
+    Case("object behind os.environ", rebind_environment, lambda: type(os.environ)),
+    Case("lowerings", lambda: lowerings.update({ERF: hook}), lambda: lowerings[ERF],
+        reported="lowering of aten.erf.default"),
+    Case("decompositions", lambda: decompositions.update({ERF: hook}), lambda: ERF in decompositions,
+        reported="decomposition of aten.erf.default"),
+    Case("added kernels", lambda: ATEN.impl("lgamma", helper, "XLA"),
+        lambda: _C._dispatch_has_kernel_for_dispatch_key("aten::lgamma", "XLA"),
+        reported="kernel of aten::lgamma for XLA"),
     Case("JIT emit hooks", lambda: _C._jit_set_emit_hooks(hook, hook), lambda: all(_C._jit_get_emit_hooks())),
 ]
 # fmt: on

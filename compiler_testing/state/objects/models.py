@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
+from torch.nn import Module
 
 from ..._base.origin import LIBRARIES, Origin, author
 from ..table import Table
@@ -43,7 +43,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 def _functions(members: Mapping[str, Any]) -> Iterator[types.FunctionType]:
     """Yield the functions of a test module and of its classes, but not those of its models."""
     for value in list(members.values()):
-        is_model = is_a(value, type) and issubclass(value, torch.nn.Module)
+        is_model = is_a(value, type) and issubclass(value, Module)
         classes = value.__mro__ if is_a(value, type) and not is_model else ()
         for function in [value, *(item for cls in classes for item in vars(cls).values())]:
             while type(function) is types.FunctionType:
@@ -63,7 +63,7 @@ class _Patches(ContainerRow):
         return {name for function in functions for name in _names_in(function.__code__)}
 
     def is_patch(self, key: Any, new: Any) -> bool:
-        is_tests_code = callable(new) and not is_a(new, torch.nn.Module) and definer(new) is Origin.TESTS
+        is_tests_code = callable(new) and not is_a(new, Module) and definer(new) is Origin.TESTS
         return is_tests_code or key in self._assigned
 
 
@@ -78,7 +78,7 @@ class _Part(Container):
         return f"{self.label}.{self._kind if self._kind in _HOOKS else key}"
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        is_replaced = self._kind == "_modules" and all(is_a(module, torch.nn.Module) for module in (old, new))
+        is_replaced = self._kind == "_modules" and all(is_a(module, Module) for module in (old, new))
         return super().stays(key, old, new) or not (is_replaced or self._patches.is_patch(key, new))
 
 
@@ -125,11 +125,11 @@ def models_in(variables: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in variables.items():
         if type(value) is types.FunctionType:  # as nearly all of a test class's are
             continue
-        if is_a(value, torch.nn.Module):
+        if is_a(value, Module):
             found[name] = value
         elif type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
             items = value.items() if type(value) is dict else enumerate(value)
-            found |= {f"{name}[{key!r}]": item for key, item in items if is_a(item, torch.nn.Module)}
+            found |= {f"{name}[{key!r}]": item for key, item in items if is_a(item, Module)}
     return found
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from ..._base.origin import LIBRARIES, Origin
-from ..._torch import exists, plugin_name
+from ..._torch import exists, plugin_name, resolve
 from ..row import UNSET
 from .container_row import ContainerRow
 from .containers import Attributes
@@ -167,9 +167,11 @@ def may_be_a_patch(pattern: str) -> bool:
     labels = dict(_owners())
     if "*" in owner:
         return any(label.startswith(owner.partition("*")[0]) for label in labels) and owner.startswith("torch.")
+    if owner not in labels:
+        is_path = _is_torchs(owner) and "config" not in owner and all(map(str.isidentifier, pattern.split(".")))
+        return is_path and exists(pattern) and callable(resolve(pattern))
     # What is not there yet may be added, but that cannot be told from a misspelt name of a config module.
-    is_watched = owner in labels or (_is_torchs(owner) and "config" not in owner and exists(pattern))
-    return is_watched and (key.isidentifier() or "*" in key) and not key.startswith("config")
+    return (key.isidentifier() or "*" in key) and not key.startswith("config")
 
 
 MONKEYPATCHES = _Torch().row("monkeypatches of torch", api="unittest.mock.patch")

@@ -75,7 +75,7 @@ def expects_a_collision() -> bool:
     for _ in range(_FRAMES):
         if frame is None or is_library_file(frame.f_code.co_filename):
             break
-        if author(frame.f_globals) in (Origin.RUNNER, Origin.STANDARD_LIBRARY):
+        if author(frame.f_globals) is Origin.RUNNER or frame.f_globals.get("__package__") == "asyncio":
             break
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
         if any(_catches(node, frame.f_lineno) for node in ast.walk(tree)):

@@ -12,7 +12,7 @@ from unittest.mock import NonCallableMock
 
 import torch
 
-from ..._torch import plugin_name
+from ..._torch import Feature, plugin_name
 from ..objects.introspection import namespace
 from ..row import Row, differing
 from .shapes import native, native_if_present
@@ -27,6 +27,7 @@ GRAPH_TREES = {
     "cuda": ("torch._inductor.cudagraph_trees", "reset_cudagraph_trees"),
     "npu": ("torch_npu.npu._graph_tree", "reset_npugraph_trees"),
 }
+_MEMORY = Feature("Memory on a device is neither freed nor named")
 _FIRST_SEED_OF_XLA = 101
 _first_cards: dict[str, int] = {}
 
@@ -119,8 +120,14 @@ def having(function: str) -> list[tuple[str, Any]]:
 
 def allocated() -> dict[str, int]:
     """Return the bytes that tensors take on the current card of each device."""
-    sizes = {kind: module.memory_allocated() for kind, module in having("memory_allocated")}
-    return sizes | {kind: module.current_allocated_memory() for kind, module in having("current_allocated_memory")}
+    sizes = {}
+    for function in ("memory_allocated", "current_allocated_memory"):
+        for kind, module in having(function):
+            try:
+                sizes[kind] = getattr(module, function)()
+            except (AttributeError, RuntimeError) as error:  # an allocator of the user's own may keep no count
+                _MEMORY.warn(f"cannot tell that of {kind} ({error!r})")
+    return sizes
 
 
 def _devices() -> dict[str, int]:

@@ -71,6 +71,7 @@ class _Loggers:
                 for logger, value in zip(loggers, map(_plain, column), strict=True):
                     if value != _DEFAULTS[field]:
                         values[logger.name, field] = value
+            values.pop((log.name, "level"), None)  # that is how our reports are turned off
             has_lists = any(isinstance(_DEFAULTS[field], list) for field, _ in self._fields)  # they change in place
             self._latest = None if has_lists else (loggers, columns), values
         return values
@@ -112,12 +113,8 @@ class PackageLoggers(_Loggers):
         return [name for name in names if name in self._held or f"{name}.".startswith(f"{self._package}.")]
 
 
-def _all_but_ours(names: list[str]) -> list[str]:
-    return [name for name in names if name != log.name]  # its level is how our reports are turned off
-
-
 SETTINGS = [
-    _Loggers(("level", "disabled"), _all_but_ours).row(
+    _Loggers(("level", "disabled"), list).row(
         "levels of loggers", entry_names="logging.getLogger('*').*", api="logging.Logger.setLevel"
     ),
     _Loggers(("handlers",), lambda names: ["root"]).row(

@@ -132,9 +132,11 @@ def members(name: str, path: str, **options: Any) -> Row:
 
 def _in_order(entries: dict[Any, Any]) -> list[Any]:
     keys = [key for key in entries.get(None, ()) if key in entries]
-    for index, key in enumerate(key for key in entries if key is not None):
+    place = 0
+    for key in filter(None, entries):
         if key not in keys:  # it has come back since the order was last noted
-            keys.insert(index, key)
+            keys.insert(place, key)
+        place = keys.index(key) + 1
     return [entries[key] for key in keys]
 
 

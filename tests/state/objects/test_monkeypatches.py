@@ -4,11 +4,13 @@ import sys
 import types
 from unittest import mock
 
+import expecttest
 import pytest
 import torch
 from torch import nn
 
 from compiler_testing import isolated
+from compiler_testing._torch import resolve
 from tests.helpers import script
 
 WITH_SPEC = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("stub", None, is_package=True))
@@ -62,9 +64,9 @@ def test_disabling_dynamo_for_a_function_is_a_patch():
 
 def test_function_that_an_installed_package_adds_stays():
     with isolated() as scope:
-        nn.Module.approx = pytest.approx
-    assert (scope.leaks, nn.Module.approx) == ([], pytest.approx)
-    del nn.Module.approx
+        nn.Module.nth_line = expecttest.nth_line
+    assert (scope.leaks, nn.Module.nth_line) == ([], expecttest.nth_line)
+    del nn.Module.nth_line
 
 
 def test_saving_and_putting_back_is_no_leak():
@@ -196,3 +198,32 @@ def test_library_that_installs_a_stub_once_on_first_use():
         with isolated(on_leak="ignore", **options) as scope:
             shim()
         assert ("old_name" in sys.modules, bool(scope.leaks)) == (stays, not stays)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch.testing.assert_close",
+        "torch._inductor.compile_fx.compile_fx",
+        "torch._dynamo.output_graph.OutputGraph",
+        "torch._inductor.graph.GraphLowering.run",
+        "torch._inductor.graph.GraphLowering.boxed_run",  # which it inherits
+    ],
+)
+def test_mock_left_anywhere_in_torch(path):
+    before = resolve(path)
+    with isolated("ignore") as scope:
+        mock.patch(path).start()
+        assert resolve(path) is not before
+    assert (resolve(path), [leak.name for leak in scope.leaks]) == (before, [path])
+    with isolated(allowed_leaks=path) as scope:
+        setattr(resolve(path.rpartition(".")[0]), path.rpartition(".")[2], lambda: None)
+    assert (resolve(path), scope.leaks) == (before, [])
+    mock.patch.stopall()
+
+
+def test_variable_of_torch_may_hold_a_function_of_the_tests():
+    for _ in range(2):
+        with isolated() as scope:
+            torch.compile(torch.sin, backend=lambda graph, _: graph)(torch.ones(1))
+        assert scope.leaks == []

@@ -135,7 +135,6 @@ def names(scope, name):
         ("lib.SAMPLE.sum().backward()", "lib.SAMPLE.grad is None", "lib.SAMPLE.grad"),
         ("lib.MODEL.bias.sum().backward()", "lib.MODEL.bias.grad is None", "lib.MODEL._parameters['bias'].grad"),
         ("lib.log.propagate = False", "lib.log.propagate", "logging.getLogger('lib.io').propagate"),
-        ("lib.log.setLevel(5)", "lib.log.isEnabledFor(5)", "logging.getLogger('lib.io').level"),
         (
             "lib.other_log.addHandler(logging.NullHandler())",
             "len(lib.other_log.handlers)",

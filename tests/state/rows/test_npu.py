@@ -84,7 +84,9 @@ def test_device_with_no_default_stream_and_the_attention_order_of_an_xpu(tmp_pat
         first = int(torch._C._SDPBackend.OVERRIDEABLE)
         order = [first, *(int(kind) for kind in torch._C._get_sdp_priority_order() if int(kind) != first)]
         assert leaks_of("torch._C._set_sdp_priority_order(order)") == ["SDPA priority order"]
-        assert leaks_of("torch.xpu.is_initialized = lambda: True; torch._C._set_sdp_priority_order(order)") == []
+        started = []
+        torch.xpu.is_initialized = lambda: bool(started)
+        assert leaks_of("started.append(True); torch._C._set_sdp_priority_order(order)") == []
         assert int(torch._C._get_sdp_priority_order()[0]) == first
     """
     run(tmp_path, source)

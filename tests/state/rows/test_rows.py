@@ -1,7 +1,6 @@
 import gc
 import random
 import threading
-import warnings
 from unittest import mock
 
 import pytest
@@ -187,6 +186,7 @@ def test_config_key_that_was_deleted_comes_back():
         assert (torch._dynamo.config.verbose, torch._dynamo.config.suppress_errors, scope.leaks) == (False, False, [])
 
 
+@pytest.mark.filterwarnings("error")
 def test_config_value_that_cannot_be_copied_is_no_leak():
     class Pass:
         lock = None
@@ -194,8 +194,7 @@ def test_config_value_that_cannot_be_copied_is_no_leak():
     custom = Pass()
     custom.lock = threading.Lock()
     torch._inductor.config.post_grad_custom_post_pass = custom
-    with warnings.catch_warnings(), isolated() as scope:
-        warnings.simplefilter("error")
+    with isolated() as scope:
         assert torch._dynamo.config.traceable_tensor_subclasses == set()  # reading makes an override
     assert scope.leaks == []
     assert torch._inductor.config.post_grad_custom_post_pass is custom
