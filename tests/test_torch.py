@@ -16,10 +16,10 @@ from tests.helpers import ROOT, python
 MODULES = [module.name for module in pkgutil.walk_packages(compiler_testing.__path__, "compiler_testing.")]
 
 
-def declared():
-    for module in MODULES:
-        importlib.import_module(module)
-    return {path for feature in _torch.FEATURES for path in feature.needs}
+for _module in MODULES:
+    importlib.import_module(_module)
+# Taken now, as features for config keys are added when tests first use them.
+DECLARED = {path for feature in _torch.FEATURES for path in feature.needs}
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def private_paths(name):
 
 
 def test_every_private_name_in_the_source_is_declared():
-    needs = {f"{path}." for path in declared()}
+    needs = {f"{path}." for path in DECLARED}
     used = {path for module in MODULES for path in private_paths(module)}
     assert len(used) > 100
     undeclared = [path for path in used if not any(f"{path}.".startswith(n) or n.startswith(f"{path}.") for n in needs)]
@@ -89,12 +89,12 @@ def test_every_private_name_in_the_source_is_declared():
 
 @pytest.mark.spawns
 def test_nothing_private_is_read_on_import():
-    python("-m", "tests.hiding", "on_import", *sorted(declared()), cwd=ROOT)
+    python("-m", "tests.hiding", "on_import", *sorted(DECLARED), cwd=ROOT)
 
 
 @pytest.mark.spawns
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.parametrize("half", [0, 1])
 def test_healthy_tests_pass_without_each_name(half):
-    names = sorted(filter(_torch.exists, declared()))[half::2]
+    names = sorted(filter(_torch.exists, DECLARED))[half::2]
     assert f"{len(names)} names hidden" in python("-m", "tests.hiding", "in_turn", *names, cwd=ROOT)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from compiler_testing import CompilerTestCase
+from compiler_testing.state import journal
 from tests.helpers import messages, problems, run_classes
 
 MODULE = """
@@ -66,7 +67,8 @@ def test_module_leaks_without_isolation(library):
 def test_tidy_module_is_silent_each_time(library, fixtures, caplog):
     module = library(MODULE.format(base="CompilerTestCase", fixtures=fixtures, dtype="float64"))
     assert problems(run_classes(module.T)) + problems(run_classes(module.T)) + messages(caplog) == []
-    module.single()
+    with journal.begin(journal.SURROUNDINGS):  # what a module keeps is not this test's to undo
+        module.single()
 
 
 def test_module_that_skips_is_undone(library):

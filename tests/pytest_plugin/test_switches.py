@@ -104,7 +104,8 @@ FIXTURES = {
 
         @pytest.fixture(scope="session")
         def late():
-            torch._dynamo.config.recompile_limit = 99
+            with torch._dynamo.config.patch(recompile_limit=99):
+                yield
     """,
     "test_a": """
         import unittest
@@ -163,7 +164,8 @@ FIXTURES = {
 @pytest.mark.parametrize("options", [[], ["--pdb"], ["-n2"], ["--randomly-seed", "3"]])
 def test_wider_fixtures_last_for_their_scope_and_no_test_is_blamed(tmp_path, options):
     write(tmp_path, **FIXTURES)
-    output = run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail", *options, shuffle=len(options) > 1)
+    switches = "--compiler-isolate", "--compiler-on-leak=fail"
+    output = run(tmp_path, *switches, *options, shuffle=len(options) > 1, status=1)
     assert "8 passed" in output
     assert sorted(summary(output)) == [
         "    test_a.py::Ours::test: {'precision': 4} -> {'precision': 1}",

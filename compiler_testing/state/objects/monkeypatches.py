@@ -16,7 +16,7 @@ from unittest import mock
 from ..._base.origin import LIBRARIES, Origin
 from ..._torch import exists, plugin_name, resolve
 from ..row import UNSET
-from .container_row import ContainerRow
+from .container_row import Changes, ContainerRow
 from .containers import Attributes
 from .introspection import definer, from_class, is_a, is_being_imported, namespace, was_imported
 
@@ -151,6 +151,13 @@ class _Torch(ContainerRow):
                         if earlier.is_local:
                             container.first[earlier.attribute] = earlier.temp_original
                 self.look_again(container)
+
+    def set(self, wanted: Changes) -> None:
+        super().set(wanted)
+        for patch in list(_started_patches):  # stopping one would raise if it tried to delete what we have deleted
+            target = getattr(patch, "target", None)
+            if id(target) in self._watched and not patch.is_local and patch.attribute not in namespace(target):
+                _started_patches.remove(patch)
 
     def discover(self) -> None:
         if not self._watched:

@@ -53,10 +53,10 @@ def _forget_logged_messages() -> None:
 
 _DTENSOR = "torch.distributed.tensor"
 _PROPAGATOR = f"{_DTENSOR}.DTensor._op_dispatcher.sharding_propagator"
-_CLEAR_SHARDINGS = [
-    f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear",
-    f"{_DTENSOR}._redistribute._gen_transform_infos.cache_clear",
-    f"{_DTENSOR}._collective_utils.MeshTopoInfo.build_from_mesh.cache_clear",
+_CACHED_BY_MESH = [
+    f"{_PROPAGATOR}.propagate_op_sharding.cache",
+    f"{_DTENSOR}._redistribute._gen_transform_infos",
+    f"{_DTENSOR}._collective_utils.MeshTopoInfo.build_from_mesh",
 ]
 _CLEAR_NEWER_SHARDINGS = [
     "torch._C._clear_DTensor_sharding_propagator_cache",
@@ -64,7 +64,7 @@ _CLEAR_NEWER_SHARDINGS = [
 ]
 _STALE_MESH = "A DTensor may end up on the mesh of an earlier test"
 _SHARDINGS = [
-    *(Feature(_STALE_MESH, [path]) for path in _CLEAR_SHARDINGS),
+    *(Feature(_STALE_MESH, [path]) for path in _CACHED_BY_MESH),
     *(Feature(_STALE_MESH, [path], only_with=[path]) for path in _CLEAR_NEWER_SHARDINGS),
 ]
 
@@ -74,7 +74,8 @@ def _clear_shardings() -> None:
     if was_imported(sys.modules.get(_DTENSOR)):
         for feature in _SHARDINGS:
             if feature.works:
-                resolve(feature.needs[0])()
+                found = resolve(feature.needs[0])
+                getattr(found, "cache_clear", found)()
 
 
 COUNTERS = _cache("Dynamo's counters", _clear_counters, f"{_UTILS}.counters", needs=(f"{_UTILS}.counters",))
