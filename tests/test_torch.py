@@ -24,7 +24,6 @@ DECLARED = {path for feature in _torch.FEATURES for path in feature.needs}
 
 @pytest.fixture(autouse=True)
 def _own_features(monkeypatch):
-    declared()
     monkeypatch.setattr(_torch, "FEATURES", list(_torch.FEATURES))
 
 
