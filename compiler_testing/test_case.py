@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import unittest
 import warnings
@@ -80,6 +81,8 @@ class CompilerTestCase(
     reuse_compiled: bool = False
     #: Whether each test runs in a process of its own.
     own_process: bool = False
+    #: A file of known leaks, relative to the file of the class that names it. Any other leak then fails.
+    baseline: str | os.PathLike[str] | None = None
 
     _exit_stack: contextlib.ExitStack
 
@@ -92,7 +95,7 @@ class CompilerTestCase(
         if options.own_process and may_fork():
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
-        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", rewind=cls.seed is not None)
+        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", has_seed=cls.seed is not None)
         scope.open()
         stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))
         stack.enter_context(patched_config(_CONFIG))

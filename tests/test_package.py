@@ -61,7 +61,7 @@ LAYERS = {
         "assertions guards comparison recording processes state _torch _base",
     ],
     "state": [
-        "isolated scope failures report restoring leftovers registrations set_up once journal",
+        "isolated top_level scope failures report restoring leftovers registrations set_up once journal",
         "imports names packages catalogue",
         "compiled rows objects generators table row secrets values",
     ],

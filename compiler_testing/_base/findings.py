@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +18,23 @@ LEFTOVERS = {
     PROCESS: ("left a", "End it and wait for it."),
     RECOMPILE_LIMIT: ("hit the", "Put each case in isolated(), or raise torch._dynamo.config.recompile_limit."),
 }
+#: How many leaks of one owner a message lists, and how many in one object are reported one by one.
+MAX_OF_ONE_OWNER = 25
+REPORT_VERSION = 1
+
+_OBJECTS = [
+    (re.compile(r"([^\[(]+)\[.*", re.DOTALL), r"\1[*]"),
+    (re.compile(r"([\w.]+)\('.*", re.DOTALL), r"\1(*)"),
+    (re.compile(r"([\w. ]+)\.(?:\w+|\*)"), r"\1.*"),
+]
+
+
+def object_of(state: str) -> str:
+    """Give the name for all entries or attributes of what holds some state, such as ``os.environ[*]``."""
+    for pattern, name in _OBJECTS:
+        if match := pattern.fullmatch(state):
+            return match.expand(name)
+    return state
 
 
 class Line(NamedTuple):
@@ -84,3 +103,26 @@ def list_by_owner(findings: Iterable[Finding]) -> Iterator[str]:
 
 def list_by_state(findings: Iterable[Finding]) -> Iterator[str]:
     return _grouped((found.state, f"{found.label}: {found.change}") for found in findings)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def list_by_object(findings: Iterable[Finding], max_lines: int) -> Iterator[str]:
+    """Yield each object with its counts and a few examples, starting with that which most owners leak."""
+    groups: dict[str, list[Finding]] = collections.defaultdict(list)
+    for found in findings:
+        groups[object_of(found.state)].append(found)
+    owners = {name: len({found.label for found in group}) for name, group in groups.items()}
+    shown = sorted(groups, key=lambda name: (-owners[name], name))[: (max_lines - 1) // 2]
+    for name in shown:
+        states = {found.state for found in groups[name]}
+        heading = f"{name}: {len(states)} entries" if len(states) > 1 else f"{min(states)}:"
+        yield f"{heading} left by {_counted(owners[name], 'owner')}"
+        examples = {found.label: found for found in reversed(groups[name])}
+        for label in sorted(examples)[: min(3, (max_lines - 1) // len(shown) - 1)]:
+            state = f" {examples[label].state}:" if len(states) > 1 else ""
+            yield f"    {label}:{state} {examples[label].change}"
+    if len(groups) > len(shown):
+        yield f"and {_counted(len(groups) - len(shown), 'more object')}"

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 ON_LEAK_CHOICES = ("warn", "fail", "ignore")
 OWN_PROCESS_VARIABLE = "COMPILER_TESTING_OWN_PROCESS"
+_SPELLINGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def _check_state(state: Setting | Cache) -> None:
@@ -74,6 +76,7 @@ class Options:
     isolate_subtests: bool = False
     watch_packages: tuple[str, ...] = ()
     own_process: bool = False
+    baseline: str | None = None
 
     def overridden(self, **given: Any) -> Options:
         """Add more specific options, which are checked. Lists add up, and None changes nothing."""
@@ -85,15 +88,43 @@ class Options:
         return dataclasses.replace(self, **changes) if changes else self
 
 
+def parse_switch(variable: str, text: str | None) -> bool | None:
+    """Read the value of an environment variable as on or off, or as None if it is unset or empty."""
+    word = (text or "").strip().lower()
+    if word and word not in _SPELLINGS:
+        raise ValueError(f"${variable} is {text!r}; set it to one of {', '.join(_SPELLINGS)}.")
+    return _SPELLINGS.get(word)
+
+
 def may_fork() -> bool:
     """Whether ``own_process`` is heeded. It can be turned off, as for a debugger."""
-    return os.environ.get(OWN_PROCESS_VARIABLE) not in ("off", "0")
+    text = os.environ.get(OWN_PROCESS_VARIABLE)
+    is_on = parse_switch(OWN_PROCESS_VARIABLE, text)
+    if is_on:
+        raise ValueError(
+            f"${OWN_PROCESS_VARIABLE} is {text!r}, but it can only be 'off'. Unset it, "
+            "and set own_process = True on a class or pass --compiler-own-process to pytest."
+        )
+    return is_on is None
 
 
 def check_on_leak(source: str, value: Any) -> str:
     if value not in ON_LEAK_CHOICES:
         raise ValueError(f"{source} is {value!r}; set it to 'warn', 'fail' or 'ignore'.")
     return str(value)
+
+
+def _check_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise TypeError(f"{name} is {value!r}; set it to the path of a JSON file, or to None.")
+    return os.fspath(value)
+
+
+def beside(file: str | os.PathLike[str], path: Any) -> Any:
+    """Make a path that a file gives absolute. A value that is no path is left for the options to refuse."""
+    if not isinstance(path, str | os.PathLike) or not path:
+        return path
+    return os.path.abspath(os.path.join(os.path.dirname(file), os.path.expanduser(path)))
 
 
 def _check_flag(name: str, value: Any) -> bool:
@@ -129,6 +160,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "isolate_subtests": _check_flag,
     "watch_packages": _check_names,
     "own_process": _check_flag,
+    "baseline": _check_path,
 }
 OPTION_NAMES = tuple(_CHECKS)
 
@@ -143,7 +175,19 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     cls = owner if isinstance(owner, type) else type(owner)
     namespaces = vars(owner), *_users_namespaces(cls.__mro__)
     values = {name: getattr(owner, name) for name in OPTION_NAMES if any(name in own for own in namespaces)}
+    if "baseline" in values:
+        giver = next((base for base in cls.__mro__ if vars(base).get("baseline") is not None), cls)
+        file = getattr(sys.modules.get(giver.__module__), "__file__", None)
+        values["baseline"] = beside(file or "", values["baseline"])
     return {name: value for name, value in values.items() if not isinstance(value, property)}  # on a class, it has none
+
+
+def with_classes_of(module: Any, options: Options) -> Options:
+    """Add the options of a module's classes, as it has none of its own."""
+    for value in list(vars(module).values()):
+        if issubclass(type(value), type) and isolates_itself(value) and value.__module__ == module.__name__:
+            options = options.overridden(**attributes_of(value))
+    return options
 
 
 def is_ours(cls: Any) -> bool:

@@ -125,3 +125,25 @@ def callers() -> Iterator[types.FrameType]:
 def user_frame() -> types.FrameType | None:
     """Find the innermost caller that is neither torch nor this package."""
     return next((frame for frame in callers() if not is_library_file(frame.f_code.co_filename)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _import_name(file: str) -> str:
+    """Give the name of a module from the outermost package that its file is in."""
+    folder, name = os.path.split(os.path.splitext(os.path.abspath(file))[0])
+    parts = [] if name == "__init__" else [name]
+    with contextlib.suppress(OSError):
+        while "__init__.py" in _listdir(folder) and os.path.basename(folder).isidentifier():
+            folder, name = os.path.split(folder)
+            parts.insert(0, name)
+    return ".".join(parts)
+
+
+def stable_name(name: str) -> str:
+    """Give a dotted name such as a test's id, whatever its module has been imported as, which may be ``__main__``."""
+    module = "" if "::" in name else name
+    while module:
+        if isinstance(file := getattr(sys.modules.get(module), "__dict__", {}).get("__file__"), str):
+            return _import_name(file) + name.removeprefix(module)
+        module = module.rpartition(".")[0]
+    return name

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
+import collections
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from .findings import ADVICE, Finding
-from .options import Options, attributes_of, check_on_leak, may_fork
+from .baseline import ACCEPT_VARIABLE, Comparison, Observation
+from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
+from .options import Options, attributes_of, check_on_leak, may_fork, parse_switch
+from .origin import stable_name
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
+BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
+SEED_VARIABLE = "COMPILER_TESTING_SEED"
 WARNING_FILTERS = "warning filters"
+
+_INHERITED = ("on_leak", "enforces_baseline", "directory", "variables_at_start", "seed")
 
 log = logging.getLogger("compiler_testing")
 
@@ -27,13 +35,112 @@ class Runner:
 
     #: For code that chooses none, ahead of the environment.
     on_leak: str | None = None
+    #: The same behind the environment, and the same for the baseline.
+    default_on_leak = "warn"
+    default_baseline: str | None = None
+    #: Whether a leak that a baseline does not list is a failure. A command only lists it.
+    enforces_baseline = True
+    #: The run's seed, where that is not for the environment to give.
+    seed: int | None = None
     #: The names of state that the runner itself puts back after each test.
     own_state: tuple[str, ...] = ()
 
     def __init__(self) -> None:
-        self.variable_at_start = os.environ.get(ON_LEAK_VARIABLE)  # a suite may clear the environment
+        # A suite may clear the environment, or change the directory.
+        self.variables_at_start = {name: text for name, text in os.environ.items() if "COMPILER_TESTING_" in name}
+        self.directory = os.path.realpath(os.curdir)
+        self._new_seed = int.from_bytes(os.urandom(4), "big")
+        self._attempts = collections.Counter[str]()
+        self._comparisons: dict[str, Comparison] = {}
+        self._has_said: set[str] = set()
         #: By the name of the state, the latest leak of it that has been undone, oldest first.
         self.undone: dict[str, Finding] = {}
+        #: What other test modules have set at their top level, and the running test does not get.
+        self.lacking: list[Finding] = []
+
+    def variable(self, name: str) -> str:
+        """Give one of our environment variables, which is empty if it is not set."""
+        return os.environ.get(name, self.variables_at_start.get(name, "")).strip()
+
+    def inheritance(self) -> dict[str, Any]:
+        """Give the attributes that the runner of a child process has to share."""
+        return {name: getattr(self, name) for name in _INHERITED} | {"seed": self.run_seed()}
+
+    def given_seed(self) -> int | None:
+        text = self.variable(SEED_VARIABLE)
+        try:
+            return int(text) if text and self.seed is None else self.seed
+        except ValueError:
+            raise ValueError(f"${SEED_VARIABLE} is {text!r}; set it to a whole number.") from None
+
+    def run_seed(self) -> int:
+        given = self.given_seed()
+        return self._new_seed if given is None else given
+
+    def seed_for(self, owner: str, kind: str) -> str:
+        """Give the text from which an owner's random numbers follow. A test that is run again gets another."""
+        owner = self.id_of(owner)
+        if kind == "test":
+            self._attempts[owner] += 1
+        return f"{self.run_seed()} {kind} {owner} {self._attempts[owner]}"
+
+    def how_to_replay(self) -> str:
+        return f"To draw the same random numbers again, set {SEED_VARIABLE}={self.run_seed()}"
+
+    def id_of(self, owner: str) -> str:
+        """Give the name of an owner that is the same however the run was started."""
+        return stable_name(owner)
+
+    @property
+    def baseline(self) -> str | None:
+        """The baseline of code that chooses none."""
+        path = self.variable(BASELINE_VARIABLE)
+        return (
+            os.path.normpath(os.path.join(self.directory, os.path.expanduser(path))) if path else self.default_baseline
+        )
+
+    @property
+    def is_accepting(self) -> bool:
+        return bool(parse_switch(ACCEPT_VARIABLE, self.variable(ACCEPT_VARIABLE)))
+
+    def comparison(self, baseline: str) -> Comparison:
+        """Give the comparison with a baseline, which is read on first use."""
+        if baseline not in self._comparisons:
+            self._comparisons[baseline] = Comparison(baseline)
+        return self._comparisons[baseline]
+
+    def is_listed(self, baseline: str | None, owner: str) -> bool:
+        return baseline is not None and owner in self.comparison(baseline).listed
+
+    def unlisted(self, seen: Observation) -> Collection[str]:
+        """Compare what an owner has done with its baseline, and give the names that are new, unless all is accepted."""
+        listed = self.comparison(seen.baseline).listed.get(seen.owner, set())
+        entries = {name: object_of(name) if object_of(name) in listed else name for name in seen.names}
+        if listed or (entries and self.is_accepting):
+            self.observe(seen._replace(names=[*entries.values(), *listed.intersection(self.own_state)]))
+        return () if self.is_accepting else [name for name, entry in entries.items() if entry not in listed]
+
+    def observe(self, seen: Observation) -> None:
+        self.comparison(seen.baseline).add(seen)
+
+    def settle_baselines(self) -> list[str]:
+        """Accept what has been observed, or else name what is fixed. Return the lines to show."""
+        lines = []
+        while self._comparisons:
+            _, comparison = self._comparisons.popitem()
+            lines += comparison.accept() if self.is_accepting else comparison.about_fixed()
+        return lines
+
+    def on_pause(self) -> None:
+        """Take note that a class or a module has ended. unittest has no hook at the end of the run."""
+        if lines := self.settle_baselines():
+            self.notify("\n".join(lines))
+
+    def notify(self, message: str) -> None:
+        """Say something about the run as a whole, once."""
+        if message not in self._has_said:
+            self._has_said.add(message)
+            self.tell(logging.WARNING, message)
 
     def options_for(self, test: Any) -> Options:
         return Options().overridden(**attributes_of(test))
@@ -67,12 +174,14 @@ class Runner:
 
     def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
         """Log leaks, and collect them."""
-        for found in findings:
+        for found in findings[:MAX_OF_ONE_OWNER]:
             verb, advice = found.leftover or ("changed", ADVICE)
             message = f"Running {found.kind} {verb} {found.state}: {found.owner} ({found.change})"
             if found.leftover or (found is findings[-1] and not found.where):
                 message += f"\n  {advice}"
             self.tell(logging.WARNING, message)
+        if more := findings[MAX_OF_ONE_OWNER:]:
+            self.tell(logging.WARNING, f"{more[0].owner} has {len(more)} more leaks.\n  {ADVICE}")
         self.collect(findings, is_late)
 
     def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
@@ -103,6 +212,7 @@ class Runner:
 
 
 _runners = [Runner()]
+atexit.register(_runners[0].on_pause)  # for a lone mixin, whose class has no scope
 
 
 def current_runner() -> Runner:
@@ -112,5 +222,6 @@ def current_runner() -> Runner:
 def choose_on_leak(choice: str | None) -> str:
     """Give the ``on_leak`` in effect: the code's own choice, else the runner's, else the environment's."""
     runner = current_runner()
-    variable = os.environ.get(ON_LEAK_VARIABLE, runner.variable_at_start)
-    return choice or runner.on_leak or check_on_leak(f"${ON_LEAK_VARIABLE}", variable or "warn")
+    if choice := choice or runner.on_leak:
+        return choice
+    return check_on_leak(f"${ON_LEAK_VARIABLE}", runner.variable(ON_LEAK_VARIABLE) or runner.default_on_leak)

@@ -9,16 +9,26 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
 import random
 
 Words = tuple[int, ...]
 
 _SIZE = 624
+KEY_BITS = 32 * _SIZE
 _MASK = 0xFFFFFFFF
 _LOOKAHEAD = 512  # in refills of the state, which is some 160,000 calls of random()
 
 _at_import: Words = random.getstate()[1]
 _unseeded: collections.deque[Words] = collections.deque(maxlen=4)
+# The starts of states that have been judged, which may come back when the state that they follow from is forgotten.
+_judged: collections.deque[Words] = collections.deque(maxlen=64)
+
+
+def derive(text: str, bits: int) -> int:
+    """Give the seed that follows from a text. It has exactly so many bits, like one from the system."""
+    digest = hashlib.shake_256(text.encode(errors="backslashreplace")).digest(bits // 8 + 1)
+    return int.from_bytes(digest, "big") % (1 << bits) | 1 << (bits - 1)
 
 
 def _spread(word: int) -> int:
@@ -61,11 +71,20 @@ def note_unseeded(words: Words) -> None:
     _unseeded.append(words)
 
 
+def _follows_from_entropy(words: Words) -> bool:
+    if _is_just_seeded(words):
+        if words not in _unseeded and _has_long_key(words):
+            note_unseeded(words)
+        return words in _unseeded
+    first = [_at_import] if _is_just_seeded(_at_import) and _has_long_key(_at_import) else []
+    return any(words[:4] in _successors(origin) for origin in [*first, *reversed(_unseeded)])
+
+
 def is_unseeded(words: Words) -> bool:
-    """Whether a state, as in ``random.getstate()[1]``, is known to come from the system's entropy."""
-    if not _is_just_seeded(words):
-        first = [_at_import] if _is_just_seeded(_at_import) and _has_long_key(_at_import) else []
-        return any(words[:4] in _successors(origin) for origin in [*reversed(_unseeded), *first])
-    if words not in _unseeded and _has_long_key(words):
-        note_unseeded(words)
-    return words in _unseeded
+    """Whether a state, as in ``random.getstate()[1]``, is known to come from entropy or from ``derive``."""
+    if words[:4] in _judged:
+        _judged.remove(words[:4])
+    elif not _follows_from_entropy(words):
+        return False
+    _judged.append(words[:4])
+    return True

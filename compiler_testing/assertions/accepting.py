@@ -19,7 +19,11 @@ from unittest import mock
 
 import expecttest
 
+from .._base.options import parse_switch
+
 __unittest = True
+
+_VARIABLE = "EXPECTTEST_ACCEPT"
 
 
 def _escaped(character: str, encoding: str) -> str:
@@ -85,6 +89,9 @@ def _accept(expect: str, pos: expecttest.PositionInfo, actual: str, debug_suffix
 
 def accepting_faithfully(expect: str) -> contextlib.AbstractContextManager[Any]:
     """Let expecttest accept any text during a block, and change nothing else in the file."""
-    if not os.environ.get("EXPECTTEST_ACCEPT"):
+    text = os.environ.get(_VARIABLE)
+    if not text:
         return contextlib.nullcontext()
+    if not parse_switch(_VARIABLE, text):  # expecttest would take "0" for yes
+        return mock.patch.dict(os.environ, {_VARIABLE: ""})
     return mock.patch.object(expecttest, "_accept_output", functools.partial(_accept, expect))

@@ -64,7 +64,7 @@ def _with_function(
     except Exception as error:
         raise ParityError(f"compile_with {ending(error)}", "not compiled") from error
     checkpoint.restore()
-    generators.restore(rewind=True)
+    generators.restore()
     if not callable(target):
         raise TypeError(f"compile_with must return the compiled function or module, got {target!r}.")
     if target is copies.fn and not wrappers.reaches_compiled(target):

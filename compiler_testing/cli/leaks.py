@@ -93,5 +93,6 @@ class LeakSearch:
         for test, result, broken in self._not_passed():
             how = {True: "failed under isolation, and passes without it", False: "fails with and without isolation"}
             yield f"{test} {result.outcome if broken is None else how[broken]}: {result.message}"
+        yield from dict.fromkeys(notice for trial in self._trials for notice in trial.notices)
         count = len(self._leaks())
         yield f"{count or 'No'} leak{'' if count == 1 else 's'} in {len(self._results())} test(s)."

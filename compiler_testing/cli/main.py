@@ -14,6 +14,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
+from .._base.findings import REPORT_VERSION
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch
@@ -22,7 +23,6 @@ from .pool import Pool
 from .protocol import Invocation
 from .suite import Suite, UsageError, show_progress
 
-REPORT_VERSION = 1
 CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # What a trial would otherwise import for itself, every time.

@@ -122,6 +122,13 @@ class Left:
 
 
 @dataclasses.dataclass(frozen=True)
+class Notice:
+    """Something to say about the run as a whole, such as what is fixed in a baseline."""
+
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
 class CannotLoad:
     error: str
 

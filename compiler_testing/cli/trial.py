@@ -17,6 +17,7 @@ class Trial:
     teardown_errors: dict[str, str] = dataclasses.field(default_factory=dict)
     effects: dict[str, Effects] = dataclasses.field(default_factory=dict)
     leaks: list[Leaked] = dataclasses.field(default_factory=list)
+    notices: list[str] = dataclasses.field(default_factory=list)
     left: dict[str, str] = dataclasses.field(default_factory=dict)
     running: str | None = None
     is_finished: bool = False
@@ -40,6 +41,8 @@ class Trial:
                 self.effects[test] = event
             case Leaked():
                 self.leaks.append(event)
+            case protocol.Notice(text):
+                self.notices.append(text)
             case protocol.Left(state):
                 self.left = state
             case protocol.CannotLoad(error):

@@ -63,7 +63,7 @@ def repeatable(
     turn = journal.begin(owner, watched_tables())
     generators = SavedGenerators(TORCH_STATE.generators)
     try:
-        generators.restore(rewind=True)  # setting one renews cuDNN's dropout state, as it does for each later run
+        generators.restore()  # setting one renews cuDNN's dropout state, as it does for each later run
         kept_code.hide(owner)
         if errors := clear(DYNAMO_CODE.caches).errors:
             raise errors[0]
@@ -74,7 +74,7 @@ def repeatable(
         turn.end()
         restored = restore(turn, owner, turn.read(), _NOT_UNDONE)
         turn.journal.pass_on(owner)
-        restored.add(generators.restore(rewind=True))
+        restored.add(generators.restore())
         torch.clear_autocast_cache()
         kept_code.show(owner)
         restored.add(clear(DYNAMO_CODE.caches))

@@ -22,7 +22,7 @@ from .._base.runner import current_runner
 from ..state import journal
 from ..state.failures import about_undone_state
 from ..state.rows.config import CONFIG
-from ..state.scope import open_scopes
+from ..state.scope import note_failure, open_scopes
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .modules import wrap_module_fixtures
 from .torch_classes import fit_beside_torchs
@@ -161,14 +161,16 @@ def _set_up_for_runner(test: Any) -> None:
 
 @contextlib.contextmanager
 def explaining_failure() -> Iterator[None]:
-    """Add to an error of a test's code what was undone before the test."""
+    """Add to an error of a test's code what was undone before the test, and how to get its random numbers again."""
     try:
         yield
-    except Exception as error:
-        for scope in open_scopes():
-            scope.has_failed = True
-        if not isinstance(error, unittest.SkipTest) and (note := about_undone_state(error)):
-            current_runner().add_note(error, note)
+    except BaseException as error:
+        note_failure()
+        if isinstance(error, Exception) and not isinstance(error, unittest.SkipTest):
+            if note := about_undone_state(error):
+                current_runner().add_note(error, note)
+            if any(scope.has_reseeded for scope in open_scopes()):
+                current_runner().add_note(error, current_runner().how_to_replay())
         raise
 
 

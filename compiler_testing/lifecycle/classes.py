@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..state.scope import note_failure
+
 __unittest = True
 
 open_classes: dict[type, contextlib.ExitStack] = {}
@@ -57,6 +59,7 @@ def _run_class_fixture(cls: Any, name: str, call: Callable[[], Any]) -> Any:
         return result
     except BaseException as error:
         del _in_class_fixture[depth:]
+        note_failure()
         # A runner goes on to the class's cleanups after an error, but not after an interrupt.
         (_close_class_last if isinstance(error, Exception) else close_class)(cls)
         raise

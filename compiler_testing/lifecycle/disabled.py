@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,16 @@ from .bracket import Mixin, method_name
 __unittest = True
 
 _VARIABLE = "DISABLED_TESTS_FILE"
-_KEY = re.compile(r"(?P<method>\S+)\s+\((?:\S*\.)?(?P<cls>\S+)\)")
-_SYSTEMS = {"mac": "darwin", "macos": "darwin", "win": "win32", "windows": "win32", "linux": "linux"}
+_KEYS = [
+    re.compile(r"(?P<method>\S+)\s+\((?:\S*\.)?(?P<cls>[^\s.]+)\.(?P=method)\).*"),  # as Python 3.11 prints a test
+    re.compile(r"(?P<method>\S+)\s+\((?:\S*\.)?(?P<cls>[^\s.]+)\).*"),
+    re.compile(r"(?:\S*(?:\.|::))?(?P<cls>\w+)(?<!\.py)(?:\.|::)(?P<method>\w+)"),  # an id of unittest's or of pytest's
+]
+_SYSTEMS = {
+    **dict.fromkeys(("mac", "macos", "osx", "darwin"), "darwin"),
+    **dict.fromkeys(("win", "windows", "win32"), "win32"),
+    "linux": "linux",
+}
 # The other platforms are ways to run a suite, each turned on by PYTORCH_TEST_WITH_ and this.
 _SWITCHES = {name: name.upper() for name in ("rocm", "asan", "dynamo", "inductor", "slow")} | {
     "dynamo_wrapped": "DYNAMO"
@@ -34,12 +42,21 @@ class _Entry(NamedTuple):
     platforms: list[str]
 
 
+def _entry(key: str, value: Any) -> _Entry:
+    match = next(filter(None, (pattern.fullmatch(key.strip()) for pattern in _KEYS)), None)
+    if match is None:
+        raise ValueError(f"the key {key!r} does not name a class and a test")
+    if not isinstance(value, list) or len(value) != 2:
+        raise ValueError(f"the value of {key!r} is not a reason and a list of platforms")
+    reason, platforms = value
+    words = [platforms] if isinstance(platforms, str) else platforms
+    return _Entry(match["method"], match["cls"], reason, [word.strip().lower() for word in words if word.strip()])
+
+
 @functools.cache
 def _entries(path: str) -> list[_Entry]:
     try:
-        listing = json.loads(Path(path).read_bytes())
-        matches = ((_KEY.match(key.strip()), reason, platforms) for key, (reason, platforms) in listing.items())
-        return [_Entry(key["method"], key["cls"], reason, list(platforms)) for key, reason, platforms in matches if key]
+        return [_entry(key, value) for key, value in json.loads(Path(path).read_bytes()).items()]
     except FileNotFoundError:
         warnings.warn(f"${_VARIABLE} is {path}, which does not exist, so no test is disabled.", stacklevel=2)
         return []
@@ -58,7 +75,14 @@ def load_disabled_tests() -> list[_Entry]:
 def _is_here(platform: str) -> bool:
     if platform in _SWITCHES:
         return os.environ.get(f"PYTORCH_TEST_WITH_{_SWITCHES[platform]}") == "1"
-    return torch.xpu.is_available() if platform == "xpu" else sys.platform == _SYSTEMS[platform]
+    if platform in _SYSTEMS:
+        return sys.platform == _SYSTEMS[platform]
+    if platform == "xpu":
+        return torch.xpu.is_available()
+    raise ValueError(
+        f"${_VARIABLE} disables this test for {platform!r}, which is not a platform that it can name. "
+        f"Use {', '.join([*_SYSTEMS, *_SWITCHES])} or xpu, or no platform for all."
+    )
 
 
 def _without_suffixes(method: str) -> str:
@@ -77,8 +101,7 @@ class DisabledTestsMixin(Mixin):
         if entries and not torchs_root(type(self)):  # which would do this itself
             names = method_name(self), _without_suffixes(method_name(self))
             for entry in entries:
-                if entry.method in names and type(self).__name__.startswith(entry.cls):
-                    known = [platform for platform in entry.platforms if platform in (*_SYSTEMS, *_SWITCHES, "xpu")]
-                    if not known or any(map(_is_here, known)):
-                        self.skipTest(f"disabled in ${_VARIABLE}: {entry.reason}")
+                is_named = entry.method in names and type(self).__name__.startswith(entry.cls)
+                if is_named and (not entry.platforms or any(map(_is_here, entry.platforms))):
+                    self.skipTest(f"disabled in ${_VARIABLE}: {entry.reason}")
         super().setUp()

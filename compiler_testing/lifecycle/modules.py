@@ -8,7 +8,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from .._base.options import Options, attributes_of, isolates_itself
+from .._base.options import Options, with_classes_of
 from ..state.scope import FixtureScope
 
 __unittest = True
@@ -16,21 +16,15 @@ __unittest = True
 _scopes: dict[str, FixtureScope] = {}
 
 
-def _options(module: str) -> Options:
-    """Add up the options of a module's classes, as it has none of its own."""
-    options = Options()
-    for value in list(vars(sys.modules[module]).values()):
-        if isinstance(value, type) and isolates_itself(value) and value.__module__ == module:
-            options = options.overridden(**attributes_of(value))
-    return options
-
-
 def _set_up(module: str, fixture: Callable[[], object]) -> None:
-    scope = _scopes[module] = FixtureScope(module, _options(module), "module")
+    scope = _scopes[module] = FixtureScope(module, with_classes_of(sys.modules[module], Options()), "module")
     unittest.addModuleCleanup(lambda: _scopes.pop(module).close())  # cleanups run last first
-    scope.resume()
+    scope.start()
     try:
         fixture()
+    except BaseException:
+        scope.has_failed = True
+        raise
     finally:
         scope.pause()
         unittest.addModuleCleanup(scope.resume)

@@ -37,10 +37,15 @@ class MixinScope(Scope):
 
     def __init__(self, test: unittest.TestCase) -> None:
         options = check_names(current_runner().options_for(test), *(scope.options for scope in open_scopes()))
-        super().__init__(test.id(), options, rewind=getattr(test, "seed", None) is not None)
+        super().__init__(test.id(), options, has_seed=getattr(test, "seed", None) is not None)
         self._test: Any = test
+        self._knows_outcome = is_bracketed(test)  # a lone mixin is not told of a failure or a skip
         self._parts: set[object] = set()  # those that have not been asked back
         self._policy = contextlib.ExitStack()
+
+    @property
+    def has_shown_all(self) -> bool:
+        return super().has_shown_all and self._knows_outcome
 
     def _add(self, part: object) -> None:
         if id(self._test) not in _scopes:

@@ -101,29 +101,26 @@ class Child:
             faulthandler.register(_SHOW_STACK, 2)
         self.relay = Relay(self.send, coverage, is_fork)
 
-    def _start_as_fork(self, generators: SavedGenerators, rewind: bool, coverage: dict[str, Any] | None) -> None:
+    def _start_as_fork(self, generators: SavedGenerators, coverage: dict[str, Any] | None) -> None:
         try:
             self._channel.take_over()
             if reason := why_fork_was_bad():
                 self.send(CannotFork(reason))
                 leave()
-            generators.restore(rewind)
+            generators.restore()  # a fork reseeds Python's
             self._enter(coverage, is_fork=True)
         except BaseException:  # it must never go on as a second runner
             traceback.print_exc()
             leave(1)
 
-    def fork(self, rewind: bool = False) -> bool:
-        """Fork, and return in the child, with ``is_inside`` set, then in the parent with whether it was of use.
-
-        With ``rewind``, even a generator that nobody seeded starts where it is.
-        """
+    def fork(self) -> bool:
+        """Fork, and return in the child, with ``is_inside`` set, then in the parent with whether it was of use."""
         if self.check():
             return False
         generators, coverage = SavedGenerators(TORCH_STATE.generators), coverage_options()
         with self._waiting():
             if self._process.fork():
-                self._start_as_fork(generators, rewind, coverage)
+                self._start_as_fork(generators, coverage)
                 return True
         reasons = [event.reason for event in self._events if isinstance(event, CannotFork)]
         if reasons:

@@ -7,7 +7,9 @@ import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from .._base.baseline import Observation
 from .._base.findings import Finding
 from .._base.runner import Runner, current_runner, log
 
@@ -42,6 +44,14 @@ class _Found:
         current_runner().collect(self.findings, self.is_late)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Observed:
+    seen: Observation
+
+    def replay(self) -> None:
+        current_runner().observe(self.seen)
+
+
 def streams_in_memory() -> list[str]:
     return [name for name in ("stdout", "stderr") if hasattr(getattr(sys, name), "getvalue")]
 
@@ -59,16 +69,23 @@ class _Stream(io.StringIO):
 class _ChildsRunner(Runner, logging.Handler):
     """Has leaks logged and collected in the parent, as they would be with no child."""
 
-    def __init__(self, send: Send, on_leak: str | None) -> None:
+    def __init__(self, send: Send, attributes: dict[str, Any]) -> None:
         Runner.__init__(self)
         logging.Handler.__init__(self, logging.WARNING)
-        self._send, self.on_leak = send, on_leak
+        vars(self).update(attributes)
+        self._send = send
 
     def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
         super().on_leaks([found for found in findings if found.kind not in _ONLY_OF_THE_PARENT], is_late)
 
     def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
         self._send(_Found(list(findings), is_late))
+
+    def observe(self, seen: Observation) -> None:
+        self._send(_Observed(seen))
+
+    def notify(self, message: str) -> None:
+        """Leave it to the parent, which has the class too."""
 
     def show(self, level: int, message: str) -> None:
         self._send(_Logged(level, message))
@@ -77,10 +94,10 @@ class _ChildsRunner(Runner, logging.Handler):
         self.show(record.levelno, record.getMessage())
 
 
-def divert_output(send: Send, streams: list[str], on_leak: str | None) -> None:
+def divert_output(send: Send, streams: list[str], attributes: dict[str, Any]) -> None:
     """Send the given streams, and all that we log, to the parent for the rest of this process's life."""
     for name in streams:
         setattr(sys, name, _Stream(name, send))
-    runner = _ChildsRunner(send, on_leak)
+    runner = _ChildsRunner(send, attributes)
     runner.take_over()
     log.handlers, log.propagate = [runner], False

@@ -81,14 +81,15 @@ class RunnerSettings:
     failfast: bool
     #: The names of the streams in ``sys`` that it buffers.
     streams: list[str]
-    on_leak: str | None
+    #: For the runner of the child.
+    attributes: dict[str, Any]
 
 
 class ChildResult(unittest.TestResult):
     def __init__(self, send: Send, settings: RunnerSettings) -> None:
         super().__init__()
         self._send, self.failfast = send, settings.failfast
-        divert_output(send, settings.streams, settings.on_leak)
+        divert_output(send, settings.streams, settings.attributes)
 
     def _tell(self, method: str, test: Any, *values: Any, err: Any = None) -> None:
         subtest = None

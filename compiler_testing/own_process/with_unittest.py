@@ -89,9 +89,9 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str | None) -> _Anew:
 
 def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
     child = Child()
-    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), current_runner().on_leak)
+    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), current_runner().inheritance())
     try:
-        is_forked = child.fork(rewind=test.seed is not None)
+        is_forked = child.fork()
         if child.is_inside:
             _run_inside(child, run_here, settings)
         if not is_forked:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import pytest
 
 from .._base.options import ON_LEAK_CHOICES, Cache, Setting
+from .._base.runner import Runner
 from .options import FLAGS, MARKER, NAME_LISTS, is_isolated
 
 
@@ -38,13 +39,23 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("compiler_testing", "isolation of torch's state")
     help_text = "run every test with empty compile caches, and restore torch's state after it"
+    about_leaks = "what to do about an isolated test that leaks state"
     group.addoption("--compiler-isolate", action="store_true", help=help_text)
     group.addoption("--compiler-own-process", action="store_true", help=FLAGS["own_process"])
     group.addoption(
         "--compiler-on-leak",
         choices=ON_LEAK_CHOICES,
-        help="what to do about an isolated test that leaks state (default: $COMPILER_TESTING_ON_LEAK, else warn)",
+        help=f"{about_leaks} (default: $COMPILER_TESTING_ON_LEAK, else compiler_on_leak, else warn)",
     )
+    group.addoption("--compiler-report", metavar="FILE", help="write the leaks to a JSON file")
+    group.addoption(
+        "--compiler-seed",
+        metavar="N",
+        type=int,
+        help="the seed from which each isolated test's unseeded generators get theirs (default: a new one)",
+    )
+    parser.addini("compiler_on_leak", f"{about_leaks}: {', '.join(ON_LEAK_CHOICES)}", default="warn")
+    parser.addini("compiler_baseline", "a JSON file of known leaks; any other leak fails the run", default="")
     parser.addini(MARKER, help_text, type="bool", default=False)
     for name, text in NAME_LISTS.items():
         parser.addini(f"compiler_{name}", f"{text}, one name a line", type="linelist", default=[])
@@ -52,11 +63,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(f"compiler_{name}", text, type="bool", default=False)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    """Lend a seed that has been given to pytest-randomly, so that it replays that plugin's order and numbers too."""
+    if config.option.compiler_seed is None:
+        try:
+            config.option.compiler_seed = Runner().given_seed()
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+    if config.option.compiler_seed is not None and getattr(config.option, "randomly_seed", None) == "default":
+        config.option.randomly_seed = config.option.compiler_seed
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "
-        "reuse_compiled=False, isolate_subtests=False, watch_packages=(), own_process=False): "
+        "reuse_compiled=False, isolate_subtests=False, watch_packages=(), own_process=False, baseline=None): "
         "isolate torch's state, or opt out with False",
     )
     if "wrapper" in inspect.signature(pytest.hookimpl.__call__).parameters:

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from .._base.runner import current_runner
 from ..state.journal import Entry, Owner
 from ..state.scope import Scope
 
@@ -23,7 +24,7 @@ Step = tuple[Any, type[Owner]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _name_of(fixturedef: Any) -> str:
+def name_of(fixturedef: Any) -> str:
     """Say where a fixture is defined, and what it is called."""
     name = fixturedef.argname
     for generated in _GENERATED:
@@ -61,19 +62,25 @@ class FixtureOwners:
 
     def make(self, fixturedef: Any, kind: type[Owner]) -> Owner:
         """Make an owner for one step alone."""
-        owner = kind(_name_of(fixturedef), FUNCTION_FIXTURE, self._scope)
+        owner = kind(name_of(fixturedef), FUNCTION_FIXTURE, self._scope)
         self._steps[owner] = [(fixturedef, kind)]
         return owner
 
+    def _is_for_baseline(self, fixturedef: Any) -> bool:
+        """Whether a baseline lists a fixture, or may be about to. It then needs its own name."""
+        runner, baseline = current_runner(), self._scope.baseline
+        return baseline is not None and (runner.is_accepting or runner.is_listed(baseline, name_of(fixturedef)))
+
     def choose(self, fixturedef: Any, kind: type[Owner]) -> Owner:
         """Give the owner for a step that directly follows the last one."""
-        if not self._history.is_idle.get((fixturedef, kind)) or fixturedef.argname in self._history.varying:
+        is_idle = self._history.is_idle.get((fixturedef, kind)) and fixturedef.argname not in self._history.varying
+        if not is_idle or self._is_for_baseline(fixturedef):
             self._shared = None
             return self.make(fixturedef, kind)
         if self._shared is None or type(self._shared) is not kind:
             self._shared = self.make(fixturedef, kind)
         else:
-            self._shared.name = _name_of(fixturedef)  # for what it registers
+            self._shared.name = name_of(fixturedef)  # for what it registers
             self._steps[self._shared].append((fixturedef, kind))
         return self._shared
 
@@ -82,7 +89,7 @@ class FixtureOwners:
         busy = {entry.owner for entry in entries if not entry.stays}
         for owner, steps in self._steps.items():
             if owner in busy:
-                owner.name = " or ".join(_name_of(fixturedef) for fixturedef, _ in steps)
+                owner.name = " or ".join(name_of(fixturedef) for fixturedef, _ in steps)
             for fixturedef, kind in steps:
                 if fixturedef.argname not in self._history.varying:
                     was_idle = self._history.is_idle.get((fixturedef, kind), True)

@@ -1,4 +1,4 @@
-"""pytest's private API for running a test and for tearing it down."""
+"""pytest's private API for collecting a test, running it and tearing it down."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import _pytest.python
 import _pytest.runner
 import pytest
 
@@ -42,6 +43,28 @@ def fixtures_in_use(item: Any) -> Any:
     """List the fixtures that a test has asked for so far, or give None if it takes no fixtures."""
     request = getattr(item, "_request", None)
     return request.fixturenames if request else None
+
+
+def definitions_in_use(item: Any) -> list[Any]:
+    """List the definitions of the fixtures that have been set up for a test."""
+    return list(getattr(getattr(item, "_request", None), "_fixture_defs", {}).values())
+
+
+def definitions_of(item: Any) -> list[Any]:
+    """List the definitions of the fixtures that a test names, before it has run."""
+    chains = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return [fixturedef for chain in chains.values() for fixturedef in chain]
+
+
+def is_for_doctests(module: pytest.Module) -> bool:
+    return type(module).__module__ == "_pytest.doctest"
+
+
+def import_package_of(module: pytest.Module) -> None:
+    """Import a module's package ahead of it. With ``--import-mode=importlib`` that would look like its own work."""
+    if (init := module.path.with_name("__init__.py")).exists():
+        with contextlib.suppress(Exception, pytest.skip.Exception):  # the module's own import will report it
+            _pytest.python.importtestmodule(init, module.config)
 
 
 def own_objects(item: Any) -> list[Any]:

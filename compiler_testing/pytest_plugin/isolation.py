@@ -17,6 +17,7 @@ from ..state.names import check_names, named
 from ..state.scope import Scope, open_scopes, prepare
 from ..state.table import clear
 from . import internals
+from .fixture_users import FixtureUsers
 from .function_fixtures import FixtureHistory
 from .options import class_of, is_isolated, options_of_class_or_function, sharing_node
 from .runner import PytestRunner
@@ -51,13 +52,14 @@ _UNDONE_BY_PYTEST: dict[str, tuple[type, Callable[[Any], Callable[[], None]]]] =
 
 
 class Isolation:
-    def __init__(self, runner: PytestRunner, keeps_code: bool) -> None:
+    def __init__(self, runner: PytestRunner, keeps_code: bool, collected: list[pytest.Item]) -> None:
         prepare()
         self._runner, self._keeps_code = runner, keeps_code
         self._test: IsolatedTest | None = None  # None while the current test is not isolated
-        self._fixtures = WiderFixtures()
         self._shared: tuple[Any, Scope] | None = None
         self._history = FixtureHistory()
+        self._users = FixtureUsers(collected, self._history)
+        self._fixtures = WiderFixtures(self._users)
         self._has_reset = False
 
     def close(self) -> None:
@@ -90,7 +92,7 @@ class Isolation:
             self._shared = node, Scope(node.nodeid, options, "module")
             self._shared[1].clear(SHARED_CODE)
         self._keeps_code, self._has_reset = True, False
-        self._test = IsolatedTest(item, options, self._history, self._fixtures.models)
+        self._test = IsolatedTest(item, options, self._history, self._users, self._fixtures.models)
 
     def _reset_for_wider_fixtures(self, test: IsolatedTest) -> None:
         """Let the wider fixtures that come before a test's scope compile from nothing too."""
@@ -146,7 +148,9 @@ class Isolation:
             self._fixtures.note_users(internals.fixtures_in_use(item), report.failed)
         if call.excinfo:
             for scope in open_scopes():
-                scope.has_failed = True
+                scope.has_failed |= scope.is_test
+        if call.excinfo and self._test:  # whose scope may not have opened
+            self._test.note_failure()
         if call.excinfo and report.failed and self._test and hasattr(report.longrepr, "addsection"):
             has_note = isolates_itself(class_of(item))
             notes = [None if has_note else about_undone_state(call.excinfo.value)]

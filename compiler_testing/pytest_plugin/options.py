@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .._base.options import OPTION_NAMES, Options, attributes_of, is_ours, may_fork
+from .._base.options import OPTION_NAMES, Options, attributes_of, beside, is_ours, may_fork
 
 MARKER = "compiler_isolate"
 _SWITCHES = (MARKER, "compiler_own_process")
@@ -31,22 +32,26 @@ def _enables(marker: pytest.Mark) -> Any:
     return marker.kwargs.get("enabled", marker.args[0] if marker.args else True)
 
 
+def isolates_all(config: pytest.Config) -> bool:
+    return any(getattr(config.option, name) or config.getini(name) for name in _SWITCHES)
+
+
 def is_isolated(item: pytest.Item) -> bool:
     marker = item.get_closest_marker(MARKER)
-    if marker is None:
-        return any(getattr(item.config.option, name) or item.config.getini(name) for name in _SWITCHES)
-    return _enables(marker) is not False
+    return isolates_all(item.config) if marker is None else _enables(marker) is not False
 
 
 def _markers(node: pytest.Item | pytest.Collector) -> Iterator[tuple[Any, pytest.Mark]]:
     return reversed(list(node.iter_markers_with_node(MARKER)))
 
 
-def _with_marker(options: Options, marker: pytest.Mark) -> Options:
+def _with_marker(options: Options, marker: pytest.Mark, file: Path) -> Options:
     given = {name: value for name, value in marker.kwargs.items() if name != "enabled"}
     got = f"The {MARKER} marker got {marker.args} and {marker.kwargs}"
     if len(marker.args) > 1 or not isinstance(_enables(marker), bool) or given.keys() - OPTION_NAMES:
         raise TypeError(f"{got}. It takes enabled=True or False, and the keywords {', '.join(OPTION_NAMES)}.")
+    if "baseline" in given:
+        given["baseline"] = beside(file, given["baseline"])
     try:
         return options.overridden(**given)
     except (TypeError, ValueError) as error:
@@ -62,7 +67,7 @@ def options_at(node: pytest.Item | pytest.Collector, test_or_class: Any = None) 
     if test_or_class is not None:
         options = options.overridden(**attributes_of(test_or_class))
     for _, marker in _markers(node):
-        options = _with_marker(options, marker)
+        options = _with_marker(options, marker, node.path)
     return options
 
 

@@ -13,6 +13,7 @@ _OFF = {
     **{"numprocesses": 0, "dist": "no", "tx": [], "distload": False, "looponfail": False},
     **{"randomly_reorganize": False, "maxfail": 0, "usepdb": False, "trace": False, "lf": False, "failedfirst": False},
     **{"stepwise": False, "xmlpath": None, "htmlpath": None, "report_log": None, "no_cov": True},
+    "compiler_report": None,
 }
 _PROBE = "compiler_testing-probe"
 

@@ -14,11 +14,12 @@ import pytest
 
 from .._base.options import OWN_PROCESS_VARIABLE
 from .._base.patching import OpenBlocks
+from .._base.runner import SEED_VARIABLE
 from ..own_process.child import Child, prepare
 from . import internals
 from .options import has_own_process
 from .own_process_child import Anew, Marks, Reported, Stopped, divert, key_of
-from .runner import PytestRunner
+from .runner import CARRIED, PytestRunner
 
 Phase = Callable[..., pytest.TestReport]
 
@@ -31,7 +32,8 @@ def _merged(own: Any, wider: Any) -> Any:
         own.outcome, own.longrepr = wider.outcome, wider.longrepr
     own.sections += [section for section in wider.sections if section[0].endswith("teardown")]
     own.duration += wider.duration
-    own.compiler_leaks = [*getattr(own, "compiler_leaks", ()), *getattr(wider, "compiler_leaks", ())]
+    for name in CARRIED:
+        setattr(own, name, [*getattr(own, name, ()), *getattr(wider, name, ())])
     return own
 
 
@@ -66,13 +68,15 @@ class _Run:
             self._runner.forget_findings()
             internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
             return set_up()
+        if notice := child.notice():
+            self._runner.notify(notice)
         return self._take(child)
 
     def _spawn(self, child: Child) -> None:
         config = self.item.config
         arguments = list(map(str, config.invocation_params.args))
         work = Anew(arguments, str(config.invocation_params.dir), str(self.item.path), key_of(self.item))
-        child.spawn(work, **{OWN_PROCESS_VARIABLE: "off"})
+        child.spawn(work, **{OWN_PROCESS_VARIABLE: "off", SEED_VARIABLE: str(self._runner.run_seed())})
 
     def _take(self, child: Child) -> None:
         config = self.item.config
@@ -160,7 +164,6 @@ class OwnProcess:
         report = run.report_of(when)
         if when == "teardown":
             report = _merged(report, own) if report else own
-            report.compiler_notice = run.child.notice()
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from .._base.baseline import Observation
 from .._base.findings import Finding
-from .._base.options import Options, attributes_of
+from .._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
 from .._base.runner import WARNING_FILTERS, CompileCost, Runner
 from . import internals
-from .options import is_isolated, options_at, options_of_class_or_function
+from .options import class_of, is_isolated, options_at, options_of_class_or_function
+
+#: The lists of plain data on the report of a teardown. The third has the owners that fail the run.
+CARRIED = LEAKS, OBSERVATIONS, FAILING, NOTICES = (
+    "compiler_leaks",
+    "compiler_observations",
+    "compiler_failing",
+    "compiler_notices",
+)
 
 
 def _is_about_leaks(error: BaseException) -> bool:
@@ -23,15 +32,67 @@ def _is_about_leaks(error: BaseException) -> bool:
 class PytestRunner(Runner):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__()
-        self.on_leak = config.option.compiler_on_leak
+        self.on_leak, self.seed = config.option.compiler_on_leak, config.option.compiler_seed
+        self._config = config
         self.item: pytest.Item | None = None
         self.is_sharing = False
+        #: Is given a test module's file, the names of its settings, and the findings among them. ``leaks`` sets it.
+        self.on_top_level: Callable[[Path, list[str], list[Finding]], None] = lambda *_: None
         if config.pluginmanager.has_plugin("warnings"):
             self.own_state = (WARNING_FILTERS,)
-        self._is_calling = self._fails_run = False
-        self._findings: list[Finding] = []
+        self._is_calling = False
+        self._pending: dict[str, list[Any]] = {name: [] for name in CARRIED}
         self._costs: list[CompileCost] = []
         self._from_conftests: dict[Path, Options] = {}
+        try:
+            self._read_settings()
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    def _read_settings(self) -> None:
+        """Take the ini file's defaults, and refuse a bad setting before any test has run."""
+        self.default_on_leak = check_on_leak("compiler_on_leak", self._config.getini("compiler_on_leak"))
+        ini_file = self._config.inipath or self._config.rootpath / "pytest.ini"
+        self.default_baseline = beside(ini_file, self._config.getini("compiler_baseline")) or None
+        _ = self.is_accepting, may_fork()
+        if self.baseline:
+            self.comparison(self.baseline)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """Take the seed of pytest-xdist's controller, or that of pytest-randomly."""
+        self.seed = getattr(self._config, "workerinput", {}).get("compiler_seed", self.seed)
+        if self.seed is None:
+            self.seed = self._config.getoption("randomly_seed", None)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["compiler_seed"] = self.run_seed()
+
+    def seed_for(self, owner: str, kind: str) -> str:
+        attempt = getattr(self.item, "execution_count", 1) if kind == "test" else 1  # a fork cannot count by itself
+        return f"{super().seed_for(owner, kind)} {attempt}"
+
+    def how_to_replay(self) -> str:
+        randomly = self._config.getoption("randomly_seed", self.run_seed())
+        other = f" --randomly-seed={randomly}" if randomly != self.run_seed() else ""
+        return f"To draw the same random numbers again, pass --compiler-seed={self.run_seed()}{other}"
+
+    def id_of(self, owner: str) -> str:
+        if self.item and self.item.parent and owner == self.item.nodeid:
+            return f"{self.item.parent.nodeid}::{self.item.name}"  # pytest-xdist may have added a group
+        return owner if "/" in owner or owner.endswith(".py") else super().id_of(owner)
+
+    def observe(self, seen: Observation) -> None:
+        self._pending[OBSERVATIONS].append(list(seen))
+
+    def on_pause(self) -> None:
+        """Leave the baselines to the end of the run."""
+
+    def notify(self, message: str) -> None:
+        if message not in self._has_said:
+            self._has_said.add(message)
+            self._pending[NOTICES].append(message)
 
     def show(self, level: int, message: str) -> None:
         if self.item is None or self.item.config.getoption("no_summary", True):  # or the summary has it
@@ -78,11 +139,11 @@ class PytestRunner(Runner):
     def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
         for found in findings:
             owner = found.owner if is_late else self.name_of(found.owner, found.kind)
-            self._findings.append(dataclasses.replace(found, owner=owner))
+            self._pending[LEAKS].append(dataclasses.replace(found, owner=owner).plain())
 
     def forget_findings(self) -> None:
         """Drop what a fork has inherited, as its parent reports that."""
-        self._findings, self._costs = [], []
+        self._pending, self._costs = {name: [] for name in CARRIED}, []
 
     def should_fork(self, test: Any) -> bool:
         is_pytests = self.item is not None and type(test) is getattr(self.item, "cls", None)
@@ -95,7 +156,7 @@ class PytestRunner(Runner):
         """Leave it to the summary, as pytest would pin an error on the owner's last test."""
         if self._is_calling:  # the owner is of a run within this test
             return error
-        self._fails_run = True
+        self._pending[FAILING] += {found.label: None for found in vars(error)["compiler_leaks"]}
         return None
 
     def on_compiles(self, costs: Sequence[CompileCost]) -> None:
@@ -120,20 +181,22 @@ class PytestRunner(Runner):
             self._is_calling = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         """Put the findings on the report as plain data, which pytest-xdist can send to the summary."""
         report = yield
         if hasattr(report, "wasxfail") and call.excinfo and _is_about_leaks(call.excinfo.value):
             report.outcome = "failed"  # a leak is not the failure that was expected
             del report.wasxfail
         if call.when == "teardown":
-            if self._findings:
-                report.compiler_leaks = [found.plain() for found in self._findings]
-                report.compiler_fails_run = self._fails_run
+            vars(report).update({name: list(items) for name, items in self._pending.items() if items})
+            cls = class_of(item)
+            if is_isolated(item) or is_ours(cls):
+                report.compiler_follows_seed = not is_ours(cls) or getattr(cls, "seed", None) is None
             if self._costs:
                 report.compiler_costs, self._costs = list(map(list, self._costs)), []
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Drop findings once a report that has them is logged. That of a test which is run again may never be."""
-        del self._findings[: len(getattr(report, "compiler_leaks", ()))]
+        for name, items in self._pending.items():
+            del items[: len(getattr(report, name, ()))]

@@ -37,6 +37,7 @@ from ..state.rows.config import CONFIG
 from ..state.scope import Scope, watched_tables
 from ..state.table import Snapshot, apply, diff
 from . import internals
+from .fixture_users import FixtureUsers
 from .function_fixtures import FUNCTION_FIXTURE, FixtureHistory, FixtureOwners
 from .options import class_of
 
@@ -80,10 +81,15 @@ def _carrying_config_out(item: Any) -> Iterator[None]:
 
 class IsolatedTest:
     def __init__(
-        self, item: pytest.Item, options: Options, history: FixtureHistory, models: Callable[[], dict[str, Any]]
+        self,
+        item: pytest.Item,
+        options: Options,
+        history: FixtureHistory,
+        users: FixtureUsers,
+        models: Callable[[], dict[str, Any]],
     ) -> None:
         """``models`` gives those of the wider fixtures, by name."""
-        self._item, self.options, self._history, self._models = item, options, history, models
+        self._item, self.options, self._history, self._users, self._models = item, options, history, users, models
         self._start: Snapshot = {}
         self._scope, self._hooks = Scope(item.nodeid, options), Owner("hooks")
         self.has_opened = False
@@ -113,6 +119,9 @@ class IsolatedTest:
         assert self._scope.turn is not None
         self._start = self._scope.turn.tables.get(TORCH_STATE, {})
         self._scope.turn.owner = first or self._hooks
+
+    def note_failure(self) -> None:
+        self._scope.has_failed = True
 
     def _hand_to(self, owner: Owner) -> None:
         if self._scope.turn:
@@ -214,8 +223,10 @@ class IsolatedTest:
             key = found.owner, found.state, self._scope.on_leak
             if found.kind != FUNCTION_FIXTURE or self._history.blamed.setdefault(key, test) == test:
                 findings.append(found)
+        if self._scope.baseline and self._scope.has_shown_all and self._scope.on_leak != "ignore":
+            self._users.note_run(self._item, self._scope.baseline)
         leaked = None
-        if failure := announce(findings, self._scope.on_leak):
+        if failure := announce(findings, self._scope.on_leak, self._scope.baseline):
             leaked = pytest.fail.Exception(str(failure), pytrace=False)
             vars(leaked).update(vars(failure))
         conclude(test, restored.errors, leaked, failing)

@@ -13,6 +13,8 @@ from ..state.compiled.kept_code import KEEPING, KeptCode
 from ..state.objects.models import models_in
 from ..state.report import as_finding
 from ..state.scope import FixtureScope
+from .fixture_users import FixtureUsers
+from .function_fixtures import name_of
 
 # The fixtures that pytest makes from set-up functions, by prefix, and the kind of owner they stand for.
 _GENERATED = {"_unittest_setUpClass": "class", "_xunit_setup_class": "class", "_xunit_setup_module": "module"}
@@ -31,9 +33,13 @@ def _scope_for(fixturedef: Any, request: Any, options: Options) -> FixtureScope:
         options = options.overridden(allowed_leaks=[THREAD, PROCESS])
     for prefix, kind in _GENERATED.items():
         if fixturedef.argname.startswith(prefix):
-            return FixtureScope(request.node.nodeid, options, kind)
+            scope = FixtureScope(request.node.nodeid, options, kind)
+            scope.id = request.module.__name__ if kind == "module" else ""  # as under unittest
+            return scope
     name = f"{request.node.nodeid}::{fixturedef.argname}".lstrip(":")
-    return FixtureScope(name, options, f"{request.scope} fixture")
+    scope = FixtureScope(name, options, f"{request.scope} fixture")
+    scope.id = name_of(fixturedef)
+    return scope
 
 
 def _settings_of(scope: FixtureScope) -> list[Finding]:
@@ -43,7 +49,8 @@ def _settings_of(scope: FixtureScope) -> list[Finding]:
 class WiderFixtures:
     """The scopes and the compiled code of the wider fixtures that are alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, users: FixtureUsers) -> None:
+        self._users = users
         self._scopes: dict[Any, FixtureScope] = {}  # in the order of their start
         self._code: dict[Any, KeptCode] = {}
         self._models: dict[Any, dict[str, Any]] = {}
@@ -86,13 +93,15 @@ class WiderFixtures:
         scope = _scope_for(fixturedef, request, options) if options else None
         if scope:
             self._scopes[fixturedef] = scope
-            scope.resume()
+            scope.start()
         try:
             yield
             if code:
                 self._code[fixturedef] = code
                 code.keep()
         except BaseException:
+            if scope:
+                scope.has_failed = True
             request.node.addfinalizer(functools.partial(self._abandon, fixturedef))
             raise
         finally:
@@ -111,10 +120,14 @@ class WiderFixtures:
         for later in alive[alive.index(scope) + 1 :]:  # what such a one has seeded has to stay seeded
             scope.generators.hand_over(later.moved, later.generators)
         scope.resume()
+        if scope.baseline and scope.kind.endswith("fixture"):
+            scope.runs_needed = self._users.runs_needed(fixturedef)
         if fixturedef.scope == "session":
             has_failed = self._not_used_by_all.pop(fixturedef, None)
-            if has_failed is None:  # every test after it has asked for its settings
+            if has_failed is None and self._users.is_used_by_all(fixturedef):
                 scope.on_leak = "ignore"
+            elif has_failed is None:  # every test after it has asked for its settings
+                scope.is_harmless = True
             elif has_failed:  # its teardown has come too late, however tidy it is
                 for leak in scope.settings:
                     scope.note(leak)

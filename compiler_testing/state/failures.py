@@ -13,12 +13,13 @@ from .._base.runner import current_runner
 _MAX_LISTED, _MAX_REMEMBERED = 3, 500
 
 
-def remember(finding: Finding) -> None:
-    """Keep a leak that has been undone."""
+def remember(findings: Sequence[Finding]) -> None:
+    """Keep leaks that have been undone."""
     undone = current_runner().undone
-    undone.pop(finding.state, None)
-    undone[finding.state] = finding
-    if len(undone) > _MAX_REMEMBERED:
+    for found in findings:
+        undone.pop(found.state, None)
+        undone[found.state] = found
+    while len(undone) > _MAX_REMEMBERED:
         del undone[next(iter(undone))]
 
 
@@ -31,10 +32,10 @@ def _words_of(error: BaseException) -> set[str]:
     return set(re.findall(r"\w+", " ".join(texts)))
 
 
-def _likeliest(error: BaseException) -> list[Finding]:
-    """List the undone leaks whose names the failure mentions, or else all of them, latest first."""
-    undone, words = list(reversed(current_runner().undone.values())), _words_of(error)
-    return [found for found in undone if re.findall(r"\w+", found.state)[-1] in words] or undone
+def _likeliest(undone: list[Finding], error: BaseException) -> list[Finding]:
+    """List the undone leaks whose names the failure mentions, or else all of them."""
+    words = _words_of(error)
+    return [found for found in undone if words.intersection(re.findall(r"\w+", found.state)[-1:])] or undone
 
 
 def _listing(findings: Sequence[Finding]) -> list[str]:
@@ -44,9 +45,10 @@ def _listing(findings: Sequence[Finding]) -> list[str]:
 
 def about_undone_state(error: BaseException) -> str | None:
     """Give the note for a test's error, if anything has been undone before it."""
-    if not current_runner().undone or hasattr(error, "compiler_leaks"):
+    undone = [*reversed(current_runner().undone.values()), *current_runner().lacking]
+    if not undone or hasattr(error, "compiler_leaks"):
         return None
-    findings = _likeliest(error)
+    findings = _likeliest(undone, error)
     return "\n".join(
         [
             "compiler_testing undid these changes before this test:",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
 
 from .row import Restored, Row
 from .table import Snapshot
@@ -15,6 +16,12 @@ class SavedGenerators:
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self._saved: Snapshot = {}
         self.save(rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._saved)
+
+    def __len__(self) -> int:
+        return len(self._saved)
 
     def save(self, rows: Iterable[Row]) -> None:
         self._saved |= {row: row.read() for row in rows}
@@ -36,13 +43,28 @@ class SavedGenerators:
         for row in self._saved.keys() & set(rows):
             heir._saved[row] = self._saved.pop(row)
 
-    def restore(self, rewind: bool) -> Restored:
-        """Put each back. One that nobody had seeded gets new entropy instead, unless ``rewind`` is given."""
+    def unseeded(self) -> list[Row]:
+        """List those that nobody had seeded."""
+        return [row for row, value in self._saved.items() if row.is_unseeded(value)]
+
+    def reseed(self, seed: Callable[[], str]) -> bool:
+        """Give those that nobody had seeded the numbers that follow from a text, and say whether there was one."""
+        rows = self.unseeded()
+        text = seed() if rows else ""
+        for row in rows:
+            row.reseed(f"{text} {row.name}")
+        return bool(rows)
+
+    def restore(self, rows: Iterable[Row] | None = None) -> Restored:
+        """Put back some of them, or all."""
         restored = Restored()
-        for row, value in self._saved.items():
+        for row in self._saved if rows is None else self._saved.keys() & set(rows):
             try:
-                if rewind or not row.renew(value):
-                    row.write(value)
+                row.write(self._saved[row])
             except Exception as error:
                 restored.note_error(row, "setter", error)
         return restored
+
+
+def new_entropy() -> str:
+    return os.urandom(16).hex()

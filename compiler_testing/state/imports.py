@@ -1,4 +1,4 @@
-"""First imports, whose changes stay. CPython's private import machinery is used only here.
+"""First imports, whose changes stay.
 
 A module that stays imported will not run again, so what it did has to stay too. One that fails, or is dropped from
 ``sys.modules``, will run again, and its changes count as those of the code that imported it.
@@ -7,13 +7,8 @@ A module that stays imported will not run again, so what it did has to stay too.
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib
 import sys
-from collections.abc import Callable
-from typing import Any
 
-from .._base.patching import Patch
 from .objects.modules import is_second_import
 from .row import Change
 
@@ -61,30 +56,3 @@ class Import:
             # It may be the work of other code. Keep what a library relies on, and undo torch's plain settings.
             return change.row.keyed or change.row.declaration
         return True
-
-
-#: Called with the name of a module that is about to run. It returns what to call when the module has run or failed.
-OnImport = Callable[[str], Callable[[], None]]
-
-
-def patch(on_import: OnImport) -> Patch:
-    """Make the patch through which every first import passes."""
-
-    def wrap(load: Any) -> Any:
-        def load_unlocked(spec: Any) -> Any:
-            finish = on_import(spec.name)
-            try:
-                return load(spec)
-            finally:
-                finish()
-
-        load_unlocked.__code__ = _as_importlibs(load_unlocked.__code__)
-        return load_unlocked
-
-    return importlib._bootstrap, "_load_unlocked", wrap
-
-
-@functools.cache
-def _as_importlibs(code: Any) -> Any:
-    """Give code importlib's file name, so that warnings, tracebacks and Dynamo all pass over its frames."""
-    return code.replace(co_filename=importlib.__import__.__code__.co_filename)

@@ -63,7 +63,7 @@ class isolated:
         self._entered: list[scope.Scope] = []
 
     def _make(self, name: str) -> scope.Scope:
-        made = scope.Scope(name, self._options, rewind=True, is_block=True)
+        made = scope.Scope(name, self._options, is_block=True)
         made.hide_fixtures_code()
         return made
 

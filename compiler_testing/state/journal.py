@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._base.findings import Line
+from .._base.import_hooks import around_first_imports
 from .._base.patching import OpenBlocks, Patch
 from .._torch import hide_from_dynamo, unseen_by_dynamo
-from . import imports
 from .imports import Import
 from .objects import modules
 from .row import UNSET, Change, Leak, Row
@@ -309,7 +309,7 @@ def running_owner() -> Owner | None:
 
 
 @unseen_by_dynamo
-def _on_import(name: str) -> Callable[[], None]:
+def _on_import(name: str, file: str | None = None) -> Callable[[], None]:
     """Give an import a turn of its own, in which changes are booked to the present owner but marked as the import's."""
     journal, turns = _local.journal, running_turns()
     if not turns or turns[-1].module == name.rpartition(".")[2]:
@@ -354,4 +354,4 @@ def _patch_late_modules() -> None:
 
 def _patches() -> list[Patch]:
     hide_from_dynamo()
-    return [imports.patch(_on_import), *config.patches()]
+    return [around_first_imports(_on_import), *config.patches()]

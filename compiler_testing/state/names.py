@@ -12,7 +12,7 @@ from .._torch import load_dynamo, plugin_name
 from .catalogue import ALL_ROWS, MIRRORS, all_names
 from .objects import modules, monkeypatches
 from .packages import check_package, state_names
-from .row import Change, Leak, Policy, Row
+from .row import UNSET, Change, Leak, Policy, Row
 from .rows import config, interpreter
 from .table import Snapshot, apply, diff
 
@@ -45,11 +45,11 @@ class Names:
         if not self.patterns:
             return False
         rows = [row.name for row in ALL_ROWS if row.entry_names and leak_name in named((row.entry_names,))]
-        if leak_name in config.key_names():
-            rows.append(config.CONFIG.name)
-        if monkeypatches.may_be_a_patch(leak_name):
-            rows.append(monkeypatches.MONKEYPATCHES.name)
-        return any(name in self for name in [leak_name, *rows])
+        if any(name in self for name in [leak_name, *rows]):
+            return True
+        if config.CONFIG.name in self and leak_name in config.key_names():
+            return True
+        return monkeypatches.MONKEYPATCHES.name in self and monkeypatches.may_be_a_patch(leak_name)
 
     def without(self, leaks: Iterable[Leak]) -> list[Leak]:
         """List the leaks that are not named here."""
@@ -67,11 +67,11 @@ def is_torchs_setting(name: str) -> bool:
     return name in named(patterns) or (name.startswith("torch.") and name in config.key_names())
 
 
-def _names_of(change: Change, snapshot: Snapshot) -> list[str]:
+def _names_of(change: Change) -> list[str]:
     """List what a change to one entry of a keyed row can be called."""
     row = change.row
-    leaks = row.leaks(snapshot[row], apply({row: snapshot[row]}, [change])[row])
-    return [row.name, *(leak.name for leak in leaks), *row.entry_names_of(change.key)]
+    before, after = ({} if value is UNSET else {change.key: value} for value in (change.before, change.after))
+    return [row.name, *(leak.name for leak in row.leaks(before, after)), *row.entry_names_of(change.key)]
 
 
 def except_kept(target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
@@ -83,7 +83,7 @@ def except_kept(target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot,
         if any(change.row.name in kept and change.row.name in named((name,)) for change in changes):
             kept += mirrors
     entries = [change for change in changes if change.row.keyed]
-    entries = [change for change in entries if any(name in kept for name in _names_of(change, target))]
+    entries = [change for change in entries if any(name in kept for name in _names_of(change))]
     return apply(target, entries), {row for row in target if not row.keyed and row.name in kept}
 
 
@@ -99,13 +99,32 @@ def check_names(options: Options, *outer: Options) -> Options:
     return options
 
 
+def _can_match(pattern: str, known: list[str]) -> bool:
+    if any(_can_both_match(pattern, name) for name in known):
+        return True
+    return config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern)
+
+
+def _first_of_several(pattern: str, known: list[str]) -> str | None:
+    """Find a whole name at the start of a pattern that goes on. A wildcard of ours would swallow the rest."""
+    for gap in re.finditer(r"\s*[,;#]\s*|\s+", pattern):
+        first, rest = pattern[: gap.start()], pattern[gap.end() :]
+        is_closed = all(first.count(start) == first.count(end) for start, end in ("[]", "()"))
+        if is_closed and _can_match(first, known) and (gap[0].strip() or (rest != "*" and _can_match(rest, known))):
+            return first
+    return None
+
+
 @functools.lru_cache(maxsize=256)
 def _check_name(option: str, pattern: str, extra_names: tuple[str, ...]) -> None:
     load_dynamo()
     known = [*extra_names, *all_names(), *config.key_names()]
-    if any(_can_both_match(pattern, name) for name in known):
-        return
-    if config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern):
+    if pattern not in known and (first := _first_of_several(pattern, known)):
+        raise ValueError(
+            f"{option} names {pattern!r}, which has more after the name {first!r}. "
+            "Give each name by itself: as an item of a list, or in an ini file on a line of its own."
+        )
+    if _can_match(pattern, known):
         return
     (closest,) = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
     raise ValueError(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from .._base.findings import ADVICE, Finding
+from .._base.baseline import ACCEPT_VARIABLE, Observation
+from .._base.findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
 from .._base.runner import current_runner
 from .names import is_torchs_setting
 from .row import Described, Leak, differing
@@ -49,17 +51,50 @@ def as_finding(owner: str, kind: str, leak: Leak) -> Finding:
     return Finding(owner, kind, leak.name, _show(leak.name, before), _show(leak.name, after), leak.restored)
 
 
-def announce(findings: Sequence[Finding], on_leak: str) -> AssertionError | None:
+def as_findings(owner: str, kind: str, leaks: Sequence[Leak]) -> list[Finding]:
+    """Give one owner's leaks as text. Many in one object, as when it has filled a dict, become one."""
+    groups: dict[str, list[Leak]] = {}
+    for leak in leaks:
+        groups.setdefault(object_of(leak.name), []).append(leak)
+    findings = []
+    for name, group in groups.items():
+        if len(group) <= MAX_OF_ONE_OWNER:
+            findings += [as_finding(owner, kind, leak) for leak in group]
+        else:
+            after = f"{len(group)} entries changed, such as {group[0].name}"
+            findings.append(Finding(owner, kind, name, "...", after, all(leak.restored for leak in group)))
+    return findings
+
+
+def unlisted(
+    findings: list[Finding], baseline: str, owner: str, run: str | None = None, runs_needed: int = 1
+) -> list[Finding]:
+    """Compare one owner's findings with a baseline, and keep those that are new. The rest is as in ``Observation``."""
+    runner, names = current_runner(), [found.state for found in findings]
+    new = runner.unlisted(Observation(baseline, runner.id_of(owner), names, run, runs_needed))
+    return [found for found in findings if found.state in new]
+
+
+def _about_baseline(path: str) -> str:
+    state = "does not list this" if os.path.exists(path) else "does not exist"
+    return f"The baseline {path} {state}. To add to it, run with {ACCEPT_VARIABLE}=1."
+
+
+def announce(findings: Sequence[Finding], on_leak: str, baseline: str | None) -> AssertionError | None:
     """Pass findings to the runner, and return the failure to raise, if any."""
-    if not findings or on_leak == "ignore":
+    if not findings:
         return None
     current_runner().on_leaks(findings)
-    if on_leak != "fail":
+    if on_leak != "fail" and not (baseline and current_runner().enforces_baseline):
         return None
-    lines = []
-    for owner in dict.fromkeys(found.owner for found in findings):
+    lines, listed = [], findings[:MAX_OF_ONE_OWNER]
+    for owner in dict.fromkeys(found.owner for found in listed):
         lines.append(f"{owner} leaked state:")
-        lines += [f"  {found.state}: {found.change}" for found in findings if found.owner == owner]
+        lines += [f"  {found.state}: {found.change}" for found in listed if found.owner == owner]
+    if len(findings) > len(listed):
+        lines.append(f"  and {len(findings) - len(listed)} more")
+    if baseline:
+        lines.append(_about_baseline(baseline))
     advice = [found.leftover[1] if found.leftover else _HOW_TO_FIX for found in findings]
     if any(found.leftover for found in findings):
         advice.append("If it is meant to be so, name it in allowed_leaks.")

@@ -68,7 +68,7 @@ class Policy(enum.Enum):
     REPORT = enum.auto()
     #: State that even tidy code changes. It is restored in silence.
     RESTORE = enum.auto()
-    #: A random number generator. It goes back to where it was, or gets new entropy if nobody had seeded it.
+    #: A random number generator. It goes back to where it was. If it is unseeded, each owner gets its own numbers.
     RESEED = enum.auto()
     #: A cache, which is emptied before and after. It has no getter, and its setter takes no value.
     CLEAR = enum.auto()
@@ -87,12 +87,16 @@ class Row:
     view: Callable[[Any], Any] = lambda value: value
     #: True for a change, given as (before, after), that is torch's doing and not the test's.
     excuse: Callable[[Any, Any], bool] = lambda before, after: False
-    #: For a generator: given a value, reseeds from entropy if nobody had seeded that, and says whether it did.
-    renew: Callable[[Any], bool] = lambda value: False
+    #: For a generator: whether a value is one that nobody has seeded.
+    is_unseeded: Callable[[Any], bool] = lambda value: False
+    #: For a generator: seeds it from a text, in such a way that it still counts as unseeded.
+    reseed: Callable[[str], object] = lambda text: None
     #: The value is a dict of independent entries, and ``view`` gives a dict of them by name.
     keyed: bool = False
     #: A registration, which is a normal thing for a module to make when it is imported.
     declaration: bool = False
+    #: Its setter can undo a change, but cannot make it again.
+    one_way: bool = False
     #: The private names that the functions above use.
     needs: Sequence[str] = ()
     #: For state that not every release has: torch lacks it altogether if it has none of these names.

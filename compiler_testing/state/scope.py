@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from os import getpid
 from typing import Any
 
+from .._base.baseline import ACCEPT_VARIABLE
 from .._base.findings import MEMORY, Finding, Line
 from .._base.options import Options
 from .._base.patching import OpenBlocks, Patch
@@ -24,7 +25,7 @@ from .leftovers import memory, recompile_limit, tasks
 from .names import named
 from .objects import models
 from .packages import package_tables
-from .report import announce, as_finding, conclude
+from .report import announce, as_finding, as_findings, conclude, unlisted
 from .restoring import culprits, except_put_back, restore
 from .row import Leak, Restored, Row, users_row
 from .rows import inductor, torchscript
@@ -40,19 +41,31 @@ class Scope(Owner):
     """
 
     def __init__(
-        self, name: str, options: Options, kind: str = "test", *, rewind: bool = False, is_block: bool = False
+        self, name: str, options: Options, kind: str = "test", *, has_seed: bool = False, is_block: bool = False
     ) -> None:
         """Make a scope, which does nothing until a table is saved.
 
-        With ``rewind``, a generator goes back to where it was even if nobody had seeded it. A block lies inside a test,
-        so it restores even what the runner does after each test.
+        Unless it ``has_seed`` of its own, generators that nobody has seeded follow from the run's seed. A block lies
+        inside a test, so it draws that test's numbers, and restores even what the runner does after each test.
         """
         super().__init__(name, kind)
-        self.options, self.is_test = options, kind == "test"
+        runner = current_runner()
+        self.options, self.is_test, self.is_block = options, kind == "test", is_block
         self.on_leak = choose_on_leak(options.on_leak)
+        #: The scope under whose id the baseline lists its leaks.
+        self._host = next((scope for scope in reversed(_open) if is_block and not scope.is_block), self)
+        self.baseline: str | None = None
+        if not is_block:
+            self.baseline = _choose_baseline(options)
+        elif self._host is not self:
+            self.baseline = self._host.baseline
+        #: Its id in the baseline, where that does not follow from its name, and how many of its runs show all it does.
+        self.id, self.runs_needed = "", 1
+        #: Whether its leaks have harmed no test. They are only kept for a baseline, as in another order they may.
+        self.is_harmless = False
         self.packages = options.watch_packages
         self.kept = named(options.keep_state)
-        self.allowed = named(options.allowed_leaks + (() if is_block else current_runner().own_state))
+        self.allowed = named(options.allowed_leaks + (() if is_block else runner.own_state))
         self.shares_code = options.reuse_compiled and self.is_test
         if self.shares_code:
             self.kept += [row.name for row in SHARED_CODE.rows]
@@ -63,10 +76,12 @@ class Scope(Owner):
         self.generators = SavedGenerators()
         #: Every leak so far that is not allowed.
         self.leaks: list[Leak] = []
-        #: Whether its code has raised. The traceback then holds that code's memory.
+        #: Whether its code has raised or skipped. The traceback then holds that code's memory.
         self.has_failed = False
+        #: Whether it has been given random numbers that follow from the run's seed.
+        self.has_reseeded = False
         self._meter: memory.Meter | None = None
-        self._rewind, self._pid = rewind, getpid()
+        self._may_reseed, self._pid = not (has_seed or is_block), getpid()
         self._caches: list[Row] = []
         self._start: Snapshot = {}
         self._culprits: dict[str, Owner] = {}
@@ -96,6 +111,7 @@ class Scope(Owner):
         self.generators.save(row for row in table.generators if row.name not in self.kept)
         if table is not TORCH_STATE:
             return self.clear(table)
+        self._reseed()
         self._enter()
         extra = [Table([users_row(state)]) for state in self.options.extra_state]
         # A cache of the user's may be part of a watched package, so it is emptied before that is read.
@@ -111,6 +127,11 @@ class Scope(Owner):
             self._meter = memory.Meter()
         if errors:
             raise errors[0]
+
+    def _reseed(self) -> None:
+        if self._may_reseed:
+            seed = functools.partial(current_runner().seed_for, self.name, self.kind)
+            self.has_reseeded = self.generators.reseed(seed)
 
     def watch_models(self, shared: Mapping[str, Any], test_module: str) -> None:
         """Answer for patches of some models, given by name, that other tests use too."""
@@ -160,7 +181,7 @@ class Scope(Owner):
         """Put everything back, and keep what was found for the report. The scope stays open."""
         self._close_inner_scopes()
         restored = self._restore_settings()  # first, so that nothing else runs under a leaked mode
-        restored.add(self.generators.restore(self._rewind))
+        restored.add(self.generators.restore())
         restored.add(clear(row for row in self._caches if row.name not in self.kept))
 
         self._report_later(restored)
@@ -168,19 +189,19 @@ class Scope(Owner):
     def _report_later(self, restored: Restored) -> None:
         """Keep what restoring has found, and what has been noted on the way, unless it is allowed."""
         found, noted, self.noted = list(restored.leaks), self.noted, []
+        names = {leak.name for leak in found}
         for owner, leak in noted:
-            if all(leak.name != other.name for other in found) and not named(self.options.keep_state).covers(leak.name):
+            if leak.name not in names and not named(self.options.keep_state).covers(leak.name):
+                names.add(leak.name)
                 found.append(leak)
                 self._culprits[leak.name] = owner
-        for leak in found:
-            culprit = self._culprits.get(leak.name, self)
-            if isinstance(culprit, Excused):
-                continue
-            if leak.restored and leak.name not in current_runner().own_state:
-                remember(as_finding(culprit.name, culprit.kind, leak))
-            if not self.allowed.covers(leak.name):
-                self.leaks.append(leak)
-                self._unreported.leaks.append(leak)
+        found = [leak for leak in found if not isinstance(self._culprits.get(leak.name), Excused)]
+        undone = [leak for leak in found if leak.restored and leak.name not in current_runner().own_state]
+        for findings in self._by_owner(undone).values():
+            remember(findings)
+        found = self.allowed.without(found)
+        self.leaks += found
+        self._unreported.leaks += found
         self._unreported.errors += restored.errors
 
     def _name_leftovers(self) -> None:
@@ -217,18 +238,40 @@ class Scope(Owner):
             turn.end()
             turn.journal.pass_on(self)
 
+    def _by_owner(self, found: Sequence[Leak]) -> dict[Owner, list[Finding]]:
+        """Give each leak to its owner: this scope, or a part of it such as a fixture."""
+        grouped: dict[Owner, list[Leak]] = {}
+        for leak in found:
+            grouped.setdefault(self._culprits.get(leak.name, self), []).append(leak)
+        return {owner: as_findings(owner.name, owner.kind, own) for owner, own in grouped.items()}
+
+    @property
+    def has_shown_all(self) -> bool:
+        """Whether its code has run to the end, so that a leak which has not happened is fixed."""
+        return not (self.has_failed or self.is_block)
+
     def findings(self, restored: Restored) -> list[Finding]:
-        """Give each leak with its owner: this scope, or a part of it such as a fixture."""
-        owners = [self._culprits.get(leak.name, self) for leak in restored.leaks]
-        return [as_finding(owner.name, owner.kind, leak) for owner, leak in zip(owners, restored.leaks, strict=True)]
+        """List the leaks to report, which are those that the baseline does not have."""
+        if self.on_leak == "ignore":
+            return []
+        by_owner = self._by_owner(restored.leaks)
+        if self.baseline and getpid() == self._pid:
+            own = by_owner.pop(self, [])
+            by_owner = {part: unlisted(found, self.baseline, part.name) for part, found in by_owner.items()}
+            run = "" if self.has_shown_all else None
+            by_owner[self] = unlisted(own, self.baseline, self._host.id or self._host.name, run, self.runs_needed)
+        return [] if self.is_harmless else [found for own in by_owner.values() for found in own]
 
     def close(self, failing: bool = False) -> None:
         """Restore, end and report. If the code is ``failing`` already, nothing is raised over its error."""
+        if self.has_ended:
+            return
         self.has_failed |= failing
         restored = self.release()
-        leaked: Exception | None = announce(self.findings(restored), self.on_leak)
-        if leaked and not self.is_test:
-            leaked = current_runner().fail_run(leaked)
+        leaked: Exception | None = announce(self.findings(restored), self.on_leak, self.baseline)
+        if not self.is_test:
+            leaked = leaked and current_runner().fail_run(leaked)
+            current_runner().on_pause()
         conclude(self.name, restored.errors, leaked, failing)
 
     def __enter__(self) -> Scope:
@@ -245,8 +288,11 @@ class Scope(Owner):
         if leak.name in self.allowed:
             return
         self.leaks.append(leak)
-        if self.on_leak != "ignore":
-            current_runner().on_leaks([dataclasses.replace(as_finding(name, kind, leak), where=where)], is_late=True)
+        findings = [dataclasses.replace(as_finding(name, kind, leak), where=where)] if self.on_leak != "ignore" else []
+        if self.baseline:  # it shows only if a later test collides, so no run proves it fixed
+            findings = unlisted(findings, self.baseline, f"{self.name if kind == self.kind else name} (registrations)")
+        if findings:
+            current_runner().on_leaks(findings, is_late=True)
 
 
 class FixtureScope(Scope):
@@ -258,11 +304,16 @@ class FixtureScope(Scope):
     def __init__(self, name: str, options: Options, kind: str) -> None:
         super().__init__(name, options, kind)
         self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
-        #: The generators that its set-up has seeded or drawn from.
+        #: The generators that are seeded, and that its set-up has seeded or drawn from.
         self.moved: list[Row] = []
         #: The settings that its set-up has made.
         self.settings: list[Leak] = []
         self._held: list[Scope] = []  # as by "with isolated(): yield"
+
+    def start(self) -> None:
+        """Begin the turn of the set-up."""
+        self._reseed()
+        self.resume()
 
     def resume(self) -> None:
         """Begin a turn, unless one is going on. The scopes that the fixture holds open come back inside it."""
@@ -282,6 +333,7 @@ class FixtureScope(Scope):
             self.settings = self.kept.without(self.allowed.without(made))
         self._move_held(to_top=False)
         _open.leave(self)
+        self.generators.restore(SavedGenerators(TORCH_STATE.generators).unseeded())  # tests get their own numbers
         self.moved = self.generators.moved()
         for scope in _open:
             if scope not in self._held:
@@ -300,6 +352,23 @@ class FixtureScope(Scope):
         turn, self.turn = self.turn, None
         if turn:
             turn.end()
+
+
+def _choose_baseline(options: Options) -> str | None:
+    """Give the baseline in effect, which is read now: a test may fake the file system."""
+    runner = current_runner()
+    baseline = options.baseline or runner.baseline
+    if baseline:
+        runner.comparison(baseline)
+    elif runner.is_accepting:
+        runner.notify(f"${ACCEPT_VARIABLE} is set, but some tests have no baseline, so their leaks are not accepted.")
+    return baseline
+
+
+def note_failure() -> None:
+    """Note that the code which is running has raised or skipped: a test's, or else that of a class or a fixture."""
+    for scope in [scope for scope in _open if scope.is_test] or _open[-1:]:
+        scope.has_failed = True
 
 
 def _restart_meters() -> None:

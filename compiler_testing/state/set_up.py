@@ -116,11 +116,16 @@ _NAMES = [
 ]
 
 
-def patches() -> Iterator[Patch]:
-    yield from _LAZY_REGISTRATIONS.patches
+def setter_patches() -> Iterator[Patch]:
+    """Yield those of the patches that need no Dynamo."""
     wrap = observing(_set)
     yield from ((owner, name, wrap) for owner, name in _SETTERS if hasattr(owner, name))
     yield sys, "setrecursionlimit", observing(_set_recursion_limit)
+
+
+def patches() -> Iterator[Patch]:
+    yield from _LAZY_REGISTRATIONS.patches
+    yield from setter_patches()
     for feature in _NAMES:
         if feature.works:
             yield from in_place(resolve(feature.needs[0]), add_name)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..._base.findings import Finding, Line
+from ..._base.findings import Finding, Line, object_of
 from ..._base.options import OWN_PROCESS_VARIABLE
 from ..._base.origin import Origin, origin
 from ..._torch import unseen_by_dynamo
@@ -69,12 +69,16 @@ class Locator(ImportObserver):
             with contextlib.suppress(Exception):  # the scope reports a getter that fails
                 self._rows[row] = now = row.read()
                 for leak in row.leaks(before, now) if self._line and now is not before else ():
-                    if leak.name in self.job.names:
+                    if leak.name in self.job.names or object_of(leak.name) in self.job.names:
                         self._note(leak, call)
 
     def _note(self, change: Leak, call: str | None) -> None:
         assert self._line is not None
         file, number = self._line
+        if change.name not in self.job.names:  # it is one of many in an object, which are reported as one
+            change = Leak(object_of(change.name), None, change.name)
+            if self._writes and self._writes[-1].change.name == change.name:
+                self._writes.pop()
         shown = file.removeprefix(self._directory + os.sep)
         line = Line(shown, number, linecache.getline(file, number).strip(), call)
         earlier = [index for index, write in enumerate(self._writes) if write.change.name == change.name]

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 
 from ..._base.findings import Finding
+from ..._base.options import Options, with_classes_of
 from ..._base.runner import current_runner
 from ...recording.recorder import recording
 from ...state import journal
 from ...state.catalogue import ALL_TABLES, TORCH_STATE
-from ...state.generators import SavedGenerators
+from ...state.generators import SavedGenerators, new_entropy
 from ...state.journal import SURROUNDINGS, Owner, Reading, Turn
 from ...state.names import named
-from ...state.report import as_finding
+from ...state.report import as_finding, as_findings
 from ...state.restoring import restore
 from ...state.row import Leak, Row
 from ...state.scope import watched_tables
 from ...state.table import clear, leaks
-from ..protocol import Effects, Job, Left
+from ...state.top_level import unexcused
+from ..protocol import Effects, Job, Left, Mode
 from .hooks import TrialHooks
 
 COMPILED = "Dynamo's cache"
@@ -40,7 +43,11 @@ class ImportObserver(TrialHooks):
             yield findings
         finally:
             turn.end()
-            findings += [as_finding(owner, "import", leak) for row, leak in _leaks(turn.read()) if not row.declaration]
+        settings = [leak for row, leak in _leaks(turn.read()) if not row.declaration]
+        if self.job.mode is Mode.OBSERVE:  # an excuse does not keep a setting from breaking a test
+            findings += as_findings(owner, "import", settings)
+        else:
+            findings += unexcused(owner, settings, with_classes_of(sys.modules[module], Options()))
 
 
 class Observer(ImportObserver):
@@ -125,6 +132,7 @@ class Inspector(TrialHooks):
         if left.keys() & set(self.job.names):
             restore(turn, turn.owner, reading, named(tuple(left.keys() - set(self.job.names))))
         self._generators.forget(row for row in TORCH_STATE.generators if row.name not in self.job.names)
-        self._generators.restore(rewind=False)
+        self._generators.restore()
+        self._generators.reseed(new_entropy)
         if COMPILED in self.job.names:
             clear(row for table in ALL_TABLES for row in table.caches)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,16 +14,13 @@ from ..._base.findings import Finding
 from ..._base.runner import current_runner
 from ...pytest_plugin.internals import noting_teardown_errors
 from ...pytest_plugin.overrides import Overrides, options_for_a_command
+from ...pytest_plugin.results import message_of
+from ...pytest_plugin.runner import PytestRunner
 from .. import protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test, chosen, labelled
 from .session import Session, first_line
 
 _PLUGIN = "compiler_testing.pytest_plugin"
-
-
-def _message(report: pytest.TestReport) -> str:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext)
 
 
 class _Reporter:
@@ -48,9 +46,23 @@ class _Reporter:
         if self.session.isolates:
             config.getini("compiler_watch_packages").extend(self.job.invocation.watch_packages)
 
+    def pytest_sessionstart(self) -> None:
+        if isinstance(runner := current_runner(), PytestRunner):
+            runner.on_top_level, runner.enforces_baseline = self._on_top_level, not self.session.isolates
+
+    def _on_top_level(self, file: Path, names: list[str], findings: list[Finding]) -> None:
+        self.session.top_level_settings += names
+        if self.session.isolates:
+            owner = os.path.relpath(file, self.session.directory)
+            self.session.leaked(dataclasses.replace(found, owner=owner) for found in findings)
+
+    def pytest_unconfigure(self, config: pytest.Config) -> None:
+        for line in getattr(config.pluginmanager.get_plugin("compiler-leak-summary"), "about_baselines", ()):
+            self.session.send(protocol.Notice(line))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        if not isinstance(collector, pytest.Module):
+        if not isinstance(collector, pytest.Module) or self.session.isolates:  # the plugin then watches modules
             return (yield)
         with self.session.importing(collector.path.stem, self._path(collector)):
             return (yield)
@@ -126,9 +138,9 @@ class _Reporter:
         if report.outcome == "rerun":  # type: ignore[comparison-overlap]
             self.verdict = PASSED, ""
         elif report.failed and report.when == "teardown" and is_wider:
-            self.session.send(protocol.TeardownFailed(self.session.last_test or "", first_line(_message(report))))
+            self.session.send(protocol.TeardownFailed(self.session.last_test or "", first_line(message_of(report))))
         elif self.verdict[0] != FAILED and not report.passed and not (report.skipped and hasattr(report, "wasxfail")):
-            self.verdict = FAILED if report.failed else SKIPPED, _message(report)
+            self.verdict = FAILED if report.failed else SKIPPED, message_of(report)
 
 
 def run(session: Session) -> str:

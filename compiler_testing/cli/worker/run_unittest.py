@@ -20,7 +20,7 @@ from .session import Session, first_line
 
 
 class _CommandRunner(Runner):
-    on_leak = "warn"
+    on_leak, enforces_baseline = "warn", False
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -28,6 +28,9 @@ class _CommandRunner(Runner):
 
     def show(self, level: int, message: str) -> None:
         """Print nothing, as the command prints the leaks."""
+
+    def notify(self, message: str) -> None:
+        self._session.send(protocol.Notice(message))
 
     def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
         self._session.leaked(findings)
@@ -47,7 +50,7 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
     # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
     own, packages = _options_of(test), session.job.invocation.watch_packages
     options = Options("warn", keep_state=own.keep_state, reuse_compiled=own.reuse_compiled, watch_packages=packages)
-    with Scope(owner, options, kind):
+    with Scope(owner, options.overridden(baseline=own.baseline), kind):
         yield
 
 
@@ -75,6 +78,10 @@ class _Result(unittest.TestResult):
                 self.session.send(protocol.TeardownFailed(self.session.last_test, first_line(f"{test}: {message}")))
         elif self.verdict[0] != FAILED:
             self.verdict = outcome, message
+        if self.session.isolates:
+            from ...state.scope import note_failure
+
+            note_failure()
 
     def startTest(self, test: unittest.TestCase) -> None:
         assert self.current is not None
@@ -149,14 +156,14 @@ def _run(session: Session, tests: Tests) -> None:
 def run(session: Session) -> None:
     sys.argv = ["python -m unittest"]
     job, loader = session.job, Loader(session)
+    if session.isolates:
+        _CommandRunner(session).take_over()
     tests = loader.load()
     if loader.errors:
         return session.send(protocol.CannotLoad("\n".join(map(str, loader.errors))))
     packages = {package for test in tests.values() for package in _options_of(test).watch_packages}
     paths = tuple(loader.paths) if job.tests is None else job.invocation.paths
     session.loaded(tests, dataclasses.replace(job.invocation, paths=paths, packages_of_tests=tuple(sorted(packages))))
-    if session.isolates:
-        _CommandRunner(session).take_over()
     if job.mode is Mode.EACH_ALONE:
         return session.run_each_alone(tests, lambda test, case: _run(session, {test: case}))
     return _run(session, session.up_to_last(tests))

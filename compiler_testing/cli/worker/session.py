@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..._base import twister
+from ..._base.baseline import ACCEPT_VARIABLE
 from ..._base.findings import Finding
+from ..._base.runner import current_runner
 from ...processes.channel import Channel
 from ...processes.forking import CannotFork, why_fork_was_bad, why_no_fork
 from ...processes.process import Process, describe, flush, leave
@@ -51,6 +53,10 @@ class Session:
         self.hooks = TrialHooks(self.job, self.send)
         self.last_test: str | None = None
         self._for_good, self._has_own_folder = contextlib.ExitStack(), False
+        if self.job.mode is not Mode.LEAKS:
+            os.environ[ACCEPT_VARIABLE] = "0"
+        #: The names of what test modules have set, which the plugin may have undone since.
+        self.top_level_settings: list[str] = []
         self._use_own_graph_caches()
         self._environment = dict(os.environ)
 
@@ -80,6 +86,7 @@ class Session:
         from ...state.secrets import is_torch_variable
 
         changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
+        changed |= {name.removeprefix("os.environ['").removesuffix("']") for name in self.top_level_settings}
         return any(map(is_torch_variable, changed.difference(_NOT_THE_SUITES)))
 
     def _use_own_graph_caches(self) -> None:
@@ -105,6 +112,7 @@ class Session:
                 self.send(protocol.Finished())
                 leave()
         if self._sets_torchs_variables():
+            current_runner().on_pause()
             self.send(protocol.Loaded((), dataclasses.replace(invocation, torch_last=True)))
             self.send(protocol.Finished())
             leave()
@@ -164,9 +172,9 @@ def _renew_unseeded_generators() -> None:
     """Give a fork random seeds of its own, as a new interpreter has."""
     if "torch" in sys.modules:
         from ...state.catalogue import TORCH_STATE
-        from ...state.generators import SavedGenerators
+        from ...state.generators import SavedGenerators, new_entropy
 
-        SavedGenerators(TORCH_STATE.generators).restore(rewind=False)
+        SavedGenerators(TORCH_STATE.generators).reseed(new_entropy)
     elif twister.is_unseeded(random.getstate()[1]):
         random.seed()
 

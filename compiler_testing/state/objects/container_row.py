@@ -5,6 +5,7 @@ The row's value has only the entries that differ from when their container was f
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 import threading
@@ -21,16 +22,18 @@ Changes = dict[tuple[Container, Any], Ref]
 _contents = operator.attrgetter("seen")
 
 
-def _of(container: Container, changes: Changes) -> dict[Any, Ref]:
-    return {key: ref for (owner, key), ref in changes.items() if owner is container}
+def _by_container(changes: Changes) -> dict[Container, dict[Any, Ref]]:
+    grouped: dict[Container, dict[Any, Ref]] = collections.defaultdict(dict)
+    for (container, key), ref in changes.items():
+        grouped[container][key] = ref
+    return grouped
 
 
 class _ChangesRow(Row):
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         containers = dict.fromkeys(container for container, _ in differing(before, after))
-        return [
-            leak for container in containers for leak in container.leaks(_of(container, before), _of(container, after))
-        ]
+        old, new = _by_container(before), _by_container(after)
+        return [leak for container in containers for leak in container.leaks(old[container], new[container])]
 
     def with_prerequisites(self, change: Change) -> list[Change]:
         found = [change]

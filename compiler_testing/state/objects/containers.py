@@ -22,12 +22,12 @@ from .introspection import bare, is_a
 
 _PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, pathlib.PurePath, types.MethodType)
 _CONTAINERS = (list, set, dict, collections.deque)
-# Python, Dynamo, TorchScript and pytest leave these on whatever they have worked with.
-_MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile")
+# Python, Dynamo, TorchScript, pytest and pydantic leave these on whatever they have worked with.
+_MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile", "__pydantic_")
 # Dynamo adds these to the globals of code that it compiles, and takes them away when it discards that code.
 _DYNAMOS_GLOBAL = re.compile(r"__.+_\d+(_[0-9a-f_]+)?|.*_\d{8,}_c\d+")
 _LAZY = (
-    *("__warningregistry__", "__slotnames__", "__abstractmethods__"),
+    *("__warningregistry__", "__slotnames__", "__abstractmethods__", "__signature__"),
     *("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__"),
 )
 

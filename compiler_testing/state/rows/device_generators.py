@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import default_generator
 
+from ..._base import twister
 from ..._torch import Feature
 from . import accelerators
 
@@ -107,7 +108,29 @@ def put(saved: Saved) -> None:
                 queue[:] = [entry for entry in queue if not _is_seeding(entry) or entry in state.calls]
 
 
-def renew_unseeded() -> None:
-    for _, device in accelerators.having("seed_all"):
-        if device.initial_seed() >= _CHOSEN_BELOW:
-            device.seed_all()
+def _has_chosen_seed_waiting(device: Any) -> bool:
+    tracker = _tracker(device.module)
+    for entry in filter(None, [*_waiting_calls(device), *(tracker.get_calls() if tracker else ())]):
+        given = [cell.cell_contents for cell in getattr(_call_of(entry), "__closure__", None) or ()]
+        if not any(type(value) is int and value >= _CHOSEN_BELOW for value in given):
+            return True
+    return False
+
+
+def _may_start(kind: str) -> bool:
+    """Whether this build of torch can have a device. Asking whether it has one would spoil a later fork."""
+    versions = {"cuda": ("cuda", "hip"), "xpu": ("xpu",), "mtia": ()}
+    return kind not in versions or any(getattr(torch.version, name, None) for name in versions[kind])
+
+
+def reseed(text: str) -> None:
+    """Seed each device that nobody has seeded. One that has not started keeps the seed until it does."""
+    for kind, device in accelerators.known().items():
+        if not hasattr(device, "manual_seed_all"):
+            continue
+        if device.is_initialized():
+            is_unseeded = hasattr(device, "initial_seed") and device.initial_seed() >= _CHOSEN_BELOW
+        else:
+            is_unseeded = _may_start(kind) and not _has_chosen_seed_waiting(device)
+        if is_unseeded:
+            device.manual_seed_all(twister.derive(text, bits=53))

@@ -1,7 +1,7 @@
 """The random number generators. Drawing from one is no leak, so none is reported.
 
-One that was seeded goes back to where it was. One that nobody seeded would start from new entropy
-in a new process, so it gets new entropy.
+One that nobody seeded would start from new entropy in a new process. It is given a seed that follows from the run's
+and is as long as the system's are, so that it is still known for unseeded.
 """
 
 from __future__ import annotations
@@ -55,27 +55,13 @@ def _set_torch(value: _TorchState) -> None:
     default_generator.set_state(value.state)
 
 
-def _renew_torch(value: _TorchState) -> bool:
-    if not value.is_unseeded:
-        return False
-    _set_torch(value)
-    default_generator.seed()
-    return True
+def _reseed_torch(text: str) -> None:
+    default_generator.manual_seed(twister.derive(text, bits=64))
 
 
-def _renew_devices(saved: Any) -> bool:
-    device_generators.put(saved)
-    if _get_torch().is_unseeded:
-        device_generators.renew_unseeded()
-    return True
-
-
-def _renew_python(value: Any) -> bool:
-    if not twister.is_unseeded(value[1]):
-        return False
-    seed()
+def _reseed_python(text: str) -> None:
+    seed(twister.derive(text, twister.KEY_BITS))
     twister.note_unseeded(getstate()[1])
-    return True
 
 
 class _NumPyState(NamedTuple):
@@ -92,7 +78,7 @@ class _NumPy:
         self._get_state, self._set_state, self.seed = module.get_state, module.set_state, module.seed
         self._get_bits = getattr(module, "get_bit_generator", lambda: None)
         self._set_bits: Any = getattr(module, "set_bit_generator", None)
-        self._has_warned = False
+        self._has_guessed = self._has_warned = False
 
     def get(self) -> _NumPyState:
         bits = self._get_bits()
@@ -105,19 +91,22 @@ class _NumPy:
             bits = type(bits)()
         if self._get_bits() is not bits:
             self._set_bits(bits)
-        self._set_state(value.state)
-
-    def renew(self, value: _NumPyState) -> bool:
-        if value.is_unseeded:
-            self._set_bits(type(value.bits)())
-        elif value.bits is None and not self._has_warned and not same(self.get(), value):
+        elif self._has_guessed and not self._has_warned and not same(self.get(), value):
             self._has_warned = True
             message = (
                 "compiler_testing: this NumPy has no get_bit_generator, so its generator is taken for seeded, and "
                 "each test gets the same numbers from it. Install NumPy 1.24 or later."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._set_state(value.state)
+
+    def is_unseeded(self, value: _NumPyState) -> bool:
+        self._has_guessed = value.bits is None
         return value.is_unseeded
+
+    def reseed(self, text: str) -> None:
+        kind: Any = type(self._get_bits())
+        self._set_bits(kind(twister.derive(text, bits=128)))
 
 
 @functools.cache
@@ -138,25 +127,41 @@ def _if_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *value: _numpy() and method(_numpy(), *value)
 
 
-def _generator(name: str, get: Any, put: Any, renew: Any, api: str) -> Row:
-    return Row(name, get, put, Policy.RESEED, renew=renew, api=api)
+def _generator(name: str, get: Any, put: Any, is_unseeded: Any, reseed: Any, api: str) -> Row:
+    return Row(name, get, put, Policy.RESEED, is_unseeded=is_unseeded, reseed=reseed, api=api)
 
 
 GENERATORS = [
-    _generator("torch's CPU generator", _get_torch, _set_torch, _renew_torch, "torch.manual_seed"),
-    _generator("Python's random module", getstate, setstate, _renew_python, "random.seed"),
+    _generator(
+        "torch's CPU generator",
+        _get_torch,
+        _set_torch,
+        lambda value: value.is_unseeded,
+        _reseed_torch,
+        "torch.manual_seed",
+    ),
+    _generator(
+        "Python's random module",
+        getstate,
+        setstate,
+        lambda value: twister.is_unseeded(value[1]),
+        _reseed_python,
+        "random.seed",
+    ),
     _generator(
         "NumPy's global generator",
         _if_numpy(_NumPy.get),
         _if_numpy(_NumPy.set),
-        _if_numpy(_NumPy.renew),
+        _if_numpy(_NumPy.is_unseeded),
+        _if_numpy(_NumPy.reseed),
         "numpy.random.seed",
     ),
     _generator(
         "each accelerator's generators",
         device_generators.get,
         device_generators.put,
-        _renew_devices,
+        lambda _: _get_torch().is_unseeded,
+        device_generators.reseed,
         "torch.cuda.manual_seed_all",
     ),
 ]

@@ -150,6 +150,7 @@ SETTINGS = [
         "default process group",
         _group,
         _set_group,
+        one_way=True,
         needs=["torch.distributed.distributed_c10d._world"],
         only_with=["torch.distributed.init_process_group"],
         api="torch.distributed.init_process_group",

@@ -1,0 +1,271 @@
+"""Holding what a test module sets at its top level to that module's own tests.
+
+The first module may set variables that torch reads on import. So torch is not imported ahead of it, and only the
+environment is watched until the module has imported torch itself.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._base.findings import Finding
+from .._base.import_hooks import after_each_import, around_first_imports
+from .._base.options import Options, with_classes_of
+from .._base.origin import Origin, origin
+from .._base.patching import OpenBlocks, Patch
+from . import importing, internals
+from .options import options_at
+from .runner import PytestRunner
+
+if TYPE_CHECKING:
+    from ..state.table import Snapshot
+    from ..state.top_level import Recording, Settings
+
+_IN_ANY_ORDER = {*sys.stdlib_module_names, "torch", "numpy", "pytest", "compiler_testing"}
+
+
+def _state() -> Any:
+    return importlib.import_module("...state.top_level", __name__)
+
+
+def _may_configure_torch(file: Path) -> bool:
+    """Whether a module or something that it imports may have to come before torch."""
+    try:
+        source = file.read_bytes()
+        nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError, ValueError):  # pytest will report it
+        return True
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
+    return b"environ" in source or b"putenv" in source or any(name.split(".")[0] not in _IN_ANY_ORDER for name in names)
+
+
+def _set_environment(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - os.environ.items())
+
+
+@dataclasses.dataclass(eq=False)
+class _Running:
+    """A test module whose top level is running."""
+
+    file: Path
+    name: str
+    #: The environment as it would be without the module's own changes, until there is a recording.
+    environment: dict[str, str]
+    recording: Recording | None = None
+    #: The other test modules whose settings it has been given.
+    given: set[Path] = dataclasses.field(default_factory=set)
+
+
+class TopLevel:
+    def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
+        self._config, self._runner = config, runner
+        self._packages = tuple(config.getini("compiler_watch_packages"))
+        self._settings: dict[Path, Settings] = {}
+        self._modules: dict[int, Path] = {}  # by id, those that have settings
+        self._undone: dict[Path, list[Finding]] = {}
+        self._running: list[_Running] = []
+        self._hooks: OpenBlocks[None] = OpenBlocks()
+        self._thread: int | None = None  # that of the running modules, unless one is importing a library
+        self._after_collection: Snapshot | None = None
+        self._is_loaded = False
+        self._current: Path | None = None
+        self._in_effect = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._current = None
+        self._in_effect.close()
+
+    def _name(self, file: Path) -> str:
+        return Path(os.path.relpath(file, self._config.rootpath)).as_posix()
+
+    def _is_test_file(self, file: Path) -> bool:
+        patterns = self._config.getini("python_files")
+        is_named_so = any(map(file.match, patterns))
+        return is_named_so and file.stem not in ("__init__", "conftest") and origin(str(file)) is Origin.USER
+
+    def _is_new_test_module(self, module: pytest.Module) -> bool:
+        """With ``--doctest-modules``, pytest imports the code under test too."""
+        is_test_module = not internals.is_for_doctests(module) or self._is_test_file(module.path)
+        return is_test_module and _resolved(module.path) not in self._settings
+
+    @contextlib.contextmanager
+    def _unhooked(self) -> Iterator[None]:
+        """Pass over the imports in a block: our own, or those inside a library."""
+        thread, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = thread
+
+    @contextlib.contextmanager
+    def _sparing_environment(self) -> Iterator[None]:
+        """Keep what a block does to the environment from counting as the work of the running modules."""
+        before = dict(os.environ)
+        try:
+            yield
+        finally:
+            for module in self._running:
+                for name in before.keys() - os.environ.keys():
+                    module.environment.pop(name, None)
+                module.environment.update(os.environ.items() - before.items())
+
+    def _load_all(self) -> None:
+        if not self._is_loaded:
+            with self._unhooked(), importing.for_good():
+                importlib.import_module("...state.scope", __name__).prepare()
+            self._is_loaded = True
+
+    def _record(self) -> None:
+        """Have the journal follow each running module, with as many rows as can be read by now."""
+        with self._unhooked():
+            if not self._is_loaded:
+                with self._sparing_environment(), importing.for_good():
+                    _state().snapshot(self._packages)
+            now = dict(os.environ)
+            for module in self._running:
+                if module.recording is None:
+                    _set_environment(module.environment)
+                    module.recording = _state().Recording(module.name, module.file.stem, self._packages)
+                module.recording.watch_new_rows()
+            _set_environment(now)
+
+    @contextlib.contextmanager
+    def _importing_library(self) -> Iterator[None]:
+        recording = self._running[-1].recording
+        with self._unhooked(), recording.importing_library() if recording else self._sparing_environment():
+            yield
+        if "torch" in sys.modules and not self._is_loaded:
+            self._record()
+
+    @contextlib.contextmanager
+    def _importing_test_module(self, file: Path, options: Callable[[], Options]) -> Iterator[None]:
+        module = _Running(file, self._name(file), dict(os.environ))
+        self._running.append(module)
+        try:
+            if "torch" in sys.modules:
+                self._record()
+            yield
+        finally:
+            try:
+                self._finish(module, options)
+            finally:
+                self._running.pop()
+
+    def _finish(self, module: _Running, options_of_node: Callable[[], Options]) -> None:
+        self._record()
+        assert module.recording is not None
+        loaded = _loaded_from(module.file)
+        options = Options()
+        with contextlib.suppress(TypeError, ValueError):  # its tests will report that
+            options = options_of_node()
+            options = with_classes_of(loaded, options) if loaded else options
+        self._load_all()  # under the module's variables, as it would be if the module were alone
+        self._record()
+        with self._unhooked():
+            settings = module.recording.finish(options)
+        if loaded:
+            self._settings[module.file] = settings
+            self._modules |= {id(loaded): module.file} if settings else {}
+        if undone := _state().as_findings(module.name, "import", [leak for leak in settings.leaks if leak.restored]):
+            self._undone[module.file] = undone
+        unexcused = _state().unexcused(module.name, settings.leaks, options, is_complete=bool(loaded))
+        self._runner.on_top_level(module.file, [leak.name for leak in settings.leaks], unexcused)
+
+    def _on_first_import(self, session: pytest.Session, name: str, origin: str | None) -> Callable[[], None]:
+        stack, file = contextlib.ExitStack(), Path(origin or "").resolve() if self._thread else None
+        if file is None or self._thread != threading.get_ident() or file == self._running[-1].file:
+            return stack.close
+        if self._is_test_file(file):
+            stack.callback(self._pass_on_settings_of, file)
+            stack.enter_context(self._importing_test_module(file, functools.partial(options_at, session)))
+        else:
+            stack.enter_context(self._importing_library())
+        return stack.close
+
+    def _on_any_import(self, module: object) -> None:
+        if id(module) in self._modules and self._running:
+            self._pass_on_settings_of(self._modules[id(module)])
+
+    def _pass_on_settings_of(self, file: Path) -> None:
+        """Give the running module the settings of a test module that it imports, once, as a first import would."""
+        importer, settings = self._running[-1], self._settings.get(file)
+        if settings and importer.recording and file not in importer.given:
+            importer.given.add(file)
+            with self._unhooked():
+                settings.make(importer.recording.owner)
+
+    def _patches(self, session: pytest.Session) -> Iterator[Patch]:
+        yield around_first_imports(functools.partial(self._on_first_import, session))
+        if self._modules:
+            yield from after_each_import(self._on_any_import)
+
+    @contextlib.contextmanager
+    def _collecting_anew(self, module: pytest.Module) -> Iterator[None]:
+        internals.import_package_of(module)
+        if not self._is_loaded and not _may_configure_torch(module.path):
+            self._load_all()
+        self._hooks.enter(None, functools.partial(self._patches, module.session))
+        self._thread = threading.get_ident()
+        try:
+            with self._importing_test_module(module.path.resolve(), functools.partial(options_at, module)):
+                yield
+        finally:
+            self._thread = None
+            self._hooks.leave(None)
+
+    def _switch_to(self, module: pytest.Module | None) -> None:
+        """Put the settings of one module, or of none, in effect."""
+        file = _resolved(module.path) if module else None
+        if file != self._current:
+            self.close()
+            if file and (settings := self._settings.get(file)):
+                self._in_effect.enter_context(settings.in_effect(self._name(file), self._after_collection))
+            self._current = file
+            self._runner.lacking = [found for other, own in self._undone.items() if other != file for found in own]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if isinstance(collector, pytest.Module) and self._is_new_test_module(collector):
+            with self._collecting_anew(collector):
+                return (yield)
+        self._switch_to(collector.getparent(pytest.Module))  # a class's parameters may be made only now
+        try:
+            return (yield)
+        finally:
+            self.close()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        if not self._modules:
+            return (yield)
+        if self._after_collection is None:
+            self._after_collection = _state().snapshot(self._packages)
+        self._switch_to(item.getparent(pytest.Module))
+        return (yield)
+
+
+_resolved = functools.lru_cache(maxsize=1024)(Path.resolve)
+
+
+def _loaded_from(file: Path) -> Any:
+    """Find the module that has been imported from a file, if its import has succeeded."""
+    for name, module in reversed(list(sys.modules.items())):
+        own = getattr(module, "__file__", None) if name.rpartition(".")[2] == file.stem else None
+        if isinstance(own, str) and _resolved(Path(own)) == file:
+            return module
+    return None
