@@ -17,6 +17,8 @@ Wrap = Callable[[Any], Any]
 #: The owner, the attribute, and how to replace it.
 Patch = tuple[Any, str, Wrap]
 
+_INHERITED = object()
+
 
 def passing_through(observer: Callable[..., Any]) -> Wrap:
     """Replace a function with one that calls ``observer`` with the original and the arguments."""
@@ -63,7 +65,8 @@ class OpenBlocks(list[B]):
         for owner, name, wrap in patches:
             original = getattr(owner, name)
             replacement = wrap(original)
-            stored = vars(owner).get(name, original)  # a static or class method has to come back as one
+            # A static or class method has to come back as one.
+            stored = vars(owner).get(name, _INHERITED if isinstance(owner, type) else original)
             self._applied.append((owner, name, stored, replacement))
             setattr(owner, name, replacement)
 
@@ -81,7 +84,11 @@ class OpenBlocks(list[B]):
             while self._applied and not self:
                 owner, name, original, replacement = self._applied.pop()
                 # Someone who patched over us keeps their patch; ours is inert with no block open.
-                if getattr(owner, name, None) is replacement:
+                if getattr(owner, name, None) is not replacement:
+                    continue
+                if original is _INHERITED:
+                    delattr(owner, name)
+                else:
                     setattr(owner, name, original)
 
 

@@ -41,7 +41,7 @@ from .table import Snapshot, Table
 ROWS: dict[str, list[Row]] = {
     "Modes": modes.SETTINGS,
     # Next, as other rows call what may have been replaced.
-    "Patches": [modules.MODULES, monkeypatches.MONKEYPATCHES],
+    "Patches": [modules.MODULES, monkeypatches.MONKEYPATCHES, monkeypatches.ELSEWHERE],
     "Autograd and autocast": autograd.SETTINGS,
     "Defaults and numerics": numerics.SETTINGS,
     "Backends": backends.SETTINGS,

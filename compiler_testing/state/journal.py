@@ -142,9 +142,9 @@ class Turn:
         self.tables.setdefault(table, self.journal.watch(table))
 
     def hand_to(self, owner: Owner) -> None:
-        """Book what follows to another owner."""
+        """Book what follows to another owner. Slow rows get only a glance, unless a test's own turn is ending."""
         if owner is not self.owner and self._at_end is None:
-            self.journal.book()
+            self.journal.book(is_quick=not self.owner.is_test)
             self.owner = owner
 
     def end(self) -> None:
@@ -219,23 +219,23 @@ class Journal:
         if not self.turns:
             _active.leave(self)
 
-    def _changes(self, with_users: bool) -> Iterator[Change]:
+    def _changes(self, with_users: bool, is_quick: bool = False) -> Iterator[Change]:
         """Read the tables, and yield what has changed since they were last read."""
         seen: set[tuple[Row, Any]] = set()  # a row may be the neighbour of another table too
         for table, known in list(self._known.items()):
             if table.is_users and not with_users:
                 continue
-            now = self._now[table] = table.read()
+            now = self._now[table] = table.read(is_quick=is_quick)
             if now is not known:
                 self._known[table] = now if len(now) >= len(known) else known | now
                 changes = [change for change in diff(known, now) if change.place not in seen]
                 seen.update(change.place for change in changes)
                 yield from changes
 
-    def book(self, with_users: bool = True) -> None:
+    def book(self, with_users: bool = True, is_quick: bool = False) -> None:
         """Book what has changed to the owner whose turn it is. The user's getters are not called inside an import."""
         turn = self.turns[-1]
-        for change in self._changes(with_users):
+        for change in self._changes(with_users, is_quick):
             if turn.cause is None or change.row.is_users:
                 self._enter(Entry(change, turn.owner, None))
             else:

@@ -17,7 +17,7 @@ from .rows import config, interpreter
 from .table import Snapshot, apply, diff
 
 _DEVICE = r"(?: \(\w+\))?"  # "autocast" stands for the row of every device
-_OF_OBJECTS = modules.MODULES, monkeypatches.MONKEYPATCHES, interpreter.ARGUMENTS
+_OF_OBJECTS = modules.MODULES, monkeypatches.MONKEYPATCHES, monkeypatches.ELSEWHERE, interpreter.ARGUMENTS
 
 
 class Names:

@@ -26,7 +26,7 @@ from .once import is_remembered_by, runs_once
 _SETTERS: list[tuple[Any, str]] = [
     (os._Environ, "__setitem__"),
     (logging.Logger, "setLevel"),
-    (logging.Logger, "addHandler"),
+    (logging.RootLogger, "addHandler"),
     (logging, "disable"),
     (warnings, "_add_filter"),
     (signal, "signal"),

@@ -147,3 +147,35 @@ RUNNERS_CHANGES = """
 def test_what_pytest_and_its_plugins_change_is_no_leak(tmp_path, options):
     write(tmp_path, test_it=HEAD + RUNNERS_CHANGES)
     assert summary(run(tmp_path, *options, "--compiler-on-leak=fail")) == []
+
+
+def test_slow_rows_are_followed_through_fixtures(tmp_path):
+    source = """
+    from unittest import mock
+    import torch._dynamo.utils as utils
+
+    @pytest.fixture
+    def loud():
+        logging.getLogger("lib").setLevel(5)
+
+    @pytest.fixture
+    def mocked():
+        mock.patch("torch._dynamo.utils.is_namedtuple_cls").start()
+
+    @pytest.fixture
+    def tidy(monkeypatch):
+        monkeypatch.setattr(utils, "is_typing", lambda value: False)
+        monkeypatch.setattr(logging.getLogger("lib"), "disabled", True)
+
+    def test_fixtures(loud, mocked, tidy): pass
+
+    def test_assigns(tidy):
+        utils.is_numpy_int_type = lambda value: False
+    """
+    write(tmp_path, test_it=HEAD + source)
+    lines = [line.strip().partition(": ")[0] for line in summary(run(tmp_path, "--compiler-isolate"))]
+    assert dict(zip(lines[::2], lines[1::2], strict=True)) == {
+        "logging.getLogger('lib').level": "test_it.py::loud (function fixture)",
+        "torch._dynamo.utils.is_namedtuple_cls": "test_it.py::mocked (function fixture)",
+        "torch._dynamo.utils.is_numpy_int_type": "test_it.py::test_assigns",
+    }

@@ -25,7 +25,8 @@ from .holders import Sizes, Survey, on_the_stack, variables
 _MB = 2**20
 #: The growth from which garbage is collected, and from which a test is named.
 MUCH = 100 * _MB
-_DRIFT = MUCH // 4  # a count of buffers serves until the memory in use has moved by this
+# A count of buffers serves while the memory in use stays this near. One that is too high would hide a leak.
+_DRIFT = range(-MUCH // 20, MUCH // 2)
 
 
 class Amount(int):
@@ -84,7 +85,7 @@ class _Heap:
 
     def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
         """Give the size of the live buffers by the tests' variable that holds them, and under "" that of the rest."""
-        if not self._held or abs(in_use["cpu"] - self._counted_at["cpu"]) >= _DRIFT:
+        if not self._held or in_use["cpu"] - self._counted_at["cpu"] not in _DRIFT:
             survey = Survey()
             self._counted_at, self._held = in_use, self._count(survey) | {"": survey.other_tensors()}
         return self._held
@@ -95,7 +96,7 @@ class _Heap:
         for name, value in variables(LIBRARIES):
             if name not in self._in_libraries and not is_a(value, (list, set, collections.deque)):
                 sizes = survey.reachable_from([value])
-                if sizes.total() >= _DRIFT:
+                if sizes.total() >= MUCH // 4:
                     self._in_libraries[name] = sizes
                     total += sizes
         return total

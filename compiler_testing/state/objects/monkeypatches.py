@@ -106,26 +106,44 @@ def _is_torchs(module: object) -> bool:
     return str(module).partition(".")[0] == "torch"
 
 
-class _Torch(ContainerRow):
-    def __init__(self) -> None:
-        super().__init__()
-        self._watched: set[int] = set()  # the containers keep their owners alive, so no id is reused
-        self._names: set[str] = set()
-        self._module_count = 0
+_watched: set[int] = set()  # the containers keep their owners alive, so no id is reused
 
+
+class _Torch(ContainerRow):
     def _watch(self, kind: type[Attributes], label: str, owner: Any) -> Attributes | None:
-        if id(owner) in self._watched:
+        if id(owner) in _watched:
             return None
-        self._watched.add(id(owner))
+        _watched.add(id(owner))
         container = kind(label, owner)
         self.add(container)
         return container
 
-    def _discover_main_namespaces(self) -> None:
+    def set(self, wanted: Changes) -> None:
+        super().set(wanted)
+        for patch in list(_started_patches):  # stopping one would raise if it tried to delete what we have deleted
+            target = getattr(patch, "target", None)
+            if id(target) in _watched and not patch.is_local and patch.attribute not in namespace(target):
+                _started_patches.remove(patch)
+
+
+class _MainNamespaces(_Torch):
+    def discover(self) -> None:
+        if _watched:
+            return
         for label, owner in _owners():
             is_torchs_class = is_a(owner, type) and _is_torchs(owner.__module__) and "torch._C" not in owner.__module__
             if is_a(owner, types.ModuleType) or (is_torchs_class and owner.__flags__ & _CAN_BE_PATCHED):
                 self._watch(_Namespace, label, owner)
+
+
+class _OtherNamespaces(_Torch):
+    """There are over a thousand."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: set[str] = set()
+        self._module_count = 0
+        self._patches_seen: list[Any] = []
 
     def _discover_modules(self) -> None:
         self._module_count = len(sys.modules)
@@ -152,16 +170,13 @@ class _Torch(ContainerRow):
                             container.first[earlier.attribute] = earlier.temp_original
                 self.look_again(container)
 
-    def set(self, wanted: Changes) -> None:
-        super().set(wanted)
-        for patch in list(_started_patches):  # stopping one would raise if it tried to delete what we have deleted
-            target = getattr(patch, "target", None)
-            if id(target) in self._watched and not patch.is_local and patch.attribute not in namespace(target):
-                _started_patches.remove(patch)
+    def glance(self) -> Changes:
+        """Read only if a ``mock.patch`` has been started or stopped."""
+        return self._value if _started_patches == self._patches_seen else self.get()
 
     def discover(self) -> None:
-        if not self._watched:
-            self._discover_main_namespaces()
+        _main.discover()
+        self._patches_seen = list(_started_patches)
         if len(sys.modules) != self._module_count:
             self._discover_modules()
         if _started_patches:
@@ -181,4 +196,6 @@ def may_be_a_patch(pattern: str) -> bool:
     return (key.isidentifier() or "*" in key) and not key.startswith("config")
 
 
-MONKEYPATCHES = _Torch().row("monkeypatches of torch", api="unittest.mock.patch")
+_main, _others = _MainNamespaces(), _OtherNamespaces()
+MONKEYPATCHES = _main.row("monkeypatches of torch", api="unittest.mock.patch")
+ELSEWHERE = _others.row(MONKEYPATCHES.name, glance=_others.glance, api=MONKEYPATCHES.api)
