@@ -23,6 +23,7 @@ from tests.helpers import ROOT, problems, python, run_classes
 README, DOCS = ROOT / "README.rst", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.rst"))]
 BLOCK = re.compile(r"^\.\. code-block:: (\w+)\n((?:    :.*\n)*)((?:\n|    .*\n)+)", re.MULTILINE)
+COMMAND = re.compile(r"^\$ ((?:\w+=\S* )*)python (.*)\n((?:[^$\n].*\n|\n)*)", re.MULTILINE)
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -62,8 +63,9 @@ def test_commands_print_what_the_page_shows(page, tmp_path):
         if block.file:
             (tmp_path / block.file).write_text(block.text)
             shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)  # an edit within a second can go unseen
-        for line, shown in re.findall(r"^\$ python (.*)\n((?:[^$\n].*\n|\n)*)", block.text, re.MULTILINE):
-            printed = python(*shlex.split(line), cwd=tmp_path, status=None, fork=True)
+        for variables, line, shown in COMMAND.findall(block.text):
+            env = dict(pair.split("=") for pair in variables.split())
+            printed = python(*shlex.split(line), cwd=tmp_path, status=None, fork=True, **env)
             # Warnings of torch's own may come first.
             assert doctest.OutputChecker().check_output(f"...{shown.strip()}", printed.strip(), LOOSELY), printed
 

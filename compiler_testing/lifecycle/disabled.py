@@ -42,10 +42,12 @@ class _Entry(NamedTuple):
     platforms: list[str]
 
 
-def _entry(key: str, value: Any) -> _Entry:
+def _entry(key: str, value: Any) -> _Entry | None:
     match = next(filter(None, (pattern.fullmatch(key.strip()) for pattern in _KEYS)), None)
-    if match is None:
-        raise ValueError(f"the key {key!r} does not name a class and a test")
+    if match is None:  # torch's own list has a few such keys, which must not cost the others
+        message = f"${_VARIABLE} has the key {key!r}, which disables nothing. Write it as 'test_name (module.Class)'."
+        warnings.warn(message, stacklevel=2)
+        return None
     if not isinstance(value, list) or len(value) != 2:
         raise ValueError(f"the value of {key!r} is not a reason and a list of platforms")
     reason, platforms = value
@@ -56,7 +58,8 @@ def _entry(key: str, value: Any) -> _Entry:
 @functools.cache
 def _entries(path: str) -> list[_Entry]:
     try:
-        return [_entry(key, value) for key, value in json.loads(Path(path).read_bytes()).items()]
+        listing = json.loads(Path(path).read_bytes())
+        return [entry for key, value in listing.items() if (entry := _entry(key, value))]
     except FileNotFoundError:
         warnings.warn(f"${_VARIABLE} is {path}, which does not exist, so no test is disabled.", stacklevel=2)
         return []

@@ -75,6 +75,8 @@ class TopLevel:
     def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
         self._config, self._runner = config, runner
         self._packages = tuple(config.getini("compiler_watch_packages"))
+        # These do not last from a module's import to its tests, even if it is alone.
+        self._undone_by_pytest = (*runner.own_state, "warnings.showwarning", "standard streams")
         self._settings: dict[Path, Settings] = {}
         self._modules: dict[int, Path] = {}  # by id, those that have settings
         self._undone: dict[Path, list[Finding]] = {}
@@ -177,7 +179,7 @@ class TopLevel:
         self._load_all()  # under the module's variables, as it would be if the module were alone
         self._record()
         with self._unhooked():
-            settings = module.recording.finish(options)
+            settings = module.recording.finish(options.overridden(keep_state=self._undone_by_pytest))
         if loaded:
             self._settings[module.file] = settings
             self._modules |= {id(loaded): module.file} if settings else {}

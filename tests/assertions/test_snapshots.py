@@ -168,3 +168,16 @@ def test_accept_needs_a_literal(tmp_path, monkeypatch):
     file.write_text(SOURCE.format(call="CompilerTestCase().assertExpectedInline(text, __name__)"), encoding="utf-8")
     with pytest.raises(AssertionError, match="as a triple-quoted string"):
         accepted(file, "new", monkeypatch)
+
+
+@pytest.mark.parametrize("text", ["0", "false"])
+def test_accept_that_is_off_rewrites_nothing(library, monkeypatch, text):
+    source = """
+        from compiler_testing import CompilerTestCase
+
+        def check():
+            CompilerTestCase().assertExpectedInline("new", '''old''')
+    """
+    monkeypatch.setenv("EXPECTTEST_ACCEPT", text)
+    with pytest.raises(AssertionError, match="old"):
+        library(source).check()

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import sys
 import unittest
 import weakref
 
@@ -201,7 +202,12 @@ def test_instance_is_freed_without_the_collector():
     "listing, skipped",
     [
         ({"test_a (__main__.T)": ["why", []]}, ["test_a"]),
-        ({"test_a (some.module.T)": ["why", ["linux", "mac", "win"]], "malformed": ["", []]}, ["test_a"]),
+        ({"test_a (some.module.T)": ["why", ["linux", "mac", "win"]]}, ["test_a"]),
+        ({"test_a (test_x.TCPU.test_a)": ["why", []]}, ["test_a"]),
+        ({"test_a (TCPU)": ["why", ""]}, ["test_a"]),
+        ({"tests.test_x.TCPU.test_a": ["why", ["Linux ", "DARWIN", "win32"]]}, ["test_a"]),
+        ({"tests/test_x.py::TCPU::test_a": ["why", "slow"]}, ["test_a"]),
+        ({"test_a (__main__.T)": ["why", ["darwin" if sys.platform == "linux" else "linux"]]}, []),
         ({"test_a (__main__.Other)": ["why", []]}, []),
         ({"test_a (__main__.T)": ["why", ["asan"]]}, []),
         ({"test_a (__main__.T)": ["why", ["slow"]]}, ["test_a"]),
@@ -216,6 +222,15 @@ def test_disabled_tests_file(listing, skipped, tmp_path, monkeypatch):
     result = run_classes(type("TCPU", (CompilerTestCase,), members))
     assert [test._testMethodName for test, reason in result.skipped if reason.endswith("why")] == skipped
     assert problems(result) == []
+
+
+def test_disabled_tests_file_names_what_it_cannot_obey(tmp_path, monkeypatch):
+    listing = {"test_x.py::test_a": ["why", []], "test (m.T)": ["why", ["solaris"]], "test (m.Other)": ["", ["aix"]]}
+    (tmp_path / "list.json").write_text(json.dumps(listing))
+    monkeypatch.setenv("DISABLED_TESTS_FILE", str(tmp_path / "list.json"))
+    with pytest.warns(UserWarning, match="the key 'test_x.py::test_a', which disables nothing"):
+        (problem,) = problems(run_classes(type("T", (CompilerTestCase,), {"test": lambda self: None})))
+    assert "disables this test for 'solaris'" in problem
 
 
 def test_disabled_tests_file_that_is_broken_or_missing(tmp_path, monkeypatch):

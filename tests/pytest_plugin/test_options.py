@@ -250,3 +250,13 @@ def test_isolated_subtests_take_any_keyword_and_draw_different_numbers(tmp_path)
     """
     write(tmp_path, test_it=source)
     assert "1 passed" in run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "value, variables, status",
+    [("fail", {}, 1), ("fail", {"COMPILER_TESTING_ON_LEAK": "warn"}, 0), ("warn", {}, 0), ("loudly", {}, 4)],
+)
+def test_ini_key_for_on_leak(tmp_path, value, variables, status):
+    write(tmp_path, test_it="import torch\ndef test(): torch.set_grad_enabled(False)")
+    output = run(tmp_path, "--compiler-isolate", f"-ocompiler_on_leak={value}", status=status, **variables)
+    assert ("compiler_on_leak is 'loudly'" if status == 4 else "grad mode") in output

@@ -115,6 +115,7 @@ SETTINGS = [
         "functorch stack depth",
         "torch._C._functorch.get_dynamic_layer_stack_depth",
         _set_functorch_depth,
+        one_way=True,
         needs=["torch._C._functorch.peek_interpreter_stack", *_LEAVE_TRANSFORM.values()],
         api="torch.func.vmap",
     ),
@@ -170,7 +171,11 @@ SETTINGS = [
         api="torch.autograd.forward_ad.dual_level",
     ),
     attribute(
-        "jvp nesting", "torch._functorch.eager_transforms.JVP_NESTING", policy=Policy.RESTORE, api="torch.func.jvp"
+        "jvp nesting",
+        "torch._functorch.eager_transforms.JVP_NESTING",
+        policy=Policy.RESTORE,
+        one_way=True,
+        api="torch.func.jvp",
     ),
     native("vmap fallback", "_functorch._is_vmap_fallback_enabled", "_functorch._set_vmap_fallback_enabled"),
     Row(

@@ -41,7 +41,7 @@ def _open_blocks(name: str, blocks: OpenBlocks[Any], api: str) -> Row:
             if block not in wanted:
                 block.close()
 
-    return Row(name, lambda: tuple(blocks), close_others, view=list, api=api)
+    return Row(name, lambda: tuple(blocks), close_others, view=list, one_way=True, api=api)
 
 
 def _only_removed(before: dict[Any, Any], after: dict[Any, Any]) -> bool:

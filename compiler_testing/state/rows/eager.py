@@ -167,6 +167,7 @@ SETTINGS = [
         "running profiler",
         "torch._C._autograd._profiler_enabled",
         _set_profiler,
+        one_way=True,
         needs=[
             *(
                 f"torch._C._autograd.{name}"

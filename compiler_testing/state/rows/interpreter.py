@@ -71,7 +71,7 @@ def _import_hooks(name: str) -> Row:
         kept = [hook for hook in now if hook in wanted or hook not in added]
         refill(now, [hook for hook in wanted if hook not in now] + kept)
 
-    return Row(f"sys.{name}", get, put)
+    return Row(f"sys.{name}", get, put, declaration=True)
 
 
 @functools.cache

@@ -311,3 +311,20 @@ def test_new_container_is_watched_even_at_the_address_of_a_foreign_one_that_has_
     with watching(name) as scope:
         lib.FRESH["key"] = 1
     assert names(scope, name) == ["lib.FRESH['key']"]
+
+
+def test_first_use_of_a_pydantic_model_is_no_leak(library):
+    pytest.importorskip("pydantic")
+    source = """
+        import pydantic
+
+        class Outer(pydantic.BaseModel):
+            inner: "Inner"
+
+        class Inner(pydantic.BaseModel):
+            x: int
+    """
+    module = library(source)
+    for _ in range(2):
+        with isolated("fail", watch_packages=module.__name__):
+            assert module.Outer(inner={"x": 1}).inner.x == 1

@@ -1,0 +1,24 @@
+"""Each setting can be taken away from a module and given back to it."""
+
+import pytest
+
+from compiler_testing._base.options import Options
+from compiler_testing.state.catalogue import ALL_ROWS
+from compiler_testing.state.top_level import Recording
+from tests.state.leaks import CASES
+
+STAYING = {row.name for row in ALL_ROWS if row.declaration or row.one_way}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.row)
+def test_setting_is_undone_and_made_again_or_else_left_alone(case):
+    before, recording = case.see(), Recording("test_it.py", "test_it", ())
+    case.leak()
+    made = case.see()
+    settings = recording.finish(Options())
+    elsewhere = made if case.row in STAYING else before
+    assert case.see() == elsewhere
+    for _ in range(2):
+        with settings.in_effect("test_it.py"):
+            assert case.see() == made
+        assert case.see() == elsewhere
