@@ -97,6 +97,7 @@ class CompilerTestCase(
         load_disabled_tests()  # before the class can fake the file system
         scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", has_seed=cls.seed is not None)
         scope.open()
+        scope.share(vars(cls).values)
         stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))
         stack.enter_context(patched_config(_CONFIG))
         cls._exit_stack = stack.enter_context(contextlib.ExitStack())

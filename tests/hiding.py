@@ -7,6 +7,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import threading
 import traceback
 import unittest
 import warnings
@@ -49,7 +50,8 @@ def hide(path):
                 return super().__getattribute__(key if key != name else path)
             return super().__getattr__(key)
 
-    return object.__setattr__(owner, "__class__", Hiding)
+    base = threading.local if isinstance(owner, threading.local) else object
+    return base.__setattr__(owner, "__class__", Hiding)
 
 
 def import_everything():

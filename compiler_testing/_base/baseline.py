@@ -38,7 +38,7 @@ def _entries_of(document: Any) -> Entries:
     if not isinstance(document, dict) or document.keys() != {"version", "owners"}:
         raise ValueError('it has to be an object with just the keys "version" and "owners"')
     if repr(document["version"]) != str(VERSION):
-        raise ValueError(f"its version is {document['version']!r}")
+        raise ValueError(f"its version is {document['version']!r}, not the number {VERSION}")
     if not isinstance(document["owners"], dict):
         raise ValueError('"owners" is not an object')
     for owner, names in document["owners"].items():

@@ -6,9 +6,11 @@ import contextlib
 import functools
 import io
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import _pytest.logging
 import _pytest.python
 import _pytest.runner
 import pytest
@@ -68,10 +70,14 @@ def import_package_of(module: pytest.Module) -> None:
 
 
 def own_objects(item: Any) -> list[Any]:
-    """List a test's instance and the values of its function fixtures."""
+    """List a test's instance, the values of its function fixtures, and what its captured log records hold."""
     definitions = getattr(getattr(item, "_request", None), "_fixture_defs", {})
     values = getattr(item, "funcargs", None) or {}
     own = [value for name, value in values.items() if getattr(definitions.get(name), "scope", None) == "function"]
+    for records in item.stash.get(_pytest.logging.caplog_records_key, {}).values():
+        for record in records:
+            frames = traceback.walk_tb(record.exc_info[2] if isinstance(record.exc_info, tuple) else None)
+            own += [record, *(list(frame.f_locals.values()) for frame, _ in frames)]
     return [*own, getattr(vars(item).get("_obj"), "__self__", None), vars(item).get("_instance")]
 
 

@@ -19,7 +19,7 @@ from ..state.table import clear
 from . import internals
 from .fixture_users import FixtureUsers
 from .function_fixtures import FixtureHistory
-from .options import class_of, is_isolated, options_of_class_or_function, sharing_node
+from .options import class_of, is_isolated, options_for_fixture, options_of_class_or_function, sharing_node
 from .runner import PytestRunner
 from .tests import IsolatedTest
 from .wider_fixtures import WiderFixtures, is_set_up_class, is_set_up_module
@@ -189,12 +189,12 @@ class Isolation:
         is_wanted = functools.partial(self._is_wanted, fixturedef.argname) if self._keeps_code else None
         if test:
             self._reset_for_wider_fixtures(test)
-        options = test.options if test else None
+        options = options_for_fixture(request.node, test.options) if test else None
         if item and not test and is_set_up_module(fixturedef) and isolates_itself(class_of(item)):
             options = options_of_class_or_function(item)
         with self._fixtures.setting_up(fixturedef, request, options, is_wanted):
             value = yield
-        self._fixtures.note_value(fixturedef, value)
+        self._fixtures.note_value(fixturedef, value, class_of(item) if item else None)
         return value
 
     def _is_wanted(self, fixture: str) -> bool:

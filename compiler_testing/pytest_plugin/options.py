@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from .._base.options import OPTION_NAMES, Options, attributes_of, beside, is_ours, may_fork
+from .._base.runner import choose_on_leak
 
 MARKER = "compiler_isolate"
 _SWITCHES = (MARKER, "compiler_own_process")
@@ -77,6 +78,14 @@ def options_of_class_or_function(item: pytest.Item) -> Options:
         return options_at(item, class_of(item) if is_ours(class_of(item)) else None)
     except (TypeError, ValueError):
         return Options()
+
+
+def options_for_fixture(node: pytest.Collector, of_first_test: Options) -> Options:
+    """Give the options of a wider fixture. The test that happens to need it first cannot relax ``on_leak`` for it."""
+    if isinstance(node, pytest.Class):
+        return of_first_test
+    modes = choose_on_leak(of_first_test.on_leak), choose_on_leak(options_at(node).on_leak)
+    return of_first_test.overridden(on_leak=max(modes, key=("ignore", "warn", "fail").index))
 
 
 def has_own_process(item: pytest.Item) -> bool:

@@ -253,7 +253,7 @@ class TopLevel:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if not self._modules:
+        if not (self._modules or self._undone):
             return (yield)
         if self._after_collection is None:
             self._after_collection = _state().snapshot(self._packages)

@@ -57,8 +57,11 @@ class WiderFixtures:
         #: The session fixtures that a test has run without, and whether such a test has failed.
         self._not_used_by_all: dict[Any, bool] = {}
 
-    def note_value(self, fixturedef: Any, value: Any) -> None:
+    def note_value(self, fixturedef: Any, value: Any, cls: type | None) -> None:
+        """Note what a fixture gives its tests. ``setUpClass`` and its like return nothing, and fill the class."""
         self._models[fixturedef] = models_in({fixturedef.argname: value})
+        if scope := self._scopes.get(fixturedef):
+            scope.share(vars(cls).values if cls and fixturedef.scope == "class" and value is None else lambda: [value])
 
     def models(self) -> dict[str, Any]:
         """Give the models that the fixtures have returned, by name."""

@@ -1,7 +1,7 @@
 """Telling whether the code on the stack is a library's set-up, which will not run again.
 
-That is so in a function with a ``functools`` cache, and under an ``if`` that tests a variable which the same code sets
-and which outlives the call. Nothing can be seen of either at run time, so the source is read.
+That is so in a function with a ``functools`` cache, and under an ``if`` or an ``except`` that tests a variable which
+the same code sets and which outlives the call. Nothing can be seen of either at run time, so the source is read.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ _CACHING = re.compile(r"(\w+\.)*(lru_cache|cache|\w*once\w*)\b")
 _ADDERS = ("add", "append", "set", "setdefault", "update")
 # A check of what is undone passes again afterwards.
 _UNDONE = {"environ", "path", "filters"}
+_NOT_THERE = {"KeyError", "AttributeError", "NameError"}
 _MAX_FRAMES = 4
 
 
@@ -33,7 +34,7 @@ class _Store(NamedTuple):
 class _Function(NamedTuple):
     is_cached: bool = False
     stores: tuple[_Store, ...] = ()
-    #: For each ``if``, the words of its condition and the lines that depend on it.
+    #: For each ``if`` and ``except``, the words of its condition and the lines that depend on it.
     checks: tuple[tuple[set[str], range], ...] = ()
     adds_handler: bool = False
 
@@ -53,11 +54,18 @@ def _stores(function: ast.AST) -> Iterator[_Store]:
             yield _store(node.func.value)
 
 
+def _words(node: ast.AST) -> set[str]:
+    return set(re.findall(r"\w+", ast.unparse(node)))
+
+
 def _checks(function: ast.FunctionDef) -> Iterator[tuple[set[str], range]]:
     for node in ast.walk(function):
         if isinstance(node, ast.If):
             last = function.end_lineno if isinstance(node.body[-1], ast.Return) else node.end_lineno
-            yield set(re.findall(r"\w+", ast.unparse(node.test))), range(node.lineno, (last or 0) + 1)
+            yield _words(node.test), range(node.lineno, (last or 0) + 1)
+        elif isinstance(node, ast.Try) and node.handlers and _words(node.handlers[0]) & _NOT_THERE:
+            last = function.end_lineno if isinstance(node.body[-1], ast.Return) else node.end_lineno
+            yield _words(node.body[0]), range(node.handlers[0].lineno, (last or 0) + 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,8 +82,19 @@ def _read(code: types.CodeType, file: str) -> _Function:
         function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     except (OSError, SyntaxError, StopIteration):
         return _Function()
-    is_cached = any(_CACHING.match(ast.unparse(decorator)) for decorator in function.decorator_list)
-    return _Function(is_cached, tuple(set(_stores(function))), tuple(_checks(function)), "addHandler" in code.co_names)
+    decorators = [ast.unparse(decorator) for decorator in function.decorator_list]
+    stores, checks = set(_stores(function)), list(_checks(function))
+    if any(decorator.endswith("cached_property") for decorator in decorators):  # as if it checked and set that itself
+        stores.add(_Store("self", function.name))
+        checks.append(({function.name}, range(function.lineno, (function.end_lineno or 0) + 1)))
+    is_cached = any(map(_CACHING.match, decorators))
+    return _Function(is_cached, tuple(stores), tuple(checks), "addHandler" in code.co_names)
+
+
+def _with_getters(words: set[str], frame: types.FrameType) -> set[str]:
+    """Add the variables of the functions that a condition calls, as in ``if is_initialized()``."""
+    functions = [frame.f_globals.get(word) for word in words]
+    return words.union(*(function.__code__.co_names for function in functions if type(function) is types.FunctionType))
 
 
 def _outlives_the_call(store: _Store, frame: types.FrameType) -> bool:
@@ -111,6 +130,6 @@ def runs_once() -> bool:
         words = {word for condition, lines in function.checks if frame.f_lineno in lines for word in condition}
         if function.is_cached or (function.adds_handler and words & {"handlers", "hasHandlers"}):
             return True
-        tested |= words - _UNDONE
+        tested |= _with_getters(words, frame) - _UNDONE
     stores = ((store, frame) for frame, function in seen for store in function.stores)
     return any(store.name in tested and _outlives_the_call(store, frame) for store, frame in stores)

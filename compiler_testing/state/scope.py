@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import getpid
 from typing import Any
 
@@ -21,7 +21,7 @@ from .compiled import graph_caches, kept_code, reset
 from .failures import remember
 from .generators import SavedGenerators
 from .journal import Excused, Owner, Turn
-from .leftovers import memory, recompile_limit, tasks
+from .leftovers import holders, memory, recompile_limit, tasks
 from .names import named
 from .objects import models
 from .packages import package_tables
@@ -138,6 +138,10 @@ class Scope(Owner):
         if shared:
             self.watch(models.table_of(shared, test_module))
 
+    def share(self, objects: Callable[[], Iterable[Any]]) -> None:
+        """Answer for the threads, processes and memory that tests add to the objects which this scope gives them."""
+        holders.shared[self] = objects
+
     def _enter(self) -> None:
         """Join the open scopes, and so have the patches that isolation needs."""
         self._pid = getpid()  # with own_process, a scope is made in the parent and opened in the child
@@ -206,7 +210,12 @@ class Scope(Owner):
 
     def _name_leftovers(self) -> None:
         """Look for what is still running or in memory, now that the caches are empty."""
-        tasks.note_survivors(self)
+        own = holders.shared.pop(self, tuple)
+
+        def passing() -> list[Any]:
+            return [*own(), *current_runner().objects_of_test(), *holders.running_cases()]
+
+        tasks.note_survivors(self, passing, self.has_failed)
         if self._meter:
             may_name = not self.has_failed and reset.CODE.name not in self.kept
             for leak in self._meter.finish(current_runner().objects_of_test, may_name):
@@ -367,8 +376,9 @@ def _choose_baseline(options: Options) -> str | None:
 
 def note_failure() -> None:
     """Note that the code which is running has raised or skipped: a test's, or else that of a class or a fixture."""
-    for scope in [scope for scope in _open if scope.is_test] or _open[-1:]:
-        scope.has_failed = True
+    for scope in _open:
+        if scope.is_test or scope is _open[-1]:
+            scope.has_failed = True
 
 
 def _restart_meters() -> None:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("unseeded")
 
 @pytest.fixture
 def unseeded():
-    torch.seed()
+    torch.default_generator.seed()
     random.seed()
     numpy.random.set_bit_generator(numpy.random.MT19937())
 

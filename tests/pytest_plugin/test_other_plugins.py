@@ -102,15 +102,18 @@ def test_pytester_runs_within_a_run(tmp_path, options):
 
 @pytest.mark.parametrize("where", ["test", "set-up", "teardown"])
 def test_interrupt_leaves_nothing_open(tmp_path, where):
-    source = f"""
+    conftest = """
         import atexit, importlib, os
-        import pytest, torch
+        import torch
 
         def state():
             return torch.is_grad_enabled(), torch.is_warn_always_enabled(), importlib._bootstrap._load_unlocked
 
         before = state()
         atexit.register(lambda: print("restored:", state() == before, "scope-" not in str(os.environ)))
+    """
+    source = f"""
+        import pytest, torch
 
         def interrupt(where):
             torch.set_grad_enabled(False)
@@ -130,7 +133,7 @@ def test_interrupt_leaves_nothing_open(tmp_path, where):
         def test(wide, narrow):
             interrupt("test")
     """
-    write(tmp_path, test_it=source)
+    write(tmp_path, conftest=conftest, test_it=source)
     assert "restored: True True" in run(tmp_path, "--compiler-isolate", status=2)
 
 

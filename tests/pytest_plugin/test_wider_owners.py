@@ -179,3 +179,42 @@ def test_slow_rows_are_followed_through_fixtures(tmp_path):
         "torch._dynamo.utils.is_namedtuple_cls": "test_it.py::mocked (function fixture)",
         "torch._dynamo.utils.is_numpy_int_type": "test_it.py::test_assigns",
     }
+
+
+def test_what_pytest_or_a_tidy_fixture_holds_is_no_leak(tmp_path):
+    source = """
+    @pytest.fixture(scope="module")
+    def workers():
+        stop, threads = threading.Event(), []
+        yield stop, threads
+        stop.set()
+
+    def test_thread_on_demand(workers):
+        stop, threads = workers
+        threads.append(threading.Thread(target=stop.wait))
+        threads[0].start()
+
+    @pytest.fixture
+    def batches():
+        return iter(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+
+    def test_loader(batches):
+        next(batches)
+
+    def test_logged_error():
+        weight = torch.ones(40_000_000)
+        try:
+            raise ValueError
+        except ValueError:
+            logging.getLogger("mylib").exception("again")
+
+    @pytest.fixture(scope="module")
+    def weights():
+        made = {}
+        return lambda name: made.setdefault(name, torch.ones(40_000_000))
+
+    def test_factory(weights):
+        weights("small")
+    """
+    write(tmp_path, test_it=HEAD + source)
+    assert summary(run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail")) == []

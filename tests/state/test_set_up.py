@@ -26,6 +26,12 @@ REMEMBERS = {
     "            cls.on = 1\n            {}\nstart = A.start",
     "singleton": "class A:\n    on = 0\n    def start(self):\n        if not self.on:\n"
     "            self.on = 1\n            {}\na = A()\nstart = a.start",
+    "getter": "done = False\ndef is_on():\n    return done\ndef start():\n    global done\n    if not is_on():\n"
+    "        done = True\n        {}",
+    "except": "made = dict()\ndef start():\n    try:\n        return made[0]\n    except KeyError:\n"
+    "        made[0] = 1\n        {}",
+    "property": "class A:\n    @functools.cached_property\n    def home(self):\n        {}\n"
+    "a = A()\ndef start():\n    a.home",
     "closure": "def once(f):\n    ran = False\n    def run():\n        nonlocal ran\n        if not ran:\n"
     "            ran = True\n            f()\n    return run\ndef apply():\n    {}\nstart = once(apply)",
 }
@@ -35,6 +41,8 @@ FORGETS = {
     "global with no check": "def start():\n    global mode\n    mode = 1\n    {}",
     "check of something else": "log = None\ndef start():\n    global log\n    if log is None:\n"
     "        log = []\n    {}",
+    "property of a new object": "class A:\n    @functools.cached_property\n    def home(self):\n        {}\n"
+    "def start():\n    A().home",
     "new object": "class A:\n    def __init__(self):\n        self.low = 1\n"
     "        if self.low:\n            {}\nstart = A",
 }

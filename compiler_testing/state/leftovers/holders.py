@@ -9,19 +9,20 @@ import itertools
 import sys
 import types
 import unittest
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ..._base.origin import Origin, author, callers
 from ..._torch import without_modes
+from ..journal import Owner
 from ..objects.introspection import is_a, namespace
 
 #: By device type, a number of bytes.
 Sizes = collections.Counter[str]
 
-_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType, types.TracebackType)
+_NOT_ENTERED = (type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType)
 _MAX_OBJECTS = 300_000  # from one variable, which may lead to a runner and so to everything
 
 
@@ -41,7 +42,7 @@ class Survey:
                 sizes[device] += storage.nbytes()
 
     def reachable_from(self, roots: Iterable[Any]) -> Sizes:
-        """Add up the tensors, arrays and bytes that some objects hold, other than through code or a module."""
+        """Add up the tensors, arrays and bytes that some objects hold, other than through a class or a module."""
         sizes, queue, limit = Sizes(), collections.deque(roots), len(self._objects) + _MAX_OBJECTS
         with without_modes():
             while queue and len(self._objects) < limit:
@@ -56,8 +57,12 @@ class Survey:
                     queue.append(value.base)
                 elif is_a(value, torch.Tensor):
                     self._add_tensor(value, sizes)
-                queue.extend(gc.get_referents(value))
+                is_function = type(value) is types.FunctionType
+                queue.extend(value.__closure__ or () if is_function else gc.get_referents(value))
         return sizes
+
+    def has_reached(self, value: Any) -> bool:
+        return id(value) in self._objects
 
     def other_tensors(self) -> Sizes:
         """Add up the tensors that have not been counted, whatever holds them."""
@@ -93,11 +98,25 @@ def variables(authors: Collection[Origin]) -> Iterator[tuple[str, Any]]:
                 yield f"{name}.{key}", value
 
 
-def on_the_stack() -> Iterator[Any]:
-    """Yield the local variables of the tests' running functions, and the attributes of the running test case."""
+def running_cases() -> Iterator[unittest.TestCase]:
     for frame in callers():
-        found = author(frame.f_globals)
-        if found is Origin.TESTS and frame.f_locals is not frame.f_globals:
-            yield from frame.f_locals.values()
-        elif found is Origin.RUNNER and is_a(frame.f_locals.get("self"), unittest.TestCase):
+        if author(frame.f_globals) is Origin.RUNNER and is_a(frame.f_locals.get("self"), unittest.TestCase):
             yield frame.f_locals["self"]
+
+
+def on_the_stack() -> Iterator[Any]:
+    """Yield the local variables of the tests' running functions, and the running test case."""
+    yield from running_cases()
+    for frame in callers():
+        if author(frame.f_globals) is Origin.TESTS and frame.f_locals is not frame.f_globals:
+            yield from frame.f_locals.values()
+
+
+#: For each class and wider fixture that has not ended, a function that gives what it shares with its tests.
+shared: dict[Owner, Callable[[], Iterable[Any]]] = {}
+
+
+def holds(roots: Iterable[Any], value: Any) -> bool:
+    survey = Survey()
+    survey.reachable_from(roots)
+    return survey.has_reached(value)

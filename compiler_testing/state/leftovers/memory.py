@@ -20,13 +20,14 @@ from ..._base.origin import LIBRARIES, Origin
 from ..objects.introspection import is_a
 from ..row import Leak
 from ..rows import accelerators
-from .holders import Sizes, Survey, on_the_stack, variables
+from .holders import Sizes, Survey, on_the_stack, shared, variables
 
 _MB = 2**20
 #: The growth from which garbage is collected, and from which a test is named.
 MUCH = 100 * _MB
 # A count of buffers serves while the memory in use stays this near. One that is too high would hide a leak.
 _DRIFT = range(-MUCH // 20, MUCH // 2)
+_FIXTURES = "the wider fixtures"
 
 
 class Amount(int):
@@ -43,9 +44,9 @@ def _in_use() -> Sizes:
     sizes = Sizes(accelerators.allocated())
     with contextlib.suppress(OSError):
         file = open("/proc/self/statm", O_RDONLY)
-        resident, shared = map(int, read(file, 200).split()[1:3])
+        resident, of_files = map(int, read(file, 200).split()[1:3])
         close(file)
-        sizes["cpu"] = (resident - shared) * mmap.PAGESIZE
+        sizes["cpu"] = (resident - of_files) * mmap.PAGESIZE
     return sizes
 
 
@@ -81,7 +82,8 @@ class _Heap:
         return now
 
     def _count(self, survey: Survey) -> dict[str, Sizes]:
-        return {name: sizes for name, value in variables([Origin.TESTS]) if (sizes := survey.reachable_from([value]))}
+        held = {name: sizes for name, value in variables([Origin.TESTS]) if (sizes := survey.reachable_from([value]))}
+        return held | {_FIXTURES: survey.reachable_from(value for get in shared.values() for value in get())}
 
     def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
         """Give the size of the live buffers by the tests' variable that holds them, and under "" that of the rest."""
@@ -111,13 +113,15 @@ class _Heap:
             others = Survey()
             buffers = sum(self._count(others).values(), others.other_tensors()) - sum(before.values(), passing)
             left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
+        left -= held.pop(_FIXTURES) - before[_FIXTURES]  # that goes when they end
         if _much(left):
             left -= self._first_uses(survey)
         leaks = []
         for device in _much(left):
-            amount = Amount(left[device])
             growths = {name: sizes[device] - before.get(name, Sizes())[device] for name, sizes in held.items()}
-            if growths and 2 * max(growths.values()) >= amount:
+            most = max(growths.values(), default=0)
+            amount = Amount(max(left[device], most))  # memory that was free before hides some of the growth
+            if 2 * most >= amount:
                 amount.holder = max(growths, key=growths.__getitem__)
             leaks.append(Leak(f"{MEMORY} ({device})", None, amount, restored=False))
         return leaks

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from typing import Any
 from torch.nn import Module
 
 from ..._base.origin import LIBRARIES, Origin, author
+from ..row import UNSET
 from ..table import Table
 from .container_row import ContainerRow
 from .containers import Container, UnversionedAttributes
@@ -26,14 +28,23 @@ _MEMBERS = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _COMPILED = "_compiled_call_impl"
 _MAX_ITEMS = 100
+_SETTERS = {"setattr", "delattr", "patch", "add_module", "set_submodule"}
+_SETTERS |= {"register_module", "register_buffer", "register_parameter"}
+_ANY_INDEX = "[]"
 
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> frozenset[str]:
-    """Collect the attributes that some code assigns or deletes, and its strings, as for ``setattr``."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_ATTR", "DELETE_ATTR")}
+    """Collect the attributes and keys that some code assigns or deletes. With a setter, any string may be one."""
+    names = set()
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            names.add(step.argval)
+        elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            is_key = before.opname == "LOAD_CONST" and isinstance(before.argval, str)
+            names.add(before.argval if is_key else _ANY_INDEX)
     for constant in code.co_consts:
-        if isinstance(constant, str):
+        if isinstance(constant, str) and not _SETTERS.isdisjoint(code.co_names):
             names.add(constant)
         elif isinstance(constant, types.CodeType):
             names |= _names_in(constant)
@@ -78,8 +89,11 @@ class _Part(Container):
         return f"{self.label}.{self._kind if self._kind in _HOOKS else key}"
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        is_replaced = self._kind == "_modules" and all(is_a(module, Module) for module in (old, new))
-        return super().stays(key, old, new) or not (is_replaced or self._patches.is_patch(key, new))
+        if super().stays(key, old, new):
+            return True
+        if self._kind == "_modules" and str(key).isdigit():  # an item of a Sequential or a ModuleList
+            return old is not UNSET and not self._patches.is_patch(_ANY_INDEX, new)
+        return not self._patches.is_patch(key, new)
 
 
 class _Attributes(UnversionedAttributes):

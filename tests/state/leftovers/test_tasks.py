@@ -129,3 +129,47 @@ def test_persistent_workers_are_named_if_their_loader_lives(is_dropped):
     assert names(scope) == ([] if is_dropped else ["running child process"])
     if not is_dropped:
         del loader.cycle
+
+
+def persistent_loader():
+    return torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+
+def test_workers_of_a_loader_that_ends_with_the_test_or_the_class_are_no_leak(caplog):
+    class T(CompilerTestCase):
+        @classmethod
+        def setUpClass(cls):
+            cls.shared = persistent_loader()
+
+        def test_shared(self):
+            list(self.shared)
+
+        def test_own(self):
+            self.own = persistent_loader()
+            list(self.own)
+
+        def test_skipping(self):
+            batches = iter(persistent_loader())
+            self.skipTest(str(batches))
+
+    assert problems(run_classes(T)) == []
+    del T.shared
+    assert messages(caplog) == []
+
+
+@pytest.mark.parametrize("is_tidy", [True, False])
+def test_thread_that_starts_on_demand_belongs_to_the_class_that_holds_it(is_tidy, stop, caplog):
+    class T(CompilerTestCase):
+        @classmethod
+        def setUpClass(cls):
+            cls.workers = []
+            if is_tidy:
+                cls.addClassCleanup(stop.set)
+
+        def test(self):
+            self.workers.append(threading.Thread(target=stop.wait))
+            self.workers[0].start()
+
+    assert problems(run_classes(T)) == []
+    expected = [] if is_tidy else ["Running class left a running thread"]
+    assert [message.partition(":")[0] for message in messages(caplog)] == expected

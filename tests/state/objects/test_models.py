@@ -1,9 +1,11 @@
 import unittest
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from compiler_testing import CompilerTestCase
 from tests.helpers import messages, problems, run_classes
@@ -51,6 +53,7 @@ PATCHES = {
     "model.offset": set_offset,
     "model.config.scale": set_scale,
     "model.layers.0": replace_layer,
+    "model.layers.2": lambda model: model.layers.append(nn.Tanh()),
     "model.layers.0.bias": replace_bias,
 }
 
@@ -110,5 +113,27 @@ def test_lazy_module_stays_initialised(caplog):
 def test_hook_that_a_library_adds_stays(library, caplog):
     lib = library("def observe(model): model.register_forward_hook(lambda *call: call[2] + 1)")
     before, after = results(CompilerTestCase, lib.observe)
+    assert before != after
+    assert messages(caplog) == []
+
+
+def test_submodule_that_a_library_replaces_stays_with_the_rest_of_its_change(library, caplog):
+    lib = library("""
+        import torch
+        def widen(model):
+            model.head = torch.nn.Linear(2, 3)
+            model.width = 3
+    """)
+    model = nn.Sequential(OrderedDict(head=nn.Linear(2, 2)))
+    results(CompilerTestCase, lib.widen, lambda: model)
+    assert (model.head.out_features, model.width, messages(caplog)) == (3, 3, [])
+
+
+def test_name_that_a_test_only_reads_is_no_patch(caplog):
+    def prune_and_look(model):
+        prune.l1_unstructured(model, "weight", 0.5)
+        assert "weight_mask" in model.state_dict()
+
+    before, after = results(CompilerTestCase, prune_and_look, lambda: nn.Linear(2, 2))
     assert before != after
     assert messages(caplog) == []
