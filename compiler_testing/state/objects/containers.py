@@ -6,6 +6,7 @@ import collections
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import pathlib
 import re
@@ -111,8 +112,8 @@ class Container:
 
     def look(self) -> None:
         now, first = self.read(), self.first
-        is_changed = map(operator.is_not, now.values(), map(first.get, now, [UNSET] * len(now)))
-        keys = [key for key, differs in zip(now, is_changed, strict=True) if differs] + list(first.keys() - now.keys())
+        is_changed = map(operator.is_not, now.values(), map(first.get, now, itertools.repeat(UNSET)))
+        keys = [*itertools.compress(now, is_changed), *itertools.filterfalse(now.__contains__, first)]
         self.changes = {}
         for key in keys:
             new = now.get(key, UNSET)

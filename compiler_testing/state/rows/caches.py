@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import operator
 import sys
 from typing import Any
 
+import torch
+
 from ..._base.runner import CompileCost, current_runner, log
-from ..._torch import Feature, lazy, resolve
+from ..._torch import Feature, lazy
 from ..objects.introspection import was_imported
 from ..row import Policy, Row
 from . import torchscript
@@ -74,7 +77,8 @@ def _clear_shardings() -> None:
     if was_imported(sys.modules.get(_DTENSOR)):
         for feature in _SHARDINGS:
             if feature.works:
-                found = resolve(feature.needs[0])
+                # Not lazy, as each thread has its own cache; and not resolve, which tries to import each part.
+                found = operator.attrgetter(feature.needs[0].removeprefix("torch."))(torch)
                 getattr(found, "cache_clear", found)()
 
 
