@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 VERSION = 1
 ACCEPT_VARIABLE = "COMPILER_TESTING_ACCEPT"
 
+#: In place of a number of runs: one will do, provided that no test of the session is left unrun.
+UNLESS_CUT_SHORT = 0
+
 #: By the id of each owner, the names of what is wrong with it.
 Entries = dict[str, set[str]]
 

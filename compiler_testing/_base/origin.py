@@ -128,22 +128,27 @@ def user_frame() -> types.FrameType | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _import_name(file: str) -> str:
-    """Give the name of a module from the outermost package that its file is in."""
+def _import_name(file: str, root: str | None) -> str:
+    """Give the name of a module from the outermost package that its file is in, after the path there from ``root``."""
     folder, name = os.path.split(os.path.splitext(os.path.abspath(file))[0])
     parts = [] if name == "__init__" else [name]
     with contextlib.suppress(OSError):
         while "__init__.py" in _listdir(folder) and os.path.basename(folder).isidentifier():
             folder, name = os.path.split(folder)
             parts.insert(0, name)
-    return ".".join(parts)
+    is_inside = root is not None and origin(file) is Origin.USER and Path(folder).resolve().is_relative_to(root)
+    folders = Path(folder).resolve().relative_to(root).parts if root and is_inside else ()
+    return "/".join([*folders, ".".join(parts)])
 
 
-def stable_name(name: str) -> str:
-    """Give a dotted name such as a test's id, whatever its module has been imported as, which may be ``__main__``."""
+def stable_name(name: str, root: str | None = None) -> str:
+    """Give a dotted name such as a test's id, whatever its module has been imported as, which may be ``__main__``.
+
+    Modules of one name in different folders under ``root`` get different ones.
+    """
     module = "" if "::" in name else name
     while module:
         if isinstance(file := getattr(sys.modules.get(module), "__dict__", {}).get("__file__"), str):
-            return _import_name(file) + name.removeprefix(module)
+            return _import_name(file, root) + name.removeprefix(module)
         module = module.rpartition(".")[0]
     return name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import functools
 import logging
 import os
 import sys
@@ -23,6 +24,11 @@ WARNING_FILTERS = "warning filters"
 _INHERITED = ("on_leak", "enforces_baseline", "directory", "variables_at_start", "seed")
 
 log = logging.getLogger("compiler_testing")
+
+
+@functools.cache
+def _folder_of(file: str) -> str:
+    return os.path.realpath(os.path.dirname(file))
 
 
 class CompileCost(NamedTuple):
@@ -87,9 +93,9 @@ class Runner:
     def how_to_replay(self) -> str:
         return f"To draw the same random numbers again, set {SEED_VARIABLE}={self.run_seed()}"
 
-    def id_of(self, owner: str) -> str:
-        """Give the name of an owner that is the same however the run was started."""
-        return stable_name(owner)
+    def id_of(self, owner: str, baseline: str | None = None) -> str:
+        """Give the name of an owner that is the same however the run was started, or its id in a baseline."""
+        return stable_name(owner, _folder_of(baseline) if baseline else None)
 
     @property
     def baseline(self) -> str | None:

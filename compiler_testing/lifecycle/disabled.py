@@ -22,7 +22,7 @@ _VARIABLE = "DISABLED_TESTS_FILE"
 _KEYS = [
     re.compile(r"(?P<method>\S+)\s+\((?:\S*\.)?(?P<cls>[^\s.]+)\.(?P=method)\).*"),  # as Python 3.11 prints a test
     re.compile(r"(?P<method>\S+)\s+\((?:\S*\.)?(?P<cls>[^\s.]+)\).*"),
-    re.compile(r"(?:\S*(?:\.|::))?(?P<cls>\w+)(?<!\.py)(?:\.|::)(?P<method>\w+)"),  # an id of unittest's or of pytest's
+    re.compile(r"(?:\S*(?:\.|::))?(?P<cls>\w+)(?<!\.py)(?:\.|::)(?P<method>(?![A-Z])\w+)"),  # unittest's or pytest's id
 ]
 _SYSTEMS = {
     **dict.fromkeys(("mac", "macos", "osx", "darwin"), "darwin"),

@@ -192,6 +192,8 @@ class Isolation:
         options = options_for_fixture(request.node, test.options) if test else None
         if item and not test and is_set_up_module(fixturedef) and isolates_itself(class_of(item)):
             options = options_of_class_or_function(item)
+        if options and request.scope == "module":  # its teardown may take them back, just before we would
+            options = options.overridden(allowed_leaks=self._runner.top_level)
         with self._fixtures.setting_up(fixturedef, request, options, is_wanted):
             value = yield
         self._fixtures.note_value(fixturedef, value, class_of(item) if item else None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .._base.baseline import Observation
+from .._base.baseline import UNLESS_CUT_SHORT, Observation
 from .._base.findings import REPORT_VERSION, Finding
 from .runner import FAILING, LEAKS, NOTICES, OBSERVATIONS, PytestRunner
 
@@ -34,6 +34,12 @@ class Results:
         self._failures: dict[str, str] = {}
         self._count = 0
         self._has_loaded_all = True
+        self._crashed: set[str] = set()
+        self._unless_cut_short: list[Observation] = []
+
+    @property
+    def _is_complete(self) -> bool:
+        return self._has_loaded_all and not (self._waiting or self._crashed)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._has_loaded_all &= not report.failed
@@ -56,11 +62,25 @@ class Results:
         self.notices |= dict.fromkeys(getattr(report, NOTICES, ()))
         self.failing |= dict.fromkeys(getattr(report, FAILING, ()))
         for seen in map(Observation._make, getattr(report, OBSERVATIONS, ())):
+            if seen.runs_needed == UNLESS_CUT_SHORT:
+                self._unless_cut_short.append(seen)
+                seen = seen._replace(run=None)
             self._runner.comparison(seen.baseline).add(seen)
         if report.failed:
             self._failures.setdefault(report.nodeid, message_of(report).strip().partition("\n")[0][:_MAX_MESSAGE])
-        if report.when == "teardown":
+        if report.when == "teardown" or report.nodeid in self._crashed:
             self._end_test(report, findings)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        self._crashed.add(crashitem)
+        self._failures[crashitem] = "Its worker crashed"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        if self._is_complete:
+            for seen in self._unless_cut_short:
+                self._runner.comparison(seen.baseline).add(seen)
 
     def _end_test(self, report: pytest.TestReport, findings: list[Finding]) -> None:
         """Count a test, and give it the properties that ``--junitxml`` writes."""
@@ -77,15 +97,16 @@ class Results:
 
     def write_report(self, file: Path) -> None:
         """Write the report of ``leaks``. A normal run does not know lines, files, or what isolation has broken."""
+        outcomes = dict.fromkeys(self._crashed, "crashed")
         not_passed = [
-            {"test": test, "outcome": "failed", "message": message, "broken_by_isolation": None}
+            {"test": test, "outcome": outcomes.get(test, "failed"), "message": message, "broken_by_isolation": None}
             for test, message in self._failures.items()
         ]
         document: dict[str, Any] = {
             "version": REPORT_VERSION,
             "command": "leaks",
             "runner": "pytest",
-            "complete": self._has_loaded_all and not self._waiting,
+            "complete": self._is_complete,
             "not_run": list(self._waiting),
             "files": [],
             "tests": self._count,

@@ -36,6 +36,8 @@ class PytestRunner(Runner):
         self._config = config
         self.item: pytest.Item | None = None
         self.is_sharing = False
+        #: The names of what the running test's module has set at its top level.
+        self.top_level: list[str] = []
         #: Is given a test module's file, the names of its settings, and the findings among them. ``leaks`` sets it.
         self.on_top_level: Callable[[Path, list[str], list[Finding]], None] = lambda *_: None
         if config.pluginmanager.has_plugin("warnings"):
@@ -78,12 +80,14 @@ class PytestRunner(Runner):
         other = f" --randomly-seed={randomly}" if randomly != self.run_seed() else ""
         return f"To draw the same random numbers again, pass --compiler-seed={self.run_seed()}{other}"
 
-    def id_of(self, owner: str) -> str:
+    def id_of(self, owner: str, baseline: str | None = None) -> str:
         if self.item and self.item.parent and owner == self.item.nodeid:
             return f"{self.item.parent.nodeid}::{self.item.name}"  # pytest-xdist may have added a group
-        return owner if "/" in owner or owner.endswith(".py") else super().id_of(owner)
+        return owner if "/" in owner or owner.endswith(".py") else super().id_of(owner, baseline)
 
     def observe(self, seen: Observation) -> None:
+        if self._config.getoption("setuponly", False):  # no test's body runs
+            seen = seen._replace(run=None)
         self._pending[OBSERVATIONS].append(list(seen))
 
     def on_pause(self) -> None:

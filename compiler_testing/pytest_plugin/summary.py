@@ -13,6 +13,7 @@ import pytest
 
 from .._base.baseline import ACCEPT_VARIABLE, BaselineError
 from .._base.findings import list_by_object, list_by_state
+from .._base.runner import BASELINE_VARIABLE
 from .results import Results
 from .runner import PytestRunner
 
@@ -89,7 +90,13 @@ class Summary:
             return []
         given = self._config.invocation_params.args
         switches = [switch for switch in _NEED_ISOLATION if any(str(word).startswith(switch) for word in given)]
-        return switches + ([f"${ACCEPT_VARIABLE}"] if self._runner.is_accepting else [])
+        others = {
+            "compiler_on_leak": self._runner.default_on_leak != "warn",
+            "compiler_baseline": self._runner.default_baseline,
+            f"${BASELINE_VARIABLE}": self._runner.variable(BASELINE_VARIABLE),
+            f"${ACCEPT_VARIABLE}": self._runner.is_accepting,
+        }
+        return switches + [name for name, is_given in others.items() if is_given]
 
     def _show_repeated_compiles(self, terminal: Any) -> None:
         whole_run = sum(times.seconds for times in self._modules.values())

@@ -178,6 +178,7 @@ class TopLevel:
             options = with_classes_of(loaded, options) if loaded else options
         self._load_all()  # under the module's variables, as it would be if the module were alone
         self._record()
+        options = options.overridden(keep_state=_packages_around(module.name, loaded))
         with self._unhooked():
             settings = module.recording.finish(options.overridden(keep_state=self._undone_by_pytest))
         if loaded:
@@ -238,6 +239,7 @@ class TopLevel:
             if file and (settings := self._settings.get(file)):
                 self._in_effect.enter_context(settings.in_effect(self._name(file), self._after_collection))
             self._current = file
+            self._runner.top_level = [found.state for found in self._undone.get(file, [])] if file else []
             self._runner.lacking = [found for other, own in self._undone.items() if other != file for found in own]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -262,6 +264,12 @@ class TopLevel:
 
 
 _resolved = functools.lru_cache(maxsize=1024)(Path.resolve)
+
+
+def _packages_around(path: str, loaded: Any) -> list[str]:
+    """Name a module's packages as state. With ``--import-mode=importlib``, pytest makes them up during its import."""
+    parts = loaded.__name__.split(".") if loaded else path.split("/")
+    return [f"sys.modules[{'.'.join(parts[:end])!r}]" for end in range(1, len(parts))]
 
 
 def _loaded_from(file: Path) -> Any:

@@ -71,7 +71,7 @@ def unlisted(
 ) -> list[Finding]:
     """Compare one owner's findings with a baseline, and keep those that are new. The rest is as in ``Observation``."""
     runner, names = current_runner(), [found.state for found in findings]
-    new = runner.unlisted(Observation(baseline, runner.id_of(owner), names, run, runs_needed))
+    new = runner.unlisted(Observation(baseline, runner.id_of(owner, baseline), names, run, runs_needed))
     return [found for found in findings if found.state in new]
 
 

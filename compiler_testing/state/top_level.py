@@ -157,5 +157,5 @@ def unexcused(owner: str, leaks: list[Leak], options: Options, is_complete: bool
     excused = named((*options.allowed_leaks, *options.keep_state, *runner.own_state))
     findings = as_findings(owner, KIND, excused.without(leaks))
     if baseline := options.baseline or runner.baseline:
-        return unlisted(findings, baseline, f"{runner.id_of(owner)} ({KIND})", "" if is_complete else None)
+        return unlisted(findings, baseline, f"{runner.id_of(owner, baseline)} ({KIND})", "" if is_complete else None)
     return findings

@@ -224,11 +224,12 @@ def test_disabled_tests_file(listing, skipped, tmp_path, monkeypatch):
     assert problems(result) == []
 
 
-def test_disabled_tests_file_names_what_it_cannot_obey(tmp_path, monkeypatch):
-    listing = {"test_x.py::test_a": ["why", []], "test (m.T)": ["why", ["solaris"]], "test (m.Other)": ["", ["aix"]]}
+@pytest.mark.parametrize("key", ["test_x.py::test_a", "tests.test_x.T"])
+def test_disabled_tests_file_names_what_it_cannot_obey(key, tmp_path, monkeypatch):
+    listing = {key: ["why", []], "test (m.T)": ["why", ["solaris"]], "test (m.Other)": ["", ["aix"]]}
     (tmp_path / "list.json").write_text(json.dumps(listing))
     monkeypatch.setenv("DISABLED_TESTS_FILE", str(tmp_path / "list.json"))
-    with pytest.warns(UserWarning, match="the key 'test_x.py::test_a', which disables nothing"):
+    with pytest.warns(UserWarning, match=f"the key '{key}', which disables nothing"):
         (problem,) = problems(run_classes(type("T", (CompilerTestCase,), {"test": lambda self: None})))
     assert "disables this test for 'solaris'" in problem
 

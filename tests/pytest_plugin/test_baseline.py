@@ -104,7 +104,14 @@ def test_fixed_is_named_and_dropped(accepted, options):
 
 @pytest.mark.parametrize(
     "options, variables",
-    [(["-k", "varying and 0"], {}), (["test_it.py::test_varying[0]"], {}), ([], {"SKIP": 1}), (["--collect-only"], {})],
+    [
+        (["-k", "varying and 0"], {}),
+        (["test_it.py::test_varying[0]"], {}),
+        ([], {"SKIP": 1}),
+        (["--collect-only"], {}),
+        (["--setup-only"], {}),
+        (["--setup-plan"], {}),
+    ],
 )
 def test_partial_run_drops_nothing(accepted, options, variables):
     assert "fixed" not in run(accepted, *options, **variables, **ACCEPT)
@@ -152,3 +159,52 @@ def test_leaks_command_heeds_it_for_tests_and_imports(tmp_path, runner):
     leaks(**ACCEPT)
     assert "No leaks" in leaks()
     assert "(import): default dtype" in leaks(FIXED=1)
+
+
+LEAKS_FOR_ONE = """
+    import os, pytest
+
+    @pytest.fixture(scope="{}")
+    def later():
+        names = []
+        yield names
+        os.environ.update(dict.fromkeys(names, "1"))
+"""
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+def test_fixture_keeps_its_entry_until_all_its_tests_have_run(tmp_path, scope):
+    skips = "def test_skips(later): __import__('pytest').skip()"
+    write(tmp_path, conftest=LEAKS_FOR_ONE.format(scope), test_a=f"def test_tidy(later): pass\n{skips}")
+    write(tmp_path, test_b="import os\ndef test_stops(): assert not os.getenv('STOP')")
+    write(tmp_path, test_c="def test_leaks(later): later.append('LEFT')")
+
+    def accept(*options, **variables):
+        run(tmp_path, "--compiler-isolate", "-ocompiler_baseline=ci/known.json", *options, **variables, **ACCEPT)
+        return owners(tmp_path)
+
+    listed = {"conftest.py::later": ["os.environ['LEFT']"]}
+    assert accept() == accept("test_a.py") == accept("-k", "tidy") == accept("-x", STOP=1, status=1) == listed
+    write(tmp_path, test_c="def test_is_fixed(later): pass")
+    assert accept("test_a.py", "test_b.py", "test_c.py") == {}
+
+
+def test_modules_of_one_name_have_their_own_entries(tmp_path):
+    source = """
+        import torch
+        from compiler_testing import CompilerTestCase
+
+        def setUpModule(): torch.set_warn_always(True)
+
+        class T(CompilerTestCase):
+            def test(self): torch.set_grad_enabled(False)
+    """
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, test_it=source)
+    known = {"COMPILER_TESTING_BASELINE": "known.json"}
+    python("-m", "unittest", "discover", "one", cwd=tmp_path, fork=True, **known, **ACCEPT)
+    assert list(json.loads((tmp_path / "known.json").read_text())["owners"]) == ["one/test_it", "one/test_it.T.test"]
+    output = run(tmp_path, "--import-mode=importlib", status=1, **known)
+    assert "two/test_it.py (module)" in output and "two/test_it.py::T::test" in output
+    assert "one/" not in output

@@ -68,9 +68,20 @@ def test_report_that_cannot_be_written_is_refused_first(tmp_path, path):
     assert "--compiler-report cannot write" in run(tmp_path, f"--compiler-report={path}", status=4)
 
 
-def test_switch_with_nothing_to_isolate_says_so(tmp_path):
+@pytest.mark.parametrize("switch", ["--compiler-seed=1", "-ocompiler_baseline=known.json", "-ocompiler_on_leak=fail"])
+def test_switch_with_nothing_to_isolate_says_so(tmp_path, switch):
     write(tmp_path, test_it="def test(): pass")
-    assert "--compiler-seed had no effect" in run(tmp_path, "--compiler-seed=1")
+    assert f"{switch.removeprefix('-o').partition('=')[0]} had no effect" in run(tmp_path, switch)
+
+
+def test_report_names_the_test_that_crashed_its_worker(tmp_path):
+    write(tmp_path, test_it="import os\ndef test_crashes(): os._exit(1)\ndef test_passes(): pass")
+    run(tmp_path, "--compiler-isolate", "-n1", "--compiler-report=out/leaks.json", status=1)
+    written = report(tmp_path)
+    assert [(test["test"], test["outcome"]) for test in written["not_passed"]] == [
+        ("test_it.py::test_crashes", "crashed")
+    ]
+    assert (written["not_run"], written["tests"], written["complete"]) == ([], 2, False)
 
 
 MANY = """

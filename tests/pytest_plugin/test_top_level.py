@@ -168,3 +168,19 @@ def test_allowed_leaks_covers_it_in_the_leaks_command(tmp_path, runner, excuse):
     output = python(*words, cwd=tmp_path, status=1, fork=True)
     assert "warn always: False -> True\n        at test_a.py:3" in output
     assert "1 leak " in output
+
+
+def test_module_may_take_its_setting_back_but_a_class_may_not(tmp_path):
+    undo = "torch.set_default_dtype(torch.float32)"
+    write(tmp_path, test_a=f"{DOUBLE}def teardown_module(): {undo}\ndef test(): pass")
+    assert "leak" not in run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail")
+    write(tmp_path, test_b=f"{DOUBLE}class Test:\n    def teardown_class(): {undo}\n    def test(_): pass")
+    assert "test_b.py::Test (class)" in run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail", status=1)
+
+
+def test_packages_that_pytest_makes_up_are_no_setting(tmp_path):
+    (tmp_path / "checks/unit").mkdir(parents=True)
+    write(tmp_path / "checks/unit", test_a="def test(): pass", test_b="def test(): pass")
+    write(tmp_path, conftest="import torch")
+    words = "-m", "compiler_testing", "leaks", "--pytest", "--", "--import-mode=importlib"
+    assert "No leaks" in python(*words, cwd=tmp_path, fork=True)
