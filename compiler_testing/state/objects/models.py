@@ -11,6 +11,7 @@ import functools
 import itertools
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..row import UNSET
 from ..table import Table
 from .container_row import ContainerRow
 from .containers import Container, UnversionedAttributes
-from .introspection import definer, has_namespace, is_a, namespace, versions_follow_attributes
+from .introspection import definer, dict_version, has_namespace, is_a, namespace, versions_follow_attributes
 
 NAMES = "shared model *"
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -137,8 +138,6 @@ def models_in(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Find the models among some variables, also in a list, a tuple or a dict."""
     found = {}
     for name, value in variables.items():
-        if type(value) is types.FunctionType:  # as nearly all of a test class's are
-            continue
         if is_a(value, Module):
             found[name] = value
         elif type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
@@ -147,11 +146,19 @@ def models_in(variables: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+@functools.lru_cache(maxsize=64)
+def _variable_names(cls: weakref.ref[type], version: int) -> list[str]:
+    """List the attributes of a class that are no functions. It may have thousands of tests, and each of them asks."""
+    return [name for name, value in namespace(cls()).items() if type(value) is not types.FunctionType]
+
+
 def models_of_class(cls: type) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith(("compiler_testing.", "unittest.", "expecttest", "builtins")):
-            found |= models_in(vars(base))
+            members = namespace(base)
+            names = _variable_names(weakref.ref(base), dict_version()(members))
+            found |= models_in({name: members.get(name) for name in names})
     return {f"{cls.__qualname__}.{name}": model for name, model in found.items()}
 
 

@@ -94,6 +94,22 @@ def test_patch_stays_without_isolation(name):
     assert before != after
 
 
+@pytest.mark.parametrize("placeholder", [{}, {"model": None}, {"model": lambda self: None}])
+def test_model_that_the_class_gets_later_is_watched(placeholder, caplog):
+    def test_1(self):
+        type(self).model = Net()
+
+    def test_2(self):
+        set_offset(self.model)
+
+    cls = type("T", (CompilerTestCase,), {"test_1": test_1, "test_2": test_2, **placeholder})
+    assert problems(run_classes(cls)) == []
+    assert cls.model.offset == 0
+    assert [message.partition(":")[0] for message in messages(caplog)] == [
+        "Running test changed shared model T.model.offset"
+    ]
+
+
 def test_mode_is_restored_in_silence(caplog):
     before, after = results(CompilerTestCase, nn.Module.train)
     assert (before, messages(caplog)) == (after, [])
