@@ -3,6 +3,7 @@
 import gc
 import json
 import pkgutil
+import statistics
 import sys
 import tempfile
 import time
@@ -53,9 +54,12 @@ def child():
     torch.compile(lambda x: x + 1)(torch.ones(1))
     ours, torchs = pkgutil.resolve_name(OURS), pkgutil.resolve_name(TORCHS)
     run(ours, 10), run(torchs, 10)
-    rounds = [(run(ours, 1000), run(torchs, 1000), run(ours, 10_000)) for _ in range(9)]
-    # The fastest round of each is the one that the machine disturbed least.
-    print(json.dumps([*map(min, zip(*rounds, strict=True)), held(ours, 1000), held(ours, 10_000)]))
+    # The fastest round of each is the one that the machine disturbed least. A short one is more often undisturbed,
+    # so a suite of 10,000 is compared with ten of 1,000.
+    small = [(run(ours, 1000), run(torchs, 1000)) for _ in range(9)]
+    large = [(run(ours, 10_000), statistics.mean(run(ours, 1000) for _ in range(10))) for _ in range(5)]
+    times = [min(column) for rounds in (small, large) for column in zip(*rounds, strict=True)]
+    print(json.dumps([*times, held(ours, 1000), held(ours, 10_000)]))
 
 
 PYTEST_FILES = {
@@ -119,13 +123,13 @@ def watching():
 
 
 def measure():
-    ours, torchs, at_scale, small, large = json.loads(timed("-m", __name__)[1])
+    ours, torchs, in_one_suite, in_ten_suites, small, large = json.loads(timed("-m", __name__)[1])
     yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", None
     yield "  under pytest, with its own time", *under_pytest(), "ms", None
     yield "Eight idle fixtures, against no plugin", *idle_fixtures(), "ms", 3.5
     watched, plain = json.loads(timed("-m", __name__, "watching")[1])
     yield "Added by watching transformers, against 10 ms", watched - plain, 10, "ms", 1.0
-    yield "Time per test at 10,000 tests, against 1,000", at_scale, ours, "ms", 1.1
+    yield "Time per test at 10,000 tests, against 1,000", in_one_suite, in_ten_suites, "ms", 1.1
     yield "Our memory at 10,000 tests, against 1,000", large, small, "kB", 1.1
 
 
