@@ -48,18 +48,21 @@ def held(base, count):
     return sum(sizes) / 1000
 
 
+def fastest(rounds):
+    """The least of each column, which is from the round that the machine disturbed least."""
+    return map(min, zip(*rounds, strict=True))
+
+
 def child():
     import torch
 
     torch.compile(lambda x: x + 1)(torch.ones(1))
     ours, torchs = pkgutil.resolve_name(OURS), pkgutil.resolve_name(TORCHS)
     run(ours, 10), run(torchs, 10)
-    # The fastest round of each is the one that the machine disturbed least. A short one is more often undisturbed,
-    # so a suite of 10,000 is compared with ten of 1,000.
-    small = [(run(ours, 1000), run(torchs, 1000)) for _ in range(9)]
-    large = [(run(ours, 10_000), statistics.mean(run(ours, 1000) for _ in range(10))) for _ in range(5)]
-    times = [min(column) for rounds in (small, large) for column in zip(*rounds, strict=True)]
-    print(json.dumps([*times, held(ours, 1000), held(ours, 10_000)]))
+    against_torch = [(run(ours, 1000), run(torchs, 1000)) for _ in range(9)]
+    # A short round is more often undisturbed, so a suite of 10,000 is compared with ten of 1,000.
+    at_scale = [(run(ours, 10_000), statistics.mean(run(ours, 1000) for _ in range(10))) for _ in range(5)]
+    print(json.dumps([*fastest(against_torch), *fastest(at_scale), held(ours, 1000), held(ours, 10_000)]))
 
 
 PYTEST_FILES = {
@@ -91,7 +94,7 @@ def under_pytest():
         for name, text in PYTEST_FILES.items():
             Path(folder, name).write_text(text)
         rounds = [[pytests_loop(folder, BASE=base) for base in (OURS, TORCHS)] for _ in range(3)]
-        return map(min, zip(*rounds, strict=True))
+        return fastest(rounds)
 
 
 IDLE_FIXTURES = """
@@ -108,7 +111,7 @@ def idle_fixtures():
         Path(folder, "conftest.py").write_text(PYTEST_FILES["conftest.py"])
         Path(folder, "test_idle.py").write_text(IDLE_FIXTURES)
         options = "--compiler-isolate", "-pno:compiler_testing.pytest_plugin"
-        return map(min, zip(*[[pytests_loop(folder, option) for option in options] for _ in range(3)], strict=True))
+        return fastest([[pytests_loop(folder, option) for option in options] for _ in range(3)])
 
 
 def watching():
