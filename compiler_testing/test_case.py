@@ -85,6 +85,7 @@ class CompilerTestCase(
     baseline: str | os.PathLike[str] | None = None
 
     _exit_stack: contextlib.ExitStack
+    _compiler_testing_config = _CONFIG
 
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
@@ -99,7 +100,7 @@ class CompilerTestCase(
         scope.open()
         scope.share(vars(cls).values)
         stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))
-        stack.enter_context(patched_config(_CONFIG))
+        stack.enter_context(patched_config(cls._compiler_testing_config))
         cls._exit_stack = stack.enter_context(contextlib.ExitStack())
 
         @stack.callback
@@ -126,10 +127,11 @@ class InductorTestCase(CompilerTestCase):
     ...         self.assertTrue(torch._inductor.config.fx_graph_cache)
     """
 
+    _compiler_testing_config = _CONFIG | _INDUCTOR_CONFIG
+
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         super()._compiler_testing_open_class(stack)
-        cls._exit_stack.enter_context(patched_config(_INDUCTOR_CONFIG))
         for path, value in _INDUCTOR_CONFIG.items():
             if exists(path) and resolve(path) != value:
                 message = f"{cls.__name__} cannot set {path} to {value}: an environment variable forces it."

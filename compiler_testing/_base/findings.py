@@ -22,6 +22,7 @@ LEFTOVERS = {
 MAX_OF_ONE_OWNER = 25
 REPORT_VERSION = 1
 
+_LINES = ("where", "called_from")
 _OBJECTS = [
     (re.compile(r"([^\[(]+)\[.*", re.DOTALL), r"\1[*]"),
     (re.compile(r"([\w.]+)\('.*", re.DOTALL), r"\1(*)"),
@@ -61,13 +62,19 @@ class Finding:
     after: str
     restored: bool
     where: Line | None = None
+    #: The line of the test or the fixture that has led to ``where``, if that is another.
+    called_from: Line | None = None
+    #: The ranks that have left it, if it is not in the process of the test's runner.
+    ranks: tuple[int, ...] = ()
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {"where": self.where and self.where._asdict()}
+        lines = {name: line and line._asdict() for name in _LINES for line in [getattr(self, name)]}
+        return vars(self) | lines | {"ranks": list(self.ranks)}
 
     @classmethod
     def from_plain(cls, fields: dict[str, Any]) -> Finding:
-        return dataclasses.replace(cls(**fields), where=Line(**fields["where"]) if fields["where"] else None)
+        lines: dict[str, Any] = {name: Line(**fields[name]) for name in _LINES if fields[name]}
+        return cls(**fields | lines | {"ranks": tuple(fields["ranks"])})
 
     @property
     def leftover(self) -> tuple[str, str] | None:
@@ -75,9 +82,12 @@ class Finding:
 
     @property
     def change(self) -> str:
-        if self.leftover:
-            return self.after
-        return f"{self.before} -> {self.after}" + ("" if self.restored else ", could not be restored")
+        text = self.after if self.leftover else f"{self.before} -> {self.after}"
+        if self.ranks:
+            text += f" on rank{'s' if len(self.ranks) > 1 else ''} {', '.join(map(str, self.ranks))}"
+        if not (self.restored or self.leftover or self.kind == "import"):
+            text += ", could not be restored"
+        return text
 
     @property
     def label(self) -> str:
@@ -96,7 +106,8 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 def list_by_owner(findings: Iterable[Finding]) -> Iterator[str]:
     def text(found: Finding) -> str:
-        return f"{found.state}: {found.change}" + (f"\n        at {found.where}" if found.where else "")
+        places = [f"{word} {line}" for word, line in (("at", found.where), ("from", found.called_from)) if line]
+        return "\n        ".join([f"{found.state}: {found.change}", *places])
 
     return _grouped((found.label, text(found)) for found in findings)
 

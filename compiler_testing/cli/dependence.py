@@ -1,9 +1,9 @@
-"""One test whose result depends on others, and how it prints."""
+"""The tests whose results depend on others, and how they print."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 POLLUTED, DEPENDENT, FLAKY = "polluted", "dependent", "flaky"
 
@@ -12,6 +12,8 @@ _HEADLINES = {
     DEPENDENT: "fails alone and passes in {}",
     FLAKY: "is flaky: the same tests in the same order gave different results",
 }
+_HEADLINES_OF_SEVERAL = {POLLUTED: "pass alone and fail in {}", DEPENDENT: "fail alone and pass in {}"}
+_AFTER = {POLLUTED: ("Fails", "They fail"), DEPENDENT: ("Passes", "They pass")}
 
 
 @dataclasses.dataclass
@@ -42,18 +44,40 @@ class Dependence:
                 yield "  Left behind, but not the cause:"
         yield from (f"    {line}" for line in self.state or self.left)
 
-    def lines(self) -> Iterator[str]:
-        order = "the suite" if self.shuffle is None else f"shuffled order {self.shuffle}"
-        yield f"{self.test} {_HEADLINES[self.kind].format(order)}"
-        if self.message:
-            yield f"  Failure: {self.message}"
-        if self.note:
-            yield f"  {self.note}"
-        if self.culprits:
-            yield "  Fails after:" if self.kind == POLLUTED else "  Passes after:"
-            yield from (f"    {culprit}" for culprit in self.culprits)
-            yield from self._state_lines()
-        if self.command and self.culprits:
+    def cause_lines(self) -> Iterator[str]:
+        yield from (f"    {culprit}" for culprit in self.culprits)
+        yield from self._state_lines()
+        if self.command:
             yield f"  Reproduce ({'confirmed in a fresh interpreter' if self.confirmed else 'not confirmed'}):"
             yield f"    {self.command}"
-        yield ""
+
+    @property
+    def order(self) -> str:
+        return "the suite" if self.shuffle is None else f"shuffled order {self.shuffle}"
+
+
+def _lines(victims: Sequence[Dependence]) -> Iterator[str]:
+    first = victims[0]
+    if len(victims) == 1:
+        yield f"{first.test} {_HEADLINES[first.kind].format(first.order)}"
+        if first.message:
+            yield f"  Failure: {first.message}"
+    else:
+        yield f"{len(victims)} tests {_HEADLINES_OF_SEVERAL[first.kind].format(first.order)}, for one cause:"
+        yield from (f"    {victim.test}: {victim.message}" for victim in victims)
+    if first.note:
+        yield f"  {first.note}"
+    if first.culprits:
+        yield f"  {_AFTER[first.kind][len(victims) > 1]} after:"
+        yield from first.cause_lines()
+    yield ""
+
+
+def lines_by_cause(findings: Iterable[Dependence]) -> Iterator[str]:
+    """Yield the report of each cause, with the tests that it reaches."""
+    groups: dict[object, list[Dependence]] = {}
+    for found in findings:
+        cause = found.kind, found.shuffle, *found.culprits, *found.state, found.command, found.confirmed, found.note
+        groups.setdefault(cause if found.culprits else found.test, []).append(found)
+    for victims in groups.values():
+        yield from _lines(victims)

@@ -1,29 +1,50 @@
-"""Noticing the files that a run leaves in the project."""
+"""Finding a project's files, and noticing those that a run leaves there."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 _CACHES = ("__pycache__", "node_modules", ".git", ".hg", ".tox", ".nox", ".pytest_cache", ".hypothesis")
 
 
-class Files:
-    """Notes the files under the working directory, less environments and caches."""
+def walk(root: str | os.PathLike[str]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Do as ``os.walk`` does, but pass over environments and caches."""
+    for folder, folders, files in os.walk(root):
+        folders[:] = [] if "pyvenv.cfg" in files else [name for name in folders if name not in _CACHES]
+        yield folder, folders, files
 
-    def __init__(self) -> None:
-        self._root = os.getcwd()
+
+def find(targets: Iterable[Path], patterns: Sequence[str]) -> Iterator[Path]:
+    """Yield the targets that are Python files, and the files that match in those that are folders."""
+    for target in targets:
+        if target.suffix == ".py" and target.is_file():
+            yield target
+        for folder, folders, files in walk(target):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            yield from (path for name in files if any(map((path := Path(folder, name)).match, patterns)))
+
+
+class Files:
+    """Notes the files under a folder."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
         self._before = self._stamps()
 
     def _stamps(self) -> dict[str, int]:
         found: dict[str, int] = {}
-        for folder, folders, files in os.walk(self._root):
-            folders[:] = [] if "pyvenv.cfg" in files else [name for name in folders if name not in _CACHES]
-            found |= {os.path.join(folder, name): 0 for name in folders}
+        for folder, folders, files in walk(self._root):
+            found |= {os.path.join(folder, name): 0 for name in [os.curdir, *folders]}
             for name in files:
                 with contextlib.suppress(OSError):
                     found[os.path.join(folder, name)] = os.lstat(os.path.join(folder, name)).st_mtime_ns
         return found
+
+    def have_changed(self) -> bool:
+        return self._stamps() != self._before
 
     def written(self) -> list[str]:
         """List the paths that have been written since. A new folder stands for all that is in it."""

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from .._base.findings import Finding, Line, list_by_owner
-from .protocol import FAILED, Leaked, Mode
+from .._base.findings import Finding, list_by_owner
+from .protocol import FAILED, Invocation, Leaked, Mode
 from .suite import Result, Suite, result_of
 from .trial import Trial
 
@@ -20,7 +20,7 @@ class LeakSearch:
     def __init__(self, suite: Suite) -> None:
         self.suite = suite
         self._trials: list[Trial] = []
-        self._lines: dict[tuple[str, str, str], Line] = {}
+        self._located: dict[tuple[str, str, str], Finding] = {}
         self._without_isolation: dict[str, Result] = {}
 
     def _follow(self, trial: Trial) -> None:
@@ -35,18 +35,24 @@ class LeakSearch:
 
     def run(self) -> None:
         list(self.suite.run_through(self.suite.job(None, Mode.LEAKS), self._follow))
-        self._locate()
+        leaks, invocation = [leak for leak in self._leaks() if not leak.finding.where], self.suite.invocation
+        if invocation.torch_last:  # an import can be watched only with torch there already
+            of_imports = [leak for leak in leaks if leak.finding.kind == "import"]
+            self._locate(of_imports, dataclasses.replace(invocation, torch_last=None))
+            leaks = [leak for leak in leaks if leak not in of_imports]
+        self._locate(leaks, invocation)
         self._run_without_isolation()
 
-    def _locate(self) -> None:
-        leaks = [leak for leak in self._leaks() if not leak.finding.where]
+    def _locate(self, leaks: list[Leaked], invocation: Invocation) -> None:
+        leaks = [leak for leak in leaks if not leak.finding.ranks]  # no line of this process has made those
         first_of_module = {test.module: test.label for test in reversed(self.suite.tests.values())}
         wanted = {leak.test or first_of_module.get(leak.finding.owner) for leak in leaks}
         fatal = {trial.stopped_by for trial in self._trials}
         if tests := [test for test in self.suite.tests if test in wanted - fatal]:
             names = tuple(dict.fromkeys(leak.finding.state for leak in leaks))
-            for trial in self.suite.run_through(self.suite.job(tests, Mode.LOCATE, names=names)):
-                self._lines |= {_key(leak.finding): leak.finding.where for leak in trial.leaks if leak.finding.where}
+            job = dataclasses.replace(self.suite.job(tests, Mode.LOCATE, names=names), invocation=invocation)
+            for trial in self.suite.run_through(job):
+                self._located |= {_key(leak.finding): leak.finding for leak in trial.leaks if leak.finding.where}
 
     def _run_without_isolation(self) -> None:
         """Run the same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
@@ -58,8 +64,11 @@ class LeakSearch:
                 self._without_isolation |= {test: found for test in trial.results if (found := result_of(trial, test))}
 
     def _findings(self) -> list[Finding]:
-        found = [leak.finding for leak in self._leaks()]
-        return [dataclasses.replace(leak, where=leak.where or self._lines.get(_key(leak))) for leak in found]
+        findings = []
+        for leak in self._leaks():
+            located = self._located.get(_key(leak.finding), leak.finding)
+            findings.append(dataclasses.replace(leak.finding, where=located.where, called_from=located.called_from))
+        return findings
 
     def _not_passed(self) -> Iterator[tuple[str, Result, bool | None]]:
         """List the tests that did not pass, each with whether isolation is what breaks it, if that is known."""

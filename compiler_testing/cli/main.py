@@ -13,6 +13,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from .._base.findings import REPORT_VERSION
 from .arguments import parse
@@ -77,8 +78,16 @@ def _print(lines: list[str]) -> None:
         print("\n".join(lines), flush=True)
 
 
+def _write(file: Path, text: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)  # a test may have removed it
+        file.write_text(text)
+    except OSError as error:
+        raise UsageError(f"--json could not write {file}: {error.strerror}. Give another file.") from None
+
+
 def _search(options: argparse.Namespace) -> int:
-    runner, files = "pytest" if options.pytest else "unittest", Files()
+    runner, files = "pytest" if options.pytest else "unittest", Files(os.getcwd())
     search, is_interrupted = _make_search(options, runner), False
     pool = search.suite.pool
     try:
@@ -95,15 +104,17 @@ def _search(options: argparse.Namespace) -> int:
             pool.close()
 
     not_run, written = search.not_run(), files.written()
-    if options.json:
-        header = {"version": REPORT_VERSION, "command": options.command, "runner": runner}
-        extent = {"complete": not (is_interrupted or not_run), "not_run": not_run, "files": written}
-        options.json.write_text(json.dumps(header | extent | search.report(), indent=2) + "\n")
     lines = ["Interrupted. This is what is known so far:\n"] if is_interrupted else []
     lines += _listed("The tests wrote these files, which later runs may have seen. They are still there:", written)
+    if options.command == "order":
+        lines += _listed("Some runs had to import the suite again, which is slow, because:", list(pool.obstacles))
     lines += search.lines()
     lines += _listed(f"Incomplete: {len(not_run)} test(s) never ran.", [] if is_interrupted else not_run)
     _print(lines)
+    if options.json:
+        header = {"version": REPORT_VERSION, "command": options.command, "runner": runner}
+        extent = {"complete": not (is_interrupted or not_run), "not_run": not_run, "files": written}
+        _write(options.json, json.dumps(header | extent | search.report(), indent=2) + "\n")
     if is_interrupted or not_run:
         return INTERRUPTED if is_interrupted else INCOMPLETE
     return FINDINGS if search.has_findings() else CLEAN

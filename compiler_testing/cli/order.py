@@ -8,7 +8,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from .dependence import FLAKY, Dependence
+from .confirming import confirm
+from .dependence import FLAKY, Dependence, lines_by_cause
 from .inquiry import Inquiry
 from .protocol import FAILED
 from .suite import Suite, UsageError, result_of, show_progress
@@ -32,6 +33,8 @@ class OrderSearch:
         return [test for test in self.suite.tests if self._only in (None, test)]
 
     def run(self) -> None:
+        show_progress("Importing the project")
+        self.suite.pool.start_server(self.suite.invocation)
         whole = SuiteRun(self.suite)
         whole.run(self._only, self._check_only)
         effects = list(map(whole.effects, whole.turns))
@@ -39,11 +42,13 @@ class OrderSearch:
             self.suite.pool.warm_up()
         self._run_alone(whole)
         for inquiry in self._inquiries.values():
-            inquiry.run()
+            inquiry.run(self._inquiries.values())
         rng = random.Random(self._seed)
         for number in range(1, self._shuffles + 1):
             usable = [test for label, test in self.suite.tests.items() if label not in whole.casualties]
             self._look_at(SuiteRun(self.suite, shuffled(usable, rng), number))
+        self.suite.pool.stop_server()  # or two processes would have the suite loaded
+        confirm(self.suite, list(self._inquiries.values()))
 
     def _run_alone(self, whole: SuiteRun) -> None:
         tests = [test for test in self._wanted() if test in whole.turns]
@@ -84,7 +89,7 @@ class OrderSearch:
             inquiry = Inquiry(self.suite, whole, test, alone)
             if inquiry.finding:
                 self._inquiries[test] = inquiry
-                inquiry.run()
+                inquiry.run(self._inquiries.values())
 
     def _findings(self) -> list[Dependence]:
         return [inquiry.finding for inquiry in self._inquiries.values() if inquiry.finding]
@@ -109,8 +114,7 @@ class OrderSearch:
 
     def lines(self) -> Iterator[str]:
         findings = self._findings()
-        for finding in findings:
-            yield from finding.lines()
+        yield from lines_by_cause(findings)
         for test, message in self._always_fail().items():
             yield f"{test} fails both alone and in the suite: {message}"
         if self._shuffles:

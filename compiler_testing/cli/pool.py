@@ -1,30 +1,24 @@
-"""Running the jobs of a command in child processes: forked where that is safe, and otherwise started afresh."""
+"""Running the jobs of a command in child processes: forks of the server or of the command, or new interpreters."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import glob
 import importlib
-import os
-import pickle
 import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..processes import guardian
-from ..processes.channel import Channel
-from ..processes.forking import why_no_fork
-from ..processes.process import Process, describe
-from .protocol import CRASHED, EVENTS, JOB, OUTPUT, TIMED_OUT, Job
+from ..processes.child import Child
+from ..processes.system import describe
+from .protocol import CRASHED, POLL_SECONDS, TIMED_OUT, Invocation, Job, Mode
+from .server import ServedChild, Server
 from .trial import Trial
 from .worker import session
 
-_POLL_SECONDS = 0.002
 _MIN_LOAD_SECONDS = 120  # importing a suite is not a test, and gets at least this long
 _EXIT_SECONDS = 10  # for the suite's exit handlers
 
@@ -42,53 +36,45 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class _Child:
-    def __init__(self, job: Job, folder: Path) -> None:
-        self.trial, self.folder, self.process = Trial(job), folder, Process()
+class _Running:
+    """A trial and its process."""
+
+    def __init__(self, job: Job, child: Child) -> None:
+        self.trial, self.child = Trial(job), child
         self.modules = {test.module for test in job.tests or ()}
         self.is_done, self._last_heard = False, time.monotonic()
-        folder.mkdir()
-        (folder / JOB).write_bytes(pickle.dumps(job))
-        self._channel = Channel(str(folder / EVENTS))
 
-    def start(self, in_fork: Callable[[], None] | None) -> None:
-        """Start the process. With no ``in_fork``, which a fork calls first, it starts a new interpreter."""
-        with (self.folder / OUTPUT).open("wb") as output:
-
-            def work() -> None:
-                in_fork()  # type: ignore[misc]
-                for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output.fileno(), output.fileno()]):
-                    os.dup2(source, target)
-                session.main(str(self.folder), is_fork=True)
-
-            if in_fork:
-                self.process.fork_for(work)
-            else:
-                self.process.spawn(
-                    session.main, str(self.folder), stdin=subprocess.DEVNULL, stdout=output, stderr=output
-                )
+    @property
+    def needs_another_parent(self) -> bool:
+        return isinstance(self.child, ServedChild) and (self.trial.is_declined or self.child.is_orphan)
 
     def poll(self, timeout: float) -> bool:
         """Take in the child's events, and return whether it is done."""
-        status = self.process.poll()
-        for event in self._channel.receive():
+        status = self.child.poll()
+        for event in self.child.channel.receive():
             self.trial.take(event)
             self._last_heard = time.monotonic()
         quiet = time.monotonic() - self._last_heard
         limit = timeout if self.trial.loaded else max(timeout, _MIN_LOAD_SECONDS)
+        if self.needs_another_parent:
+            return True
         if self.trial.is_finished:
             return status is not None or quiet > _EXIT_SECONDS
         if status is not None:
-            tail = (self.folder / OUTPUT).read_text(errors="replace").strip().splitlines()[-3:]
+            tail = session.output_of(self.child).strip().splitlines()[-3:]
             self.trial.cut_short(CRASHED, " | ".join([describe(status), *tail]))
         elif quiet > limit:
             self.trial.cut_short(TIMED_OUT, f"no result after {limit:g} s")
         return status is not None or quiet > limit
 
     def dispose(self) -> None:
-        self.process.end()
-        self._channel.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.child.end()
+        self.child.channel.close()
+        for path in map(Path, glob.glob(f"{glob.escape(self.child.stem)}.*")):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
 
 class Pool:
@@ -96,14 +82,13 @@ class Pool:
 
     def __init__(self, jobs: int, timeout: float, fork: bool) -> None:
         self.jobs, self.timeout = jobs, timeout
-        self.fork = fork and not why_no_fork()
+        #: Whether any process may fork, and whether this one may, which imports torch ahead of the suite.
+        self.fork = self._may_fork_here = fork
         self.count = 0
-        self._running: list[_Child] = []
-        self._root = Path(tempfile.mkdtemp(prefix="compiler_testing-"))
-        self._guardian: subprocess.Popen[bytes] | None = None
-        if hasattr(os, "killpg"):
-            command = [sys.executable, "-I", "-S", guardian.__file__, str(self._root)]
-            self._guardian = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        #: Why trials have had to import more than they usually do.
+        self.obstacles: dict[str, None] = {}
+        self._running: list[_Running] = []
+        self._server: Server | None = None
 
     def preload(self, modules: Iterable[str], optional: Iterable[str] = ()) -> None:
         """Import, once, what every forked trial needs. The ``optional`` modules may fail, or start threads."""
@@ -115,58 +100,70 @@ class Pool:
             for module in optional:
                 with contextlib.suppress(Exception):  # the trial will report it
                     importlib.import_module(module)
-        self.fork = not why_no_fork()
+
+    def start_server(self, invocation: Invocation) -> None:
+        if self.fork:
+            self._server = Server(Job(invocation, Mode.SERVE), self._may_fork_here)
+            self._server.wait_until_ready(max(self.timeout, _MIN_LOAD_SECONDS))
+
+    def stop_server(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.close()
+            if server.obstacle:
+                self.obstacles[server.obstacle] = None
+
+    def import_torch_last(self, invocation: Invocation) -> None:
+        """Fork no more from this process, as the suite has to configure torch before that is imported."""
+        self._may_fork_here = False
+        self.obstacles[f"the suite sets {invocation.torch_last} on import"] = None
+        if self._server:
+            self.stop_server()
+            self.start_server(invocation)
+
+    def stop_forking(self) -> None:
+        self.fork = self._may_fork_here = False
+        self.obstacles["a new interpreter gave another result than a fork"] = None
+        self.stop_server()
 
     def warm_up(self) -> None:
-        if self.fork:
-            from ..processes.warm_up import warm_up
+        if self._server and self._server.is_usable:
+            self._server.warm_up(_MIN_LOAD_SECONDS)
 
-            warm_up()
-            self.fork = not why_no_fork()
-
-    def _tell_guardian(self, child: _Child) -> None:
-        if self._guardian and self._guardian.stdin and child.process.pid:
-            self._guardian.stdin.write(b"%d\n" % child.process.pid)
-
-    def _in_fork(self) -> None:
-        if self._guardian and self._guardian.stdin:
-            self._guardian.stdin.close()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
-
-    def _start(self, job: Job) -> _Child:
+    def _start(self, job: Job, may_share: bool = True) -> _Running:
         self.count += 1
-        child = _Child(job, self._root / str(self.count))
-        self._running.append(child)
-        child.start(self._in_fork if self.fork and not job.is_fresh else None)
-        self._tell_guardian(child)
-        return child
+        if may_share and not job.is_fresh and self._server and self._server.is_usable:
+            self._running.append(_Running(job, ServedChild(self._server, job)))
+        else:
+            self._running.append(_Running(job, child := Child()))
+            child.start(functools.partial(session.main, job=job), self._may_fork_here and not job.is_fresh)
+        return self._running[-1]
 
-    def _dispose(self, child: _Child) -> None:
-        if child in self._running:
-            self._tell_guardian(child)
-            child.dispose()
-            self._running.remove(child)
+    def _dispose(self, running: _Running) -> None:
+        if running in self._running:
+            running.dispose()
+            self._running.remove(running)
 
     def _has_room_for(self, job: Job) -> bool:
         modules = {test.module for test in job.tests or ()}
-        return len(self._running) < self.jobs and not any(modules & child.modules for child in self._running)
+        return len(self._running) < self.jobs and not any(modules & other.modules for other in self._running)
 
-    def _poll(self, started: list[_Child], on_progress: Callable[[Trial], None]) -> None:
-        for index, child in enumerate(started):
-            if child.is_done:
+    def _poll(self, started: list[_Running], on_progress: Callable[[Trial], None]) -> None:
+        for index, running in enumerate(started):
+            if running.is_done:
                 continue
-            child.is_done = child.poll(self.timeout)
-            if child.is_done:
-                self._dispose(child)
-            if child.is_done and child.trial.cannot_fork and not child.trial.loaded:
-                self.fork = False
-                started[index] = self._start(child.trial.job)
-            on_progress(child.trial)
+            running.is_done = running.poll(self.timeout)
+            if running.is_done:
+                self._dispose(running)
+            if running.is_done and running.needs_another_parent:
+                started[index] = self._start(running.trial.job, may_share=False)
+            if running.trial.cannot_fork:
+                self.obstacles[running.trial.cannot_fork] = None
+            on_progress(running.trial)
 
     def run(self, jobs: Iterable[Job], on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
         """Yield the trials in the order of their jobs. Those still running are ended if the caller stops."""
-        pending, started = iter(jobs), list[_Child]()
+        pending, started = iter(jobs), list[_Running]()
         job = next(pending, None)
         try:
             while job or started:
@@ -175,16 +172,16 @@ class Pool:
                     job = next(pending, None)
                 self._poll(started, on_progress)
                 if not (started and started[0].is_done):
-                    time.sleep(_POLL_SECONDS)
+                    time.sleep(POLL_SECONDS)
                 while started and started[0].is_done:
                     yield started.pop(0).trial
         finally:
-            for child in started:
-                self._dispose(child)
+            for running in started:
+                self._dispose(running)
 
     def close(self) -> None:
-        for child in list(self._running):
-            self._dispose(child)
-        shutil.rmtree(self._root, ignore_errors=True)
-        if self._guardian:
-            self._guardian.communicate()
+        try:
+            for running in list(self._running):
+                self._dispose(running)
+        finally:
+            self.stop_server()

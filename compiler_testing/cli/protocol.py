@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import glob
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._base.findings import Finding
 
-JOB, EVENTS, OUTPUT = "job.pickle", "events.pickle", "output.txt"
+POLL_SECONDS = 0.002
 
 PASSED, SKIPPED, FAILED, CRASHED, TIMED_OUT = "passed", "skipped", "failed", "crashed", "timed out"
 
@@ -28,6 +29,8 @@ class Mode(enum.Enum):
     LEAKS = enum.auto()
     #: The same, with the line that changed each state in ``Job.names``.
     LOCATE = enum.auto()
+    #: Run no test, but start the runner, import the project, and fork for other jobs.
+    SERVE = enum.auto()
 
 
 class Test(NamedTuple):
@@ -39,7 +42,12 @@ class Test(NamedTuple):
     cls: str
     #: The id less its parameters, and the place among the tests that share that. This finds a test whose id changes.
     place: tuple[str, int]
-    is_shared: bool = False
+    #: Whether a command can select it. It cannot if its id is shared, or changes from run to run.
+    has_name: bool = True
+    #: Whether unittest has to load its module and pick it with ``-k``, as for a dot in its name.
+    needs_pattern: bool = False
+    #: Whether ``load_tests`` has put it in a suite of the user's own class.
+    is_wrapped: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +62,8 @@ class Invocation:
     #: For a command that names tests: the runner's options, and the folders that it needs on the path.
     options: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
-    #: Whether the suite has to be imported before torch is.
-    torch_last: bool = False
+    #: The variable because of which the suite has to be imported before torch is, if there is one.
+    torch_last: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +142,48 @@ class CannotLoad:
 
 
 @dataclasses.dataclass(frozen=True)
+class CannotFork:
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Declined:
+    """The server cannot stand for a new process in this trial."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Finished:
     reason: str = ""
+
+
+# What the command asks of the server, and what that answers. It tells a child by the stem of its files.
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    stem: str
+    job: Job
+
+
+@dataclasses.dataclass(frozen=True)
+class End:
+    stem: str
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmUp:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Exited:
+    stem: str
+    status: int
 
 
 T = TypeVar("T")
@@ -150,7 +198,7 @@ def labelled(found: Iterable[tuple[T, str, str, str]]) -> dict[Test, T]:
     for test, name, module, cls in found:
         stem = name.partition("[")[0] if "::" in name else name
         label = f"{name} #{names[name] + 1}" if names[name] else name
-        tests[Test(label, name, module, cls, (stem, stems[stem]), totals[name] > 1)] = test
+        tests[Test(label, name, module, cls, (stem, stems[stem]), totals[name] == 1)] = test
         names[name] += 1
         stems[stem] += 1
     return tests
@@ -160,5 +208,17 @@ def chosen(found: dict[Test, T], wanted: Sequence[Test]) -> dict[Test, T]:
     """Give the wanted tests in their order, less those that are not there."""
     by_label = {test.label: item for test, item in found.items()}
     by_place = {test.place: item for test, item in found.items()}
-    items = ((test, by_label.get(test.label, by_place.get(test.place))) for test in wanted)
-    return {test: item for test, item in items if item is not None}
+    items = {}
+    for test in wanted:
+        if test.label in by_label:
+            items[test] = by_label[test.label]
+        elif test.place in by_place:
+            items[test._replace(has_name=False)] = by_place[test.place]
+    return items
+
+
+def selection(tests: Sequence[Test]) -> tuple[list[str], list[str]]:
+    """Give the targets of a command that runs some tests, and unittest's ``-k`` patterns if it needs those."""
+    if any(test.needs_pattern for test in tests):
+        return list(dict.fromkeys(test.module for test in tests)), [f"*{glob.escape(test.name)}" for test in tests]
+    return [test.name for test in tests], []

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .pool import Pool
-from .protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test
+from .protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test, selection
 from .trial import Trial
 
 _shown = ""
@@ -25,6 +25,13 @@ def show_progress(text: str) -> None:
         _shown = text
         sys.stderr.write(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}")
         sys.stderr.flush()
+
+
+def _python() -> str:
+    """Give the word that starts this interpreter. Another environment's ``python`` may be a link to the same file."""
+    found = shutil.which("python")
+    is_beside = found and os.path.samefile(os.path.dirname(found) or os.curdir, os.path.dirname(sys.executable))
+    return "python" if found and is_beside and os.path.samefile(found, sys.executable) else sys.executable
 
 
 class UsageError(Exception):
@@ -82,8 +89,8 @@ class Suite:
             show_progress(f"Running the suite: {len(trial.results)} of {total}" if total else "Loading the tests")
 
         (trial,) = self.pool.run([job], show)
-        if self.invocation.torch_last and not job.invocation.torch_last:
-            self.pool.fork = False
+        if job.tests is None and self.invocation.torch_last and not job.invocation.torch_last:
+            self.pool.import_torch_last(self.invocation)
             leaks_of_imports = trial.leaks
             trial = self.run_whole(dataclasses.replace(job, invocation=self.invocation), on_progress)
             trial.leaks = leaks_of_imports + trial.leaks
@@ -127,6 +134,8 @@ class Suite:
                 modules.setdefault(self.tests[test].module, []).append(test)
             done = set()
             for trial in self.pool.run((self.job(group, Mode.EACH_ALONE) for group in modules.values()), on_progress):
+                loaded = trial.loaded.tests if trial.loaded else ()
+                self.tests |= {test.label: test for test in loaded if not test.has_name}  # its id has changed
                 for test in [chosen.label for chosen in trial.job.tests or ()]:
                     if result_of(trial, test):
                         done.add(test)
@@ -136,10 +145,14 @@ class Suite:
                 break
         yield from zip(waiting, self.pool.run((self.job([t], until=t) for t in waiting), on_progress), strict=True)
 
-    def command(self, tests: Sequence[str]) -> str:
-        """Return a shell command that runs these tests, in this order."""
-        names = dict.fromkeys(self.tests[test].name for test in tests)
-        words = ["python", "-m", self.invocation.runner, *self.invocation.options, *names]
+    def command(self, tests: Sequence[str]) -> str | None:
+        """Return a shell command that runs these tests, in this order, if there is one."""
+        chosen = [self.tests[test] for test in tests]
+        if not all(test.has_name for test in chosen):
+            return None
+        targets, patterns = selection(chosen)
+        words = [_python(), "-m", self.invocation.runner, *self.invocation.options, *targets]
+        words += [word for pattern in patterns for word in ("-k", pattern)]
         paths = os.pathsep.join(self.invocation.paths)
         if os.name == "nt":
             return (f'set "PYTHONPATH={paths};%PYTHONPATH%" && ' if paths else "") + subprocess.list2cmdline(words)

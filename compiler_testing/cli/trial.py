@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..processes.forking import CannotFork
 from . import protocol
 from .protocol import CRASHED, Effects, Ended, Job, Leaked, Loaded
 
@@ -25,6 +24,7 @@ class Trial:
     stopped_by: str | None = None
     error: str | None = None
     cannot_fork: str | None = None
+    is_declined: bool = False
 
     def take(self, event: object) -> None:
         match event:
@@ -47,8 +47,10 @@ class Trial:
                 self.left = state
             case protocol.CannotLoad(error):
                 self.error = error
-            case CannotFork(reason):
+            case protocol.CannotFork(reason):
                 self.cannot_fork = reason
+            case protocol.Declined():
+                self.is_declined = True
             case protocol.Finished(reason):
                 self.is_finished = True
                 self._note_early_end(reason)

@@ -25,6 +25,7 @@ from ..state.rows.config import CONFIG
 from ..state.scope import note_failure, open_scopes
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .modules import wrap_module_fixtures
+from .ranks import wrap_test_method
 from .torch_classes import fit_beside_torchs
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
@@ -40,6 +41,10 @@ def pending_cleanups(test: Any) -> list[Cleanup]:
 
 def is_bracketed(test: unittest.TestCase) -> bool:
     return id(test) in _brackets
+
+
+def is_rank(test: unittest.TestCase) -> bool:
+    return is_bracketed(test) and _brackets[id(test)].in_rank
 
 
 def cleanups_will_run(test: Any) -> bool:
@@ -74,12 +79,21 @@ def _method(test: Any, name: str) -> Any:
     return bound(inspect.getattr_static(type(test), name), test, type(test))
 
 
+def _at_the_mixins(test: Any) -> Any:
+    """Give the ``super()`` that leads to the first mixin, or without the bracket to the last row of them."""
+    if isinstance(test, Bracketed):
+        return super(Bracketed, test)
+    order = type(test).__mro__
+    before = next(base for base in order[order.index(Mixin) - 1 :: -1] if Mixin not in base.__bases__)
+    return super(before, test)
+
+
 class _Bracket:
     """The mixins' part in one run of one test."""
 
     def __init__(self, test: Any, by_runner: bool) -> None:
         self.test, self.by_runner = test, by_runner
-        self.in_mixins = self.in_hook = False
+        self.in_mixins = self.in_hook = self.in_rank = False
         self.cleanups = pending_cleanups(test)
         self.closers: list[Cleanup] = []  # the mixins' own cleanups, out of reach of a test's doCleanups()
         self.own_set_up = None if isinstance(vars(test).get("setUp"), _Hook) else vars(test).get("setUp")
@@ -90,7 +104,7 @@ class _Bracket:
     def _call_mixins(self, name: str) -> None:
         self.in_mixins, self.test._cleanups = True, self.closers
         try:
-            getattr(super(Bracketed, self.test), name)()
+            getattr(_at_the_mixins(self.test), name)()
         finally:
             self.in_mixins, self.test._cleanups = False, self.cleanups
 
@@ -276,6 +290,20 @@ def _run(test: Any, run: Callable[[], Any], result: Any) -> Any:
         raise
 
 
+@contextlib.contextmanager
+def _mixins_in_rank(test: Any) -> Iterator[None]:
+    bracket = _brackets[id(test)] = _Bracket(test, by_runner=False)
+    bracket.in_rank = True
+    try:
+        bracket.open()
+        with explaining_failure(), requiring_entry():
+            yield
+    except BaseException:
+        bracket.abandon()
+        raise
+    bracket.close()
+
+
 class Mixin(unittest.TestCase):
     """The base of every mixin, and so the end of their stretch of the MRO."""
 
@@ -284,6 +312,12 @@ class Mixin(unittest.TestCase):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         fit_beside_torchs(cls, Mixin)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        test = super().__new__(cls)
+        for name in [*args, *kwargs.values()][:1]:  # torch's classes have two keywords for it
+            wrap_test_method(test, name, _mixins_in_rank)
+        return test
 
     def setUp(self) -> None:
         if not (is_bracketed(self) and _brackets[id(self)].in_mixins):
@@ -310,7 +344,7 @@ class Bracketed(unittest.TestCase):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
         wrap_module_fixtures(cls.__module__)
-        test = super().__new__(cls)
+        test = super().__new__(cls, *args, **kwargs)
         _hook_by_hand(test)
         return test
 

@@ -5,21 +5,29 @@ from __future__ import annotations
 import contextlib
 import unittest
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from .._base.options import Options, isolates_itself
-from .._base.patching import patched
 from .._base.runner import current_runner
 from ..guards.policy import NpuGuardPolicy
 from ..state import journal
 from ..state.catalogue import ALL_TABLES, DYNAMO_CODE, SHARED_CODE, TORCH_STATE
-from ..state.journal import SURROUNDINGS, Excused
+from ..state.journal import SURROUNDINGS
 from ..state.names import check_names
 from ..state.objects.models import models_of_class
 from ..state.scope import Scope, open_scopes
 from ..state.table import Table
-from .bracket import cleanups_will_run, explaining_failure, is_bracketed, pending_cleanups, teardown_is_postponed
-from .torch_classes import around_torchs_set_up
+from .bracket import (
+    cleanups_will_run,
+    explaining_failure,
+    is_bracketed,
+    is_rank,
+    pending_cleanups,
+    teardown_is_postponed,
+)
+from .ranks import Ranks
+from .torch_classes import excusing_torchs_fixtures, kind_of_ranks
 
 __unittest = True
 
@@ -51,12 +59,18 @@ class MixinScope(Scope):
         if id(self._test) not in _scopes:
             _scopes[id(self._test)] = self
             self._test.addCleanup(_clean_up, self._test)
+            if kind_of_ranks(type(self._test)) and not is_rank(self._test):
+                self._on_close.callback(self._take_findings, Ranks(self._test, self.options))
         self._parts.add(part)
+
+    def _take_findings(self, ranks: Ranks) -> None:
+        found = [found for found in ranks.close() if found.state not in self.allowed and found.state not in self.kept]
+        self.found_elsewhere += [replace(leak, owner=self.name) for leak in found]
 
     def save(self, table: Table) -> None:
         self._add(table)
         if table is TORCH_STATE:
-            self._on_close.enter_context(patched(around_torchs_set_up(type(self._test), self._excusing)))
+            self._on_close.enter_context(excusing_torchs_fixtures(type(self._test), self))
         super().save(table)
         if table is TORCH_STATE:
             self.watch_models(models_of_class(type(self._test)), type(self._test).__module__)
@@ -67,11 +81,6 @@ class MixinScope(Scope):
         if self.shares_code and table in (DYNAMO_CODE, TORCH_STATE):
             _share_code(type(self._test), self.options)
         super().clear(table)
-
-    def _excusing(self, torchs_set_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call torch's own ``setUp``. If a test then skips, torch's ``tearDown`` never undoes that."""
-        with journal.begin(Excused(self.name, self.kind, parent=self)):
-            return torchs_set_up(*args, **kwargs)
 
     def activate(self, policy: object) -> None:
         """Keep a guard policy active. That is part of the test's surroundings, and no change of its own."""

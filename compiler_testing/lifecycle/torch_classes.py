@@ -2,19 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+import enum
+import functools
+import inspect
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._base.patching import Patch, passing_through
+from .._base.patching import passing_through, patched
 from .._torch import torchs_root
+from ..state import journal
+from ..state.journal import Excused, Owner
 
 _SAVED_GRAD_MODES = ("_prev_grad_state", "_prior_is_grad_enabled")
+# The methods with which torch's classes set a test up. Each is there only in some of them.
+_FIXTURES = ("setUp", "_spawn_processes", "init_pg", "destroy_pg", "create_pg")
+
+#: It is held while one of torch's fixtures runs.
+fixtures_turn = threading.RLock()
+
+
+class RankKind(enum.Enum):
+    """How a test gets its ranks, by the name of torch's class."""
+
+    FOR_A_TEST = "MultiProcessTestCase"
+    FOR_A_CLASS = "MultiProcContinuousTest"
+    THREADS = "MultiThreadedTestCase"
 
 
 def _is_torchs(cls: type) -> bool:
     return cls.__module__.startswith("torch.")
+
+
+@functools.lru_cache(maxsize=4)
+def _kind_among(bases: tuple[type, ...]) -> RankKind | None:
+    names = {base.__name__ for base in bases if _is_torchs(base)}
+    return next((kind for kind in RankKind if kind.value in names), None)
+
+
+def kind_of_ranks(cls: type) -> RankKind | None:
+    return _kind_among(cls.__mro__)
 
 
 def fit_beside_torchs(cls: Any, ours: type) -> None:
@@ -37,8 +67,23 @@ def leave_grad_mode_to_us(cls: type) -> None:
             setattr(cls, name, property(lambda self: torch.is_grad_enabled(), lambda self, value: None))
 
 
-def around_torchs_set_up(cls: type, around: Callable[..., Any]) -> Iterator[Patch]:
-    """Yield the patch that calls ``around`` with torch's ``setUp`` and its arguments, if the class has that."""
-    if torchs_root(cls):
-        first = next(base for base in cls.__mro__ if _is_torchs(base) and "setUp" in vars(base))
-        yield first, "setUp", passing_through(around)
+def excusing_torchs_fixtures(cls: type, owner: Owner) -> contextlib.AbstractContextManager[None]:
+    """Give the fixtures of torch's own among a class's bases a turn each, in which changes are not the owner's leaks.
+
+    They are still undone. If a test skips, torch's ``tearDown`` never does that.
+    """
+    if not torchs_root(cls):
+        return contextlib.nullcontext()
+
+    def excused(fixture: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not journal.has_own_turn():
+            return fixture(*args, **kwargs)
+        with fixtures_turn, journal.begin(Excused(owner.name, owner.kind, parent=owner)):
+            return fixture(*args, **kwargs)
+
+    patches = []
+    for name in _FIXTURES:
+        first = next((base for base in cls.__mro__ if _is_torchs(base) and name in vars(base)), None)
+        if first and inspect.isfunction(vars(first)[name]):
+            patches.append((first, name, passing_through(excused)))
+    return patched(patches)

@@ -1,155 +1,149 @@
-"""The process of one test, as its parent sees it."""
+"""The process of one test, which its parent waits for."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import faulthandler
 import functools
-import io
 import os
-import pickle
-import shutil
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from ..processes.channel import Channel
-from ..processes.forking import CannotFork, why_fork_was_bad, why_no_fork
-from ..processes.process import Process, describe, leave
+from .._base.options import OWN_PROCESS_VARIABLE
+from .._base.runner import current_runner
+from ..processes import guardian
+from ..processes.child import Child
+from ..processes.forking import why_no_fork
+from ..processes.system import describe, folder, leave, real_os
 from ..processes.warm_up import warm_up
-from ..state.catalogue import TORCH_STATE
-from ..state.generators import SavedGenerators
-from .relay import Relay, coverage_options
+from ..state import journal
+from .relay import Inheritance, Relay
 
 _SHOW_STACK = getattr(signal, "SIGRTMAX", None)
-_is_terminal = functools.partial(os.isatty, 0)
+_SECONDS_TO_CLEAN_UP = 10  # after Ctrl-C
 
 
 @dataclasses.dataclass
 class _Parent:
     """The parent as it was before any fixture had run, as a new interpreter runs those again."""
 
-    folder: str
     directory: str
     environment: dict[str, str]
-    lasting_obstacle: str | None = None
     has_explained: bool = False
 
 
 @functools.cache
 def prepare() -> _Parent:
-    folder = tempfile.mkdtemp(prefix="compiler_testing-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    parent = _Parent(folder, os.getcwd(), dict(os.environ))
+    parent = _Parent(os.getcwd(), dict(os.environ))
+    with journal.begin(journal.SURROUNDINGS):
+        guardian.start(folder())
     if not why_no_fork():
         warm_up()
     return parent
 
 
 @dataclasses.dataclass(frozen=True)
-class _Order:
-    """What a new interpreter is told."""
+class Stopped:
+    """The child has come to an end by itself. It has the text of the error that ended it early, if one did."""
 
-    path: list[str]
-    coverage: dict[str, Any] | None
-    work: Callable[[Child], object]
+    error: str | None = None
+    is_interrupt: bool = False
+    #: The arguments of ``pytest.exit``.
+    exit: tuple[str, int | None] | None = None
+
+    @classmethod
+    def by(cls, error: BaseException) -> Stopped:
+        return cls("".join(traceback.format_exception(error)), isinstance(error, KeyboardInterrupt))
 
 
-def _write(path: str, data: bytes) -> None:
-    with io.FileIO(path, "w") as file:  # which no fake file system has replaced
-        file.write(data)
+#: Loads a test in a new interpreter, and runs it. It has to be picklable.
+LoadAndRun = Callable[["OwnProcess"], object]
 
 
-class Child:
-    """After ``fork`` there is one in each process. In the child, ``send`` reaches the parent's ``events``."""
+def _in_new_interpreter(path: list[str], inheritance: Inheritance, work: LoadAndRun, child: Child) -> None:
+    sys.path[:] = path
+    process = OwnProcess(child)
+    process.enter(inheritance)
+    work(process)
+    process.leave()
 
-    def __init__(self, stem: str | None = None) -> None:
-        self.stem = stem or f"{prepare().folder}{os.sep}{os.getpid()}"
-        if stem is None:
-            _write(f"{self.stem}.events", b"")
-        self._channel = Channel(f"{self.stem}.events")
-        self.send = self._channel.send
-        self._process = Process(has_group=not _is_terminal())  # a debugger has to be able to read from it
-        self._events: list[Any] = []
-        self.is_inside = False
-        self.obstacle: str | None = None
 
-    def check(self) -> str | None:
-        """Say why a fork will not do, if it will not."""
-        self.obstacle = prepare().lasting_obstacle or why_no_fork()
-        return self.obstacle
+class OwnProcess:
+    """Each of the two processes has one. In the child, ``send`` reaches the parent's ``events``."""
 
-    def notice(self) -> str | None:
-        """Give the message that explains why there is no fork, the first time that there is none."""
-        if not self.obstacle or prepare().has_explained:
-            return None
-        prepare().has_explained = True
-        return f"own_process starts a new interpreter for each test, which takes seconds, because {self.obstacle}."
+    def __init__(self, child: Child | None = None) -> None:
+        self.child = child or Child(has_group=not real_os.isatty(0))  # a debugger has to be able to read from it
+        self.send = self.child.channel.send
+        self.stop: Stopped | None = None
 
-    def _enter(self, coverage: dict[str, Any] | None, is_fork: bool) -> None:
-        self.is_inside = True
-        self._channel.take_over()
-        if not faulthandler.is_enabled():
-            faulthandler.enable(2)
-        if _SHOW_STACK:
-            faulthandler.register(_SHOW_STACK, 2)
-        self.relay = Relay(self.send, coverage, is_fork)
+    @property
+    def is_inside(self) -> bool:
+        return self.child.is_inside
 
-    def _start_as_fork(self, generators: SavedGenerators, coverage: dict[str, Any] | None) -> None:
+    def run(self, anew: Callable[[str], LoadAndRun], **variables: str) -> None:
+        """Fork, and return at once in the child. In the parent, return when the child has ended.
+
+        If a fork will not do, ``anew`` is given the reason, and makes the work of a new interpreter.
+        """
+        parent = prepare()
+        inheritance = Inheritance.of_this_process(parent.directory)
+        with self._waiting():
+            if obstacle := self.child.fork():
+                self._explain(obstacle)
+                work = functools.partial(_in_new_interpreter, list(sys.path), inheritance, anew(obstacle))
+                environment = parent.environment | variables | {OWN_PROCESS_VARIABLE: "off"}
+                self.child.spawn(work, cwd=parent.directory, env=environment)
+            elif self.is_inside:
+                self.enter(inheritance)
+
+    def _explain(self, obstacle: str) -> None:
+        if not prepare().has_explained:
+            prepare().has_explained = True
+            current_runner().notify(
+                f"own_process starts a new interpreter for each test, which takes seconds, because {obstacle}."
+            )
+
+    def enter(self, inheritance: Inheritance) -> None:
+        """Begin as the child."""
         try:
-            self._channel.take_over()
-            if reason := why_fork_was_bad():
-                self.send(CannotFork(reason))
-                leave()
-            generators.restore()  # a fork reseeds Python's
-            self._enter(coverage, is_fork=True)
-        except BaseException:  # it must never go on as a second runner
-            traceback.print_exc()
+            if not faulthandler.is_enabled():
+                faulthandler.enable(2)
+            if _SHOW_STACK:
+                faulthandler.register(_SHOW_STACK, 2)
+            self.relay = Relay(self.send, inheritance, self.child.is_fork)
+        except BaseException as error:  # it must never go on as a second runner
+            self.send(Stopped.by(error))
             leave(1)
-
-    def fork(self) -> bool:
-        """Fork, and return in the child, with ``is_inside`` set, then in the parent with whether it was of use."""
-        if self.check():
-            return False
-        generators, coverage = SavedGenerators(TORCH_STATE.generators), coverage_options()
-        with self._waiting():
-            if self._process.fork():
-                self._start_as_fork(generators, coverage)
-                return True
-        reasons = [event.reason for event in self._events if isinstance(event, CannotFork)]
-        if reasons:
-            self.obstacle = prepare().lasting_obstacle = reasons[0]
-            self._events = []
-        return not reasons
-
-    def spawn(self, work: Callable[[Child], object], **variables: str) -> None:
-        """Call ``work``, which has to be picklable, in a new interpreter."""
-        _write(f"{self.stem}.order", pickle.dumps(_Order(list(sys.path), coverage_options(), work)))
-        self._process = Process(has_group=not _is_terminal())
-        with self._waiting():
-            self._process.spawn(main, self.stem, cwd=prepare().directory, env=prepare().environment | variables)
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         """Wait for the child that the block starts. A timeout or Ctrl-C ends it too."""
         try:
             yield
-            self._process.poll(wait=True)
-        except BaseException as error:
-            if _SHOW_STACK and self._process.pid and not isinstance(error, KeyboardInterrupt):  # where it hangs
-                os.kill(self._process.pid, _SHOW_STACK)
+            self.child.poll(wait=True)
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        except BaseException:
+            if _SHOW_STACK and self.child.pid:  # where it hangs
+                self.child.signal(_SHOW_STACK)
                 time.sleep(0.2)
             raise
         finally:
-            if not self.is_inside:
-                self._process.end()
-                self._events += self._channel.receive()
+            self.child.end()
+
+    def _interrupt(self) -> None:
+        """Let the test run its ``finally`` blocks, as it would with no child."""
+        if self.child.has_group:  # or the terminal has told it
+            self.child.signal(signal.SIGINT)
+        for _ in range(_SECONDS_TO_CLEAN_UP * 100):
+            if self.child.pid and self.child.poll() is None:
+                time.sleep(0.01)
 
     def leave(self) -> NoReturn:
         try:
@@ -157,28 +151,22 @@ class Child:
         finally:
             leave()
 
-    def events(self) -> Iterator[Any]:
-        """Yield the events that the caller has to act on, and replay the others.
-
-        This ends the parent's use of the child.
-        """
-        self._channel.close()
-        for event in self._events:
-            if hasattr(event, "replay"):
+    def events(self) -> list[Any]:
+        """List the events that the caller has to act on, and replay the others. This can be called once."""
+        events, others = list(self.child.channel.receive()), []
+        self.child.channel.remove()
+        for event in events:
+            if isinstance(event, Stopped):
+                self.stop = event
+            elif hasattr(event, "replay"):
                 event.replay()
             else:
-                yield event
+                others.append(event)
+        return others
 
     @property
     def ending(self) -> str:
-        return f"The test's process ended before the test did: {describe(self._process.status or 0)}."
-
-
-def main(stem: str) -> None:
-    with io.FileIO(f"{stem}.order") as file:
-        order: _Order = pickle.loads(file.readall())
-    sys.path[:] = order.path
-    child = Child(stem)
-    child._enter(order.coverage, is_fork=False)
-    order.work(child)
-    child.leave()
+        """What to say if the test has no result."""
+        if self.stop and self.stop.error:
+            return self.stop.error
+        return f"The test's process ended before the test did: {describe(self.child.status or 0)}."

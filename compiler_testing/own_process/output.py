@@ -52,6 +52,14 @@ class _Observed:
         current_runner().observe(self.seen)
 
 
+@dataclasses.dataclass(frozen=True)
+class Notice:
+    message: str
+
+    def replay(self) -> None:
+        current_runner().notify(self.message)
+
+
 def streams_in_memory() -> list[str]:
     return [name for name in ("stdout", "stderr") if hasattr(getattr(sys, name), "getvalue")]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,8 +10,7 @@ from typing import Any
 
 import expecttest
 
-_COVERAGE_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit", "relative_files", "concurrency")
-_QUIET = ["module-not-imported", "module-not-measured", "no-data-collected", "already-imported"]
+from .coverage import CoverageSettings, Covered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,63 +22,57 @@ class Warned:
     line: int
 
     def replay(self) -> None:
+        """Show the warning as text, as an instance of its class may need more than that."""
         known = vars(sys.modules[self.module]).get(self.category) if self.module in sys.modules else None
-        category: Any = known or type(self.category, (UserWarning,), {"__module__": self.module})
-        message = category.__new__(category, self.text)
-        warnings.showwarning(message, category, self.file, self.line)
+        category: Any = known or UserWarning
+        warnings.showwarning(self.text if known else f"{self.category}: {self.text}", category, self.file, self.line)
 
 
 @dataclasses.dataclass(frozen=True)
 class Edited:
     """expecttest finds a literal by its old line number, and the edits that it has made since."""
 
-    history: dict[str, Any]
+    #: By file, the line of each new edit, and the number of lines that it has added.
+    edits: dict[str, list[tuple[int, int]]]
+    #: By file and old line number, the text that has been accepted.
+    seen: dict[str, dict[int, str]]
 
     def replay(self) -> None:
-        vars(expecttest.EDIT_HISTORY).update(self.history)
+        for file, edits in self.edits.items():
+            expecttest.EDIT_HISTORY.state.setdefault(file, []).extend(edits)
+        expecttest.EDIT_HISTORY.seen.update(self.seen)
 
 
 @dataclasses.dataclass(frozen=True)
-class Covered:
-    data: bytes
+class Inheritance:
+    """What a child's relay has to know of the parent."""
 
-    def replay(self) -> None:
-        data = sys.modules["coverage"].CoverageData(no_disk=True)
-        data.loads(self.data)
-        _coverage().get_data().update(data)
+    coverage: CoverageSettings | None
+    #: The files whose snapshots have been edited, and which so have their backup.
+    edited: list[str]
 
-
-def _coverage() -> Any:
-    measurer = getattr(sys.modules.get("coverage"), "Coverage", None)
-    return measurer and measurer.current()
-
-
-def coverage_options() -> dict[str, Any] | None:
-    """Return the options of the running coverage measurement, or None if nothing is being measured."""
-    current = _coverage()
-    return current and {name: current.get_option(f"run:{name}") for name in _COVERAGE_OPTIONS}
+    @classmethod
+    def of_this_process(cls, directory: str) -> Inheritance:
+        return cls(CoverageSettings.of_this_process(directory), list(expecttest.EDIT_HISTORY.state))
 
 
 class Relay:
     """The child's end."""
 
-    def __init__(self, send: Callable[[object], None], coverage: dict[str, Any] | None, is_fork: bool) -> None:
+    def __init__(self, send: Callable[[object], None], inheritance: Inheritance, is_fork: bool) -> None:
         self._send, self._is_fork = send, is_fork
-        self._coverage: Any = None
-        if coverage is not None:
-            self._coverage = importlib.import_module("coverage").Coverage(data_file=None, config_file=False)
-            for name, value in coverage.items():
-                self._coverage.set_option(f"run:{name}", value)
-            self._coverage.set_option("run:disable_warnings", _QUIET)
-            self._coverage.start()
+        edits = expecttest.EDIT_HISTORY.state
+        self._earlier_edits = {file: len(edits.setdefault(file, [])) for file in inheritance.edited}
+        self.coverage: Any = inheritance.coverage and inheritance.coverage.start()
         warnings.showwarning = self.warn  # type: ignore[assignment]
 
     def warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         self._send(Warned(str(message), category.__module__, category.__qualname__, filename, lineno))
 
     def finish(self) -> None:
-        if self._is_fork and expecttest.EDIT_HISTORY.state:  # a new interpreter has read the file as it is now
-            self._send(Edited(vars(expecttest.EDIT_HISTORY)))
-        if self._coverage:
-            self._coverage.stop()
-            self._send(Covered(self._coverage.get_data().dumps()))
+        history = expecttest.EDIT_HISTORY
+        if edits := {file: own[self._earlier_edits.get(file, 0) :] for file, own in history.state.items()}:
+            self._send(Edited(edits, history.seen if self._is_fork else {}))  # a new interpreter has other numbers
+        if self.coverage:
+            self.coverage.stop()
+            self._send(Covered(self.coverage.get_data().dumps()))

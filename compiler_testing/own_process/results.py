@@ -23,8 +23,11 @@ class CarriedError:
     traceback: str
 
     @classmethod
-    def of(cls, error: BaseException) -> CarriedError:
-        shown = traceback.TracebackException.from_exception(error)
+    def of(cls, error: BaseException, with_locals: bool = False) -> CarriedError:
+        try:
+            shown = traceback.TracebackException.from_exception(error, capture_locals=with_locals)
+        except Exception:  # a variable's repr has raised
+            shown = traceback.TracebackException.from_exception(error)
         frames = zip(traceback.walk_tb(error.__traceback__), list(shown.stack), strict=False)
         shown.stack[:] = [summary for (frame, _), summary in frames if "__unittest" not in frame.f_globals]
         return cls(type(error).__name__, str(shown), "".join(shown.format()))
@@ -68,17 +71,11 @@ class ResultCall:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stopped:
-    """The test has ended, by an interrupt or else as usual."""
-
-    is_interrupt: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class RunnerSettings:
     """What a child has to know of its parent's runner."""
 
     failfast: bool
+    shows_locals: bool
     #: The names of the streams in ``sys`` that it buffers.
     streams: list[str]
     #: For the runner of the child.
@@ -88,7 +85,7 @@ class RunnerSettings:
 class ChildResult(unittest.TestResult):
     def __init__(self, send: Send, settings: RunnerSettings) -> None:
         super().__init__()
-        self._send, self.failfast = send, settings.failfast
+        self._send, self.failfast, self.tb_locals = send, settings.failfast, settings.shows_locals
         divert_output(send, settings.streams, settings.attributes)
 
     def _tell(self, method: str, test: Any, *values: Any, err: Any = None) -> None:
@@ -97,7 +94,7 @@ class ChildResult(unittest.TestResult):
             has_message = test._message is not unittest.case._subtest_msg_sentinel  # type: ignore[attr-defined]
             subtest = [str(test._message)] if has_message else [], {k: repr(v) for k, v in test.params.items()}
         is_failure = bool(err) and issubclass(err[0], getattr(test, "failureException", None) or ())
-        self._send(ResultCall(method, values, err and CarriedError.of(err[1]), is_failure, subtest))
+        self._send(ResultCall(method, values, err and CarriedError.of(err[1], self.tb_locals), is_failure, subtest))
 
     def addSuccess(self, test: Any) -> None:
         self._tell("addSuccess", test)

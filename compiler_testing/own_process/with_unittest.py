@@ -6,8 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import logging
-import os
 import pickle
 import sys
 import unittest
@@ -15,12 +13,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .._base.options import OWN_PROCESS_VARIABLE
 from .._base.runner import current_runner
 from ..lifecycle.bracket import method_name
-from .child import Child
+from .child import OwnProcess, Stopped
 from .output import streams_in_memory
-from .results import CarriedError, ChildResult, ResultCall, RunnerSettings, Stopped
+from .results import ChildResult, ResultCall, RunnerSettings
 
 __unittest = True
 
@@ -29,17 +26,14 @@ class ProcessError(Exception):
     """A test's own process could not run it to its end."""
 
 
-def _run_inside(child: Child, run: Callable[[ChildResult], object], settings: RunnerSettings) -> None:
+def _run_inside(process: OwnProcess, run: Callable[[ChildResult], object], settings: RunnerSettings) -> None:
     try:
-        run(ChildResult(child.send, settings))
-        child.send(Stopped())
-    except KeyboardInterrupt:
-        child.send(Stopped(is_interrupt=True))
+        run(ChildResult(process.send, settings))
+        process.send(Stopped())
     except BaseException as error:
-        child.send(ResultCall("addError", error=CarriedError.of(error)))
-        child.send(Stopped())
+        process.send(Stopped.by(error))
     finally:
-        child.leave()
+        process.leave()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +52,6 @@ class _Anew:
         spec.loader.exec_module(module)
 
     def _run(self, result: ChildResult) -> None:
-        os.environ[OWN_PROCESS_VARIABLE] = "off"
         if self.main:
             self._import_main(*self.main)
         test = pickle.loads(self.maker)()
@@ -66,15 +59,15 @@ class _Anew:
             warnings.simplefilter("default")  # as unittest's runner does
         unittest.TestSuite([test]).run(result)
 
-    def __call__(self, child: Child) -> None:
-        _run_inside(child, self._run, self.settings)
+    def __call__(self, process: OwnProcess) -> None:
+        _run_inside(process, self._run, self.settings)
 
 
 def _itself(test: Any) -> Any:
     return test
 
 
-def _anew(test: Any, settings: RunnerSettings, obstacle: str | None) -> _Anew:
+def _anew(test: Any, settings: RunnerSettings, obstacle: str) -> _Anew:
     main = vars(sys.modules["__main__"])
     is_in_main = type(test).__module__ == "__main__"
     cls: Any = test.__class__
@@ -88,25 +81,21 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str | None) -> _Anew:
 
 
 def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
-    child = Child()
-    settings = RunnerSettings(getattr(result, "failfast", False), streams_in_memory(), current_runner().inheritance())
+    process = OwnProcess()
+    switches = getattr(result, "failfast", False), getattr(result, "tb_locals", False)
+    settings = RunnerSettings(*switches, streams_in_memory(), current_runner().inheritance())
     try:
-        is_forked = child.fork()
-        if child.is_inside:
-            _run_inside(child, run_here, settings)
-        if not is_forked:
-            if notice := child.notice():
-                current_runner().tell(logging.WARNING, notice)
-            child.spawn(_anew(test, settings, child.obstacle))
+        process.run(functools.partial(_anew, test, settings))
+        if process.is_inside:
+            _run_inside(process, run_here, settings)
     finally:
-        events = list(child.events())
-    for event in events:
-        if isinstance(event, ResultCall):
-            event.tell(result, test)
-    if Stopped(is_interrupt=True) in events:
+        calls: list[ResultCall] = process.events()
+    for call in calls:
+        call.tell(result, test)
+    if process.stop and process.stop.is_interrupt:
         raise KeyboardInterrupt
-    if Stopped() not in events:
-        raise ProcessError(child.ending)
+    if process.stop != Stopped():
+        raise ProcessError(process.ending)
 
 
 def run_in_own_process(test: unittest.TestCase, result: Any, run_here: Callable[[Any], object]) -> Any:

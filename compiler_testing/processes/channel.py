@@ -1,34 +1,37 @@
-"""The way from a child to its parent: a file of pickled events, which outlasts a crash and never fills up."""
+"""The way from one process to another: a file of pickled events, which outlasts a crash and never fills up."""
 
 from __future__ import annotations
 
-import functools
 import io
-import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
-_getpid = functools.partial(os.getpid)  # wrapped, so that a fake ``os`` does not take its place
+from .system import real_os
 
 
 class Channel:
-    """Both ends. A fork inherits it, and a new interpreter opens the same ``path``."""
+    """Both ends. Several processes may send to one ``path``."""
 
     def __init__(self, path: str) -> None:
-        self._writer, self._reader = io.FileIO(path, "a"), io.BufferedReader(io.FileIO(path))
-        self.take_over()
+        self.path = path
+        self._writer: io.FileIO | None = None
+        self._reader: io.BufferedReader | None = None
+        self._pid = real_os.getpid()
+        io.FileIO(path, "a").close()
 
     def take_over(self) -> None:
-        """Let only this process send from now on, and not one that a test forks."""
-        self._pid = _getpid()
+        """Let only this process send through this object from now on, and not one that a test forks."""
+        self._pid = real_os.getpid()
 
     def send(self, event: object) -> None:
-        if _getpid() == self._pid:
-            self._writer.write(pickle.dumps(event))  # in one write, so that two threads do not mix theirs
+        if real_os.getpid() == self._pid:
+            self._writer = self._writer or io.FileIO(self.path, "a")
+            self._writer.write(pickle.dumps(event))  # in one write, so that two senders do not mix theirs
 
     def receive(self) -> Iterator[Any]:
         """Yield the events that have come since the last call."""
+        self._reader = self._reader or io.BufferedReader(io.FileIO(self.path))
         while True:
             start = self._reader.tell()
             try:
@@ -39,5 +42,10 @@ class Channel:
             yield event
 
     def close(self) -> None:
-        self._writer.close()
-        self._reader.close()
+        for file in (self._writer, self._reader):
+            if file:
+                file.close()
+
+    def remove(self) -> None:
+        self.close()
+        real_os.remove(self.path)

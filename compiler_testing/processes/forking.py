@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import dataclasses
 import functools
-import io
+import itertools
 import os
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator
-from os import listdir
 from typing import Any
+
+from .system import read_text, real_os
 
 # Threads that wait for work that a child never gives them, or whose owners start them again after a fork.
 _HARMLESS = ("execnet", "tqdm", "pytest_timeout", "pytest_rerunfailures", "torch._inductor")
-# torch's own pools and process groups, as the system names their threads.
-_NATIVE = ("pt_thread_pool", "pt_autograd", "pt_gloo", "pt_nccl", "pt_tcpstore", "gloo_")
+# The same for threads that are not Python's, as the system names them. OpenMP's and BLAS's have the program's name.
+_HARMLESS_NATIVE = ("python", "pytest", "pt_main_thread", "jemalloc", "cuda", "ZMQbg")
+_MAX_NAME = 15
 _SOFT_PAUSE = 1
-_listdir = functools.partial(listdir)  # wrapped, so that a fake file system does not take its place
-
-
-@dataclasses.dataclass(frozen=True)
-class CannotFork:
-    """What a fork sends when it finds that it is of no use."""
-
-    reason: str
-
-
-def _read(path: str) -> str:
-    with io.FileIO(path) as file:
-        return os.fsdecode(file.readall())
 
 
 def devices() -> Iterator[tuple[str, Any]]:
@@ -62,13 +52,37 @@ def _live_threads() -> Iterator[str]:
         is_harmless = any(name.startswith(_HARMLESS) for name in [*names, getattr(thread, "name", "")])
         if ident != threading.get_ident() and not is_harmless and thread not in _inductors_threads():
             yield thread.name if thread else str(ident)
-    for task in _listdir("/proc/self/task"):
+
+
+def _native_threads() -> Iterator[str]:
+    """Yield the names of the threads of runtimes such as XLA and gloo, which a fork would wait for in vain."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    names = {}
+    for task in real_os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # it may just have ended
+            names[task] = read_text(f"/proc/self/task/{task}/comm").strip()
+    program = os.path.basename(sys.argv[0] if sys.argv else "")[:_MAX_NAME]
+    inherited = {program, *(name for task, name in names.items() if task in pythons)}
+    return (name for name in names.values() if name not in inherited and not name.startswith(_HARMLESS_NATIVE))
+
+
+def _has_been_probed(device: Any) -> bool:
+    """Whether a device's driver has been asked for its devices, and so refuses a fork. Only a fork can tell."""
+    if not hasattr(device, "_is_in_bad_fork"):
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of threads
+        pid = os.fork()
+    if not pid:
+        is_bad = True
         try:
-            name = _read(f"/proc/self/task/{task}/comm").strip()
-        except OSError:  # it has just ended
-            continue
-        if name.startswith(_NATIVE):
-            yield name
+            is_bad = device._is_in_bad_fork()
+        finally:
+            os._exit(is_bad)
+    try:
+        return bool(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # the suite ignores SIGCHLD
+        return True
 
 
 def why_no_fork() -> str | None:
@@ -77,20 +91,15 @@ def why_no_fork() -> str | None:
     for name, device in devices():
         if getattr(device, "is_initialized", bool)():
             return f"{name} has started"
-    thread = next(_live_threads(), None)
-    return thread and f"the thread {thread!r} is running"
-
-
-def why_fork_was_bad() -> str | None:
-    """Say, in a child, if its parent had asked a driver for its devices. Only the child can tell."""
-    probed = (name for name, device in devices() if getattr(device, "_is_in_bad_fork", bool)())
-    return next((f"{name} has been probed" for name in probed), None)
+    for thread in itertools.chain(_live_threads(), _native_threads()):
+        return f"the thread {thread!r} is running"
+    return next((f"{name} has been probed" for name, device in devices() if _has_been_probed(device)), None)
 
 
 @functools.lru_cache(maxsize=1)
 def _openmp_runtimes(modules: int) -> list[Any]:
     """Find the OpenMP libraries, again whenever the number of modules has changed, as a package may bring its own."""
-    paths = {line.split(maxsplit=5)[-1] for line in _read("/proc/self/maps").splitlines() if "libgomp" in line}
+    paths = {line.split(maxsplit=5)[-1] for line in read_text("/proc/self/maps").splitlines() if "libgomp" in line}
     return [ctypes.CDLL(path) for path in paths if not path.endswith("(deleted)")]
 
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import warnings
 
 import torch
 
-from .._torch import patched_config
+from .._base.patching import patched
+from .._torch import Feature, patched_config
 from ..state.isolated import isolated
 from ..state.scope import prepare
 from .forking import devices
 
 _ON_THIS_THREAD = {"torch._inductor.config.compile_threads": 1}
+_COUNTERS = ("torch._functorch.aot_autograd.AOT_COUNTER", "torch._dynamo.bytecode_transformation._unique_id_counter")
+_OWN_COUNTERS = Feature(
+    "A test in its own process may see other numbers in the names of graphs than it does alone",
+    wraps=dict.fromkeys(_COUNTERS, lambda _: itertools.count()),
+)
 
 
 def _step(backend: str) -> None:
@@ -31,5 +38,5 @@ def warm_up() -> None:
         # A test that needs what is missing here, such as a C++ compiler, gets its own error.
         with warnings.catch_warnings(), contextlib.suppress(Exception), isolated(on_leak="ignore"):
             warnings.simplefilter("ignore")
-            with patched_config(_ON_THIS_THREAD):
+            with patched_config(_ON_THIS_THREAD), patched(_OWN_COUNTERS.patches):
                 _step(backend)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import functools
 import io
 import sys
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import _pytest.faulthandler
 import _pytest.logging
 import _pytest.python
 import _pytest.runner
@@ -107,6 +109,35 @@ def set_up_wider_fixtures(item: Any) -> None:
     for name in getattr(item, "fixturenames", ()):
         if definitions.get(name) and definitions[name][-1].scope != "function":
             item._request.getfixturevalue(name)
+    for name, chain in list(definitions.items()):
+        wrapped = list(chain)
+        while wrapped and wrapped[-1].scope == "function" and name in wrapped[-1].argnames:
+            wrapped.pop()
+        if 0 < len(wrapped) < len(chain) and wrapped[-1].scope != "function":
+            _set_up_overridden(item._request, name, wrapped)
+
+
+def _set_up_overridden(request: Any, name: str, wrapped: list[Any]) -> None:
+    """Set up the wider fixture that a function fixture of the same name asks for, by hiding that one for a moment."""
+    chain, request._arg2fixturedefs[name] = request._arg2fixturedefs[name], wrapped
+    try:
+        request.getfixturevalue(name)
+    finally:
+        request._arg2fixturedefs[name] = chain
+        request._fixture_defs.pop(name, None)
+        getattr(request, "_arg2index", {}).pop(name, None)  # pytest 8.0
+
+
+def restart_faulthandler_timeout(config: Any) -> None:
+    """Start the timer of ``faulthandler_timeout`` again, as a fork has cancelled it."""
+    file = config.stash.get(_pytest.faulthandler.fault_handler_stderr_fd_key, None)
+    if file is not None and (seconds := _pytest.faulthandler.get_timeout_config_value(config)) > 0:
+        exits = getattr(_pytest.faulthandler, "get_exit_on_timeout_config_value", lambda _: False)(config)
+        faulthandler.dump_traceback_later(seconds, file=file, exit=exits)
+
+
+def stashed_values(holder: Any) -> list[Any]:
+    return list(holder.stash._storage.values())
 
 
 def skip_own_set_up(item: Any) -> None:
@@ -114,17 +145,19 @@ def skip_own_set_up(item: Any) -> None:
     item._explicit_tearDown = None
 
 
-def leave_wider_teardown_to_parent(item: Any, fixtures: Iterable[Any]) -> None:
+def leave_wider_teardown_to_parent(item: Any, fixtures: Iterable[Any]) -> list[Any]:
+    """Take away the finalizers of wider fixtures. The caller has to keep them, as a generator that is freed goes on."""
     stack = item.session._setupstate.stack
-    for node in stack:
-        if node is not item:
-            stack[node][0].clear()
-    for definition in fixtures:  # a plugin may have set the others aside, to put them back in the teardown
-        definition._finalizers.clear()
+    lists = [finalizers for node, (finalizers, _) in stack.items() if node is not item]
+    lists += [definition._finalizers for definition in fixtures]  # a plugin may have set the others aside
+    taken = [list(finalizers) for finalizers in lists]
+    for finalizers in lists:
+        finalizers.clear()
+    return taken
 
 
-def tear_down_the_rest(item: Any) -> None:
-    item.session._setupstate.teardown_exact(None)
+def tear_down_the_rest(node: Any) -> None:
+    node.session._setupstate.teardown_exact(None)
 
 
 def count_failed_subtest(item: Any) -> None:

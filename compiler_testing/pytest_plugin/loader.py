@@ -64,9 +64,9 @@ class Loader:
                 self._register(Isolation(self._runner, any(map(is_isolated, items)), self._collected), _ISOLATION)
         if not plugins.has_plugin(_OWN_PROCESS) and any(map(has_own_process, items)):
             with importing.for_good():
-                from .own_process import OwnProcess
+                from .own_process import OwnProcesses
 
-                self._register(OwnProcess(self._config, self._runner), _OWN_PROCESS)
+                self._register(OwnProcesses(self._config, self._runner), _OWN_PROCESS)
 
     def _register(self, plugin: Any, name: str) -> None:
         self._config.add_cleanup(plugin.close)

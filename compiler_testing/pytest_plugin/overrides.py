@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -37,6 +38,16 @@ class Overrides:
         if self._targets is not None:
             config.args, config.option.pyargs = list(self._targets), False
         return (yield)
+
+
+def point_at(config: Any, folder: str, targets: Sequence[str] | None) -> None:
+    """Give a fork of a run that has started, but has yet to collect, its own tests and folders."""
+    if targets is not None:
+        config.args, config.option.pyargs = list(targets), False
+    if hasattr(config, "_tmp_path_factory"):
+        config._tmp_path_factory._given_basetemp, config._tmp_path_factory._basetemp = Path(folder, "tmp"), None
+    if getattr(config, "cache", None):
+        config.cache._cachedir = Path(folder, "pytest")
 
 
 def _is_target(config: Any, words: Sequence[str], index: int) -> bool:

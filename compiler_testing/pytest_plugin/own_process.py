@@ -12,13 +12,14 @@ from typing import Any
 
 import pytest
 
-from .._base.options import OWN_PROCESS_VARIABLE
 from .._base.patching import OpenBlocks
 from .._base.runner import SEED_VARIABLE
-from ..own_process.child import Child, prepare
+from ..own_process.child import OwnProcess, prepare
+from ..processes.forking import why_no_fork
 from . import internals
 from .options import has_own_process
-from .own_process_child import Anew, Marks, Reported, Stopped, divert, key_of
+from .other_plugins import OtherPlugins
+from .own_process_child import Anew, Marks, Reported, divert, key_of, send_notes, stopped_by
 from .runner import CARRIED, PytestRunner
 
 Phase = Callable[..., pytest.TestReport]
@@ -42,9 +43,8 @@ class _Run:
 
     def __init__(self, item: Any, runner: PytestRunner, fixtures: set[Any]) -> None:
         self.item, self._runner, self._fixtures = item, runner, fixtures
-        self.child: Child | None = None
+        self.process: OwnProcess | None = None
         self.reports: list[pytest.TestReport] = []
-        self.stop: Stopped | None = None
         self.ending: str | None = None  # what to blame if a report is missing
         self.marks: dict[str, Any] = {}
         self.output: list[tuple[str, str]] = []
@@ -54,41 +54,38 @@ class _Run:
         __tracebackhide__ = True
         del self.item.setup
         internals.skip_own_set_up(self.item)
-        child = Child()
-        if not child.check():
+        if not why_no_fork():
             internals.set_up_wider_fixtures(self.item)
-        self.child = child
+        process = self.process = OwnProcess()
         try:
-            if not child.fork():
-                self._spawn(child)
+            process.run(self._anew, **{SEED_VARIABLE: str(self._runner.run_seed())})
         except (Exception, pytest.fail.Exception) as error:  # such as a timeout
             self.ending = f"{type(error).__name__}: {error}"
-        if child.is_inside:
-            divert(self.item.config, child)
-            self._runner.forget_findings()
-            internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
-            return set_up()
-        if notice := child.notice():
-            self._runner.notify(notice)
-        return self._take(child)
+        if process.child.is_fork:
+            internals.restart_faulthandler_timeout(self.item.config)
+        if not process.is_inside:
+            return self._take(process)
+        divert(self.item.config, process)
+        self._runner.forget_findings()
+        self._parents_finalizers = internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
+        self.others = OtherPlugins(self.item)
+        if process.relay.coverage and self.item.config.getoption("cov_context", None) == "test":
+            process.relay.coverage.switch_context(f"{self.item.nodeid}|setup")
+        return set_up()
 
-    def _spawn(self, child: Child) -> None:
-        config = self.item.config
-        arguments = list(map(str, config.invocation_params.args))
-        work = Anew(arguments, str(config.invocation_params.dir), str(self.item.path), key_of(self.item))
-        child.spawn(work, **{OWN_PROCESS_VARIABLE: "off", SEED_VARIABLE: str(self._runner.run_seed())})
+    def _anew(self, obstacle: str) -> Anew:
+        invocation = self.item.config.invocation_params
+        return Anew(list(map(str, invocation.args)), str(invocation.dir), str(self.item.path), key_of(self.item))
 
-    def _take(self, child: Child) -> None:
+    def _take(self, process: OwnProcess) -> None:
         config = self.item.config
-        for event in child.events():
+        for event in process.events():
             match event:
                 case Reported(data):
                     self.reports.append(config.hook.pytest_report_from_serializable(config=config, data=data))
                 case Marks(marks):
                     self.marks = marks
-                case Stopped():
-                    self.stop = event
-        self.ending = self.ending or (self.stop and self.stop.error) or child.ending
+        self.ending = self.ending or process.ending
 
     def report_of(self, when: str) -> pytest.TestReport | None:
         """Return the child's report of a phase. Those of subtests, which come first, are logged on the way."""
@@ -100,9 +97,10 @@ class _Run:
             if report.failed:
                 internals.count_failed_subtest(self.item)
             self.item.ihook.pytest_runtest_logreport(report=report)
-        if self.stop and self.stop.exit:
-            pytest.exit(*self.stop.exit)
-        if self.stop and self.stop.is_interrupt:
+        stop = self.process and self.process.stop
+        if stop and stop.exit:
+            pytest.exit(*stop.exit)
+        if stop and stop.is_interrupt:
             raise KeyboardInterrupt
         ending, self.ending = self.ending, None  # it fails only one phase
         keywords = dict.fromkeys(self.item.keywords, 1)
@@ -110,7 +108,7 @@ class _Run:
         return pytest.TestReport(*place, "failed", ending, when, self.output) if ending else None  # type: ignore[arg-type]
 
 
-class OwnProcess:
+class OwnProcesses:
     def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
         prepare()
         self._config, self._runner = config, runner
@@ -122,9 +120,9 @@ class OwnProcess:
     def close(self) -> None:
         self._patches.leave(None)
 
-    def _child_inside(self) -> Child | None:
-        child = self._run and self._run.child
-        return child if child and child.is_inside else None
+    def _child_inside(self) -> OwnProcess | None:
+        process = self._run and self._run.process
+        return process if process and process.is_inside else None
 
     def _phase(self, original: Phase, item: Any, when: str, log: bool = True, **options: Any) -> pytest.TestReport:
         __tracebackhide__ = True
@@ -142,22 +140,23 @@ class OwnProcess:
             own = original(item, when, False, **options)
             vars(item).pop("setup", None)
         if child := self._child_inside():
-            return self._in_child(child, item, own)
+            return self._in_child(child, run, own)
         report: pytest.TestReport = self._in_parent(run, when, own)
         if log:
             item.ihook.pytest_runtest_logreport(report=report)
         return report
 
-    def _in_child(self, child: Child, item: Any, report: Any) -> pytest.TestReport:
+    def _in_child(self, child: OwnProcess, run: _Run, report: Any) -> pytest.TestReport:
+        item = run.item
         item.ihook.pytest_runtest_logreport(report=report)
         if report.when == "teardown":
-            child.send(Marks.of(item))
+            send_notes(child, item, run.others)
             internals.tear_down_the_rest(item)  # wider fixtures that the test has asked for by name
             child.leave()
         return report  # type: ignore[no-any-return]
 
     def _in_parent(self, run: _Run, when: str, own: Any) -> Any:
-        if run.child is None:  # it was skipped, or a wider fixture has failed
+        if run.process is None:  # it was skipped, or a wider fixture has failed
             return own
         if when == "setup":
             run.output = own.sections  # what a crash has left in the files that capture output
@@ -178,7 +177,7 @@ class OwnProcess:
             return (yield)
         except BaseException as error:
             if child := self._child_inside():
-                child.send(Stopped.by(error))
+                child.send(stopped_by(error))
             raise
         finally:
             if child := self._child_inside():

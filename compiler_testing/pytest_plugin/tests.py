@@ -24,8 +24,10 @@ from typing import Any
 import pytest
 
 from .._base.options import Options, is_ours
+from .._base.runner import current_runner
 from ..lifecycle.bracket import subtest_id
 from ..lifecycle.scopes import isolated_subtest
+from ..lifecycle.torch_classes import RankKind, excusing_torchs_fixtures, kind_of_ranks
 from ..mixins import TorchStateMixin
 from ..state import journal
 from ..state.catalogue import ALL_TABLES, TORCH_STATE
@@ -40,6 +42,8 @@ from . import internals
 from .fixture_users import FixtureUsers
 from .function_fixtures import FUNCTION_FIXTURE, FixtureHistory, FixtureOwners
 from .options import class_of
+
+_ABOUT_RANKS = "The ranks of {} are not isolated. Add CompilerTestCase to its bases."
 
 
 @contextlib.contextmanager
@@ -180,6 +184,10 @@ class IsolatedTest:
             stack.callback(self._hand_to, SURROUNDINGS)
             self._hand_to(self._scope)
             if isinstance(case, unittest.TestCase):
+                if not isinstance(case, TorchStateMixin):
+                    stack.enter_context(excusing_torchs_fixtures(type(case), self._scope))
+                if kind_of_ranks(type(case)) is RankKind.FOR_A_CLASS and not is_ours(type(case)):
+                    current_runner().notify(_ABOUT_RANKS.format(type(case).__name__))
                 if self.options.isolate_subtests and not isinstance(case, TorchStateMixin):
                     stack.enter_context(_around(case, "subTest", self._unittests_subtest))
             elif inspect.iscoroutinefunction(getattr(item, "obj", None)) and CONFIG.works:

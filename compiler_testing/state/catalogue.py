@@ -103,6 +103,13 @@ ALL_TABLES = [TORCH_STATE, *_SMALL_TABLES]
 #: What tests have in common with ``reuse_compiled``.
 SHARED_CODE = Table([reset.CODE, graph_caches.FOLDER])
 
+_OF_A_THREAD = (
+    *("torch function modes", "torch dispatch modes", "inference mode", *_GRAD_MODES),
+    *("saved-tensor hooks", "autocast ("),
+)
+#: The most common of the state that torch keeps for each thread.
+OF_A_THREAD = Table(row for row in ALL_ROWS if row.name.startswith(_OF_A_THREAD))
+
 _POSITIONS = {row: position for position, row in enumerate(ALL_ROWS)}
 
 

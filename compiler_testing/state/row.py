@@ -143,6 +143,10 @@ class Row:
             return [] if same(old, new) else [Leak(self.name, old, new)]
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
 
+    def reader_of(self, names: tuple[str, ...]) -> Callable[[], Any]:
+        """Give a getter that may be quicker, as it has to notice a change only to the state with these names."""
+        return self.read
+
     def with_prerequisites(self, change: Change) -> list[Change]:
         """List a change that has to stay, and those that it would be lost without."""
         return [change]

@@ -76,6 +76,8 @@ class Scope(Owner):
         self.generators = SavedGenerators()
         #: Every leak so far that is not allowed.
         self.leaks: list[Leak] = []
+        #: What its code has left in other processes or threads.
+        self.found_elsewhere: list[Finding] = []
         #: Whether its code has raised or skipped. The traceback then holds that code's memory.
         self.has_failed = False
         #: Whether it has been given random numbers that follow from the run's seed.
@@ -264,6 +266,8 @@ class Scope(Owner):
         if self.on_leak == "ignore":
             return []
         by_owner = self._by_owner(restored.leaks)
+        if self.found_elsewhere:
+            by_owner.setdefault(self, []).extend(self.found_elsewhere)
         if self.baseline and getpid() == self._pid:
             own = by_owner.pop(self, [])
             by_owner = {part: unlisted(found, self.baseline, part.name) for part, found in by_owner.items()}

@@ -1,7 +1,9 @@
 """The search, on a pool that only pretends to run tests."""
 
 import dataclasses
+import os
 import random
+import sys
 
 import pytest
 
@@ -34,6 +36,12 @@ class FakePool:
     def __init__(self, fakes):
         self.fakes = fakes
         self.all = tuple(protocol.Test(name, name, f"m{int(name[1:]) // 7}", "", (name, 0)) for name in fakes)
+
+    def start_server(self, invocation):
+        pass
+
+    def stop_server(self):
+        pass
 
     def run(self, jobs, on_progress=lambda _: None):
         for job in jobs:
@@ -106,7 +114,8 @@ def test_each_verdict_is_right(seed):
     assert findings == {}
 
 
-def test_shuffling_finds_what_the_order_hides_and_can_be_repeated():
+def test_shuffling_finds_what_the_order_hides_and_can_be_repeated(monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
     fakes = {"t00": Fake("polluted", frozenset({"t09"})), **{f"t{index:02}": Fake() for index in range(1, 10)}}
     assert searched(fakes)["findings"] == []
     report = searched(fakes, shuffles=8, seed=1)

@@ -8,13 +8,14 @@ import functools
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 from ..._base.findings import Finding, Line, object_of
 from ..._base.options import OWN_PROCESS_VARIABLE
-from ..._base.origin import Origin, origin
+from ..._base.origin import Origin, author, origin
 from ..._torch import unseen_by_dynamo
 from ...state.names import named
 from ...state.report import as_finding
@@ -29,6 +30,7 @@ from .observers import ImportObserver
 class _Write(NamedTuple):
     change: Leak
     line: Line
+    called_from: Line | None
 
 
 def _can_show(row: Row, names: tuple[str, ...]) -> bool:
@@ -53,21 +55,27 @@ class Locator(ImportObserver):
         self._directory = os.getcwd()
         self._of_body = 0, 0
         self._rows: dict[Row, Any] = {}
+        self._readers: dict[Row, Callable[[], Any]] = {}
         self._writes: list[_Write] = []
         self._line: tuple[str, int] | None = None  # the user's line that is running
-        self._add_rows(watched_tables(job.invocation.watch_packages))
+        self._frame: FrameType | None = None  # and its frame
+        self._add_rows(watched_tables())
         sys.settrace(self._on_call)
+
+    def loaded(self) -> None:
+        self._add_rows(watched_tables(self.job.invocation.watch_packages))
 
     def _add_rows(self, tables: Iterable[Table]) -> None:
         for table in tables:
             for row in table.settings:
                 if row not in self._rows and _can_show(row, self.job.names):
+                    self._readers[row] = row.reader_of(self.job.names)
                     self._rows[row] = row.read()
 
     def _look(self, call: str | None = None) -> None:
         for row, before in self._rows.items():
             with contextlib.suppress(Exception):  # the scope reports a getter that fails
-                self._rows[row] = now = row.read()
+                self._rows[row] = now = self._readers[row]()
                 for leak in row.leaks(before, now) if self._line and now is not before else ():
                     if leak.name in self.job.names or object_of(leak.name) in self.job.names:
                         self._note(leak, call)
@@ -79,8 +87,7 @@ class Locator(ImportObserver):
             change = Leak(object_of(change.name), None, change.name)
             if self._writes and self._writes[-1].change.name == change.name:
                 self._writes.pop()
-        shown = file.removeprefix(self._directory + os.sep)
-        line = Line(shown, number, linecache.getline(file, number).strip(), call)
+        line = self._shown(file, number, call)
         earlier = [index for index, write in enumerate(self._writes) if write.change.name == change.name]
         last = self._writes[earlier[-1]] if earlier else None
         # A with statement has ended, or a value that an earlier line had written has been saved and put back.
@@ -90,13 +97,24 @@ class Locator(ImportObserver):
         if last and is_paired and same(last.change.before, change.after):
             del self._writes[earlier[-1]]
         else:
-            self._writes.append(_Write(change, line))
+            self._writes.append(_Write(change, line, self._tests_line()))
 
-    def _callers_line(self, frame: FrameType) -> tuple[str, int] | None:
+    def _shown(self, file: str, number: int, call: str | None = None) -> Line:
+        return Line(file.removeprefix(self._directory + os.sep), number, linecache.getline(file, number).strip(), call)
+
+    def _tests_line(self) -> Line | None:
+        """Find the line of the test or the fixture that has called the line which is running, if that is another."""
+        frames = [frame for frame, _ in traceback.walk_stack(self._frame) if _is_users(frame.f_code.co_filename)]
+        named_like_one = [frame for frame in frames if frame.f_code.co_name.startswith(("test", "setUp", "tearDown"))]
+        of_tests = [frame for frame in frames if author(frame.f_globals) is Origin.TESTS]
+        outermost = (named_like_one or of_tests or frames)[-1]  # a decorator of the project's may be around it
+        return None if outermost is self._frame else self._shown(outermost.f_code.co_filename, outermost.f_lineno)
+
+    def _users_caller(self, frame: FrameType) -> FrameType | None:
         caller = frame.f_back
         while caller and not _is_users(caller.f_code.co_filename):
             caller = caller.f_back
-        return (caller.f_code.co_filename, caller.f_lineno) if caller else None
+        return caller
 
     @unseen_by_dynamo
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
@@ -115,7 +133,8 @@ class Locator(ImportObserver):
     @unseen_by_dynamo
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
         self._look()
-        self._line = self._callers_line(frame) if event == "return" else (frame.f_code.co_filename, frame.f_lineno)
+        running = self._frame = self._users_caller(frame) if event == "return" else frame
+        self._line = running and (running.f_code.co_filename, running.f_lineno)
         return self._on_line
 
     @unseen_by_dynamo
@@ -140,4 +159,7 @@ class Locator(ImportObserver):
     def located(self, finding: Finding) -> Finding:
         writes = [write for write in self._writes if write.change.name == finding.state]
         exact = [write for write in writes if as_finding("", "", write.change).after == finding.after]
-        return dataclasses.replace(finding, where=(exact or writes)[-1].line) if writes else finding
+        if not writes:
+            return finding
+        _, line, called_from = (exact or writes)[-1]
+        return dataclasses.replace(finding, where=line, called_from=called_from)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Generator
@@ -12,20 +13,22 @@ import pytest
 
 from ..._base.findings import Finding
 from ..._base.runner import current_runner
-from ...pytest_plugin.internals import noting_teardown_errors
-from ...pytest_plugin.overrides import Overrides, options_for_a_command
+from ...processes.system import leave
+from ...pytest_plugin.internals import noting_teardown_errors, tear_down_the_rest
+from ...pytest_plugin.overrides import Overrides, options_for_a_command, point_at
 from ...pytest_plugin.results import message_of
 from ...pytest_plugin.runner import PytestRunner
-from .. import protocol
-from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test, chosen, labelled
+from .. import files, protocol
+from ..protocol import FAILED, PASSED, SKIPPED, Job, Mode, Test, chosen, labelled
 from .session import Session, first_line
+from .shared_imports import SharedImports
 
 _PLUGIN = "compiler_testing.pytest_plugin"
 
 
 class _Reporter:
     def __init__(self, session: Session) -> None:
-        self.session, self.job = session, session.job
+        self.session = session
         self.problems: list[str] = []
         self.is_loaded, self.stop_reason = False, ""
         self.verdict = PASSED, ""
@@ -33,6 +36,10 @@ class _Reporter:
         self.owners: dict[str, str] = {}
         self.last: Any = None
         self.failed_teardowns: list[Any] = []
+
+    @property
+    def job(self) -> Job:
+        return self.session.job
 
     def _path(self, node: pytest.Item | pytest.Collector) -> str:
         """Return a node's path relative to where the command was started, as a command line needs it."""
@@ -49,6 +56,33 @@ class _Reporter:
     def pytest_sessionstart(self) -> None:
         if isinstance(runner := current_runner(), PytestRunner):
             runner.on_top_level, runner.enforces_baseline = self._on_top_level, not self.session.isolates
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        if self.job.mode is not Mode.SERVE:
+            return
+        config = session.config
+        targets = [Path(os.path.abspath(word.partition("::")[0])) for word in config.args]
+        shared = SharedImports(files.find(targets, config.getini("python_files")), with_conftests=True)
+        if not self.session.serve(shared, may_extend_path=config.getoption("importmode") == "prepend"):
+            pytest.exit("The command has ended.")
+        point_at(config, self.session.folder, _targets(self.job))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, Any, Any]:
+        if self.session.is_served:
+            with contextlib.suppress(Exception):
+                tear_down_the_rest(session)
+            self.session.send(protocol.Finished(self.conclude(exitstatus)))
+            leave()
+        return (yield)
+
+    def conclude(self, status: int) -> str:
+        """Say if the tests could not be loaded, and return why the run has ended early, if it has."""
+        if not self.is_loaded:
+            unknown = f"pytest exited with status {int(status)}:\n{self.session.output()}"
+            self.session.send(protocol.CannotLoad("\n".join(self.problems) or unknown))
+        return self.stop_reason
 
     def _on_top_level(self, file: Path, names: list[str], findings: list[Finding]) -> None:
         self.session.top_level_settings += names
@@ -143,21 +177,22 @@ class _Reporter:
             self.verdict = FAILED if report.failed else SKIPPED, message_of(report)
 
 
+def _targets(job: Job) -> list[str] | None:
+    """Give the files to collect, or None for those that the arguments name."""
+    if job.tests is None or job.by_name or job.imports_all:
+        return None
+    return list(dict.fromkeys(test.module for test in job.tests))
+
+
 def run(session: Session) -> str:
     job = session.job
-    arguments, targets = list(job.invocation.targets), None
+    arguments = list(job.invocation.targets)
     if job.tests is not None and job.by_name:
         arguments = [*job.invocation.options, *(test.name for test in job.tests)]
-    elif job.tests is not None and not job.imports_all:
-        targets = list(dict.fromkeys(test.module for test in job.tests))
     end = arguments.index("--") if "--" in arguments else len(arguments)
     arguments[end:end] = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # a fork has the plugins imported already
     if session.isolates:
         arguments[end:end] = ["-p", _PLUGIN, "--compiler-isolate", "--compiler-on-leak=warn"]
     reporter = _Reporter(session)
-    overrides = Overrides(session.folder, targets, tbstyle="short", verbose=-1, randomly_reset_seed=False)
-    status = pytest.main(arguments, plugins=[overrides, reporter])
-    if not reporter.is_loaded:
-        unknown = f"pytest exited with status {int(status)}:\n{session.output()}"
-        session.send(protocol.CannotLoad("\n".join(reporter.problems) or unknown))
-    return reporter.stop_reason
+    overrides = Overrides(session.folder, _targets(job), tbstyle="short", verbose=-1, randomly_reset_seed=False)
+    return reporter.conclude(pytest.main(arguments, plugins=[overrides, reporter]))

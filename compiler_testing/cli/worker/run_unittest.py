@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import sys
 import unittest
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..._base.findings import Finding
 from ..._base.options import Options, attributes_of, is_ours
+from ..._base.patching import passing_through
 from ..._base.runner import Runner
 from .. import protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test
-from .load_unittest import Loader, Tests
+from .load_unittest import Loader, Tests, keep_only
 from .session import Session, first_line
+from .shared_imports import SharedImports
 
 
 class _CommandRunner(Runner):
@@ -45,30 +48,39 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
     if not session.isolates:
         yield
         return
+    from ...lifecycle.torch_classes import excusing_torchs_fixtures
     from ...state.scope import Scope
 
     # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
     own, packages = _options_of(test), session.job.invocation.watch_packages
     options = Options("warn", keep_state=own.keep_state, reuse_compiled=own.reuse_compiled, watch_packages=packages)
-    with Scope(owner, options.overridden(baseline=own.baseline), kind):
-        yield
+    with Scope(owner, options.overridden(baseline=own.baseline), kind) as scope:
+        is_plain_test = kind == "test" and not is_ours(type(test))
+        with excusing_torchs_fixtures(type(test), scope) if is_plain_test else contextlib.nullcontext():
+            yield
 
 
 class _Result(unittest.TestResult):
     """Gives every test one outcome, also those that a failed class or module fixture kept from running."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, tests: Tests) -> None:
         super().__init__()
         self.session, self.stack = session, contextlib.ExitStack()
         self.current: Test | None = None
         self.has_started = False
         self.verdict = self.of_fixture = PASSED, ""
+        # By id, as unittest frees a test that has passed. One object may be in a suite twice.
+        self._waiting: dict[int, list[Test]] = {}
+        for test, case in tests.items():
+            self._waiting.setdefault(id(case), []).append(test)
+        self._failed: list[Any] = []
 
-    def approach(self, test: Test | None) -> None:
-        """Note that a test comes next, before its class is set up."""
+    def approach(self, case: Any) -> None:
+        """Note that a test comes next, before its class is set up. It is nobody if it was not loaded."""
         if self.current and not self.has_started:
             self.session.ended(self.current.label, *self.of_fixture)
-        self.current, self.has_started = test, False
+        waiting = self._waiting.get(id(case))
+        self.current, self.has_started = waiting.pop(0) if waiting else None, False
 
     def _decide(self, test: Any, outcome: str, message: str) -> None:
         if not isinstance(test, unittest.TestCase):
@@ -78,21 +90,25 @@ class _Result(unittest.TestResult):
                 self.session.send(protocol.TeardownFailed(self.session.last_test, first_line(f"{test}: {message}")))
         elif self.verdict[0] != FAILED:
             self.verdict = outcome, message
+            self._failed.append(test)
         if self.session.isolates:
             from ...state.scope import note_failure
 
             note_failure()
 
     def startTest(self, test: unittest.TestCase) -> None:
-        assert self.current is not None
-        self.session.started(self.current.label)
-        self.stack.enter_context(self.session.hooks.running_body())
-        self.stack.enter_context(_scope(self.session, self.current.label, "test", test))
+        if self.current is None or self.has_started:  # the user's own suite runs it, with no class fixtures
+            self.approach(test)
+            if self.current:
+                self.session.hooks.approaching(self.current.label)
+        if self.current:
+            self.session.started(self.current.label)
+            self.stack.enter_context(self.session.hooks.running_body())
+            self.stack.enter_context(_scope(self.session, self.current.label, "test", test))
 
     def stopTest(self, test: unittest.TestCase) -> None:  # some versions of Python do not start a skipped test
-        assert self.current is not None
         self.stack.close()
-        if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        if self.current and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             self.session.ended(self.current.label, *self.verdict)
         self.has_started, self.verdict = True, (PASSED, "")
 
@@ -112,58 +128,96 @@ class _Result(unittest.TestResult):
         self._decide(test, FAILED, "unexpected success")
 
 
-class _ModuleSuite(unittest.TestSuite):
-    """The tests of one module, with a scope from before each ``setUpClass`` to after its teardown."""
+class _Fixtures:
+    """Gives each module and class a scope, from before its set-up to after its teardown, whichever suite runs it."""
 
-    def __init__(self, session: Session, tests: Tests) -> None:
-        super().__init__(tests.values())
-        self.session, self.stack, self.waiting = session, contextlib.ExitStack(), iter(tests)
-        self.last = next((test for test in tests if test.label == session.job.until), None)
+    def __init__(self, session: Session, result: _Result, last: Test | None) -> None:
+        self._session, self._result, self._last = session, result, last
+        self._of_module, self._of_class = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def patch_suites(self) -> None:
+        """Patch unittest's class of suites for the rest of this process, as the user's own derive from it."""
+        steps = {
+            "_tearDownPreviousClass": self._tear_down_class,
+            "_handleModuleFixture": self._change_module,
+            "_handleClassSetUp": self._set_up_class,
+        }
+        for name, step in steps.items():
+            observer = functools.partial(self._unless_nested, step)
+            setattr(unittest.TestSuite, name, passing_through(observer)(getattr(unittest.TestSuite, name)))
+
+    def _unless_nested(self, step: Any, original: Any, suite: Any, test: Any, result: Any) -> None:
+        """Leave alone a suite that a test runs by itself."""
+        call = functools.partial(original, suite, test, result)
+        return step(call, suite, test, result) if result is self._result else call()  # type: ignore[no-any-return]
 
     def _for_last_test(self, is_shared: bool) -> contextlib.AbstractContextManager[object]:
-        return self.session.hooks.setting_up_for_last_test() if is_shared else contextlib.nullcontext()
+        return self._session.hooks.setting_up_for_last_test() if is_shared else contextlib.nullcontext()
 
-    def _tearDownPreviousClass(self, test: Any, result: Any) -> None:
-        result.approach(next(self.waiting, None) if test else None)
-        super()._tearDownPreviousClass(test, result)  # type: ignore[misc]
+    def _tear_down_class(self, call: Callable[[], None], suite: Any, test: Any, result: Any) -> None:
+        result.approach(test)
+        call()
         if type(test) is not result._previousTestClass:
-            self.stack.close()
+            self._of_class.close()
+
+    def _change_module(self, call: Callable[[], None], suite: Any, test: Any, result: Any) -> None:
+        module = type(test).__module__
+        is_new = module != suite._get_previous_module(result)
+        if is_new:
+            suite._handleModuleTearDown(result)
+            result._previousTestClass = None
+            self._of_module.close()
         if result.current:
-            self.session.hooks.approaching(result.current.label)
+            self._session.hooks.approaching(result.current.label)
+        if is_new:
+            self._of_module.enter_context(_scope(self._session, module, "module"))
+        with self._for_last_test(is_new and self._last is not None and self._last.module == module):
+            call()
 
-    def _handleModuleFixture(self, test: Any, result: Any) -> None:
-        with self._for_last_test(self.last is not None and result._previousTestClass is None):
-            super()._handleModuleFixture(test, result)  # type: ignore[misc]
-
-    def _handleClassSetUp(self, test: Any, result: Any) -> None:
+    def _set_up_class(self, call: Callable[[], None], suite: Any, test: Any, result: Any) -> None:
         cls, is_new = type(test), type(test) is not result._previousTestClass
         if is_new:
-            self.stack.enter_context(_scope(self.session, f"{cls.__module__}.{cls.__qualname__}", "class", test))
-        with self._for_last_test(is_new and self.last is not None and self.last.cls == result.current.cls):
-            super()._handleClassSetUp(test, result)  # type: ignore[misc]
+            self._of_class.enter_context(_scope(self._session, f"{cls.__module__}.{cls.__qualname__}", "class", test))
+        is_lasts = self._last is not None and (self._last.module, self._last.cls) == (cls.__module__, cls.__qualname__)
+        with self._for_last_test(is_new and is_lasts):
+            call()
+
+    def close(self) -> None:
+        with self._of_module:
+            self._of_class.close()
 
 
-def _run(session: Session, tests: Tests) -> None:
-    result: Any = _Result(session)
-    for module, members in itertools.groupby(tests.items(), lambda pair: pair[0].module):
-        with _scope(session, module, "module"):
-            result._previousTestClass = None
-            _ModuleSuite(session, dict(members)).run(result)
-        if result.shouldStop:
-            return
+def _run(session: Session, suite: unittest.TestSuite, tests: Tests) -> None:
+    """Run some tests of a suite, in the order of the dict, which is emptied."""
+    result = _Result(session, tests)
+    fixtures = _Fixtures(session, result, next((test for test in tests if test.label == session.job.until), None))
+    keep_only(suite, tests.values())
+    tests.clear()
+    fixtures.patch_suites()
+    with contextlib.closing(fixtures):
+        suite(result)
 
 
 def run(session: Session) -> None:
     sys.argv = ["python -m unittest"]
-    job, loader = session.job, Loader(session)
+    loader = Loader(session)
+    if session.job.mode is Mode.SERVE:
+        shared = SharedImports(loader.files(), with_conftests=False)
+        if not session.serve(shared, may_extend_path=False):
+            return None
+    job = session.job
     if session.isolates:
         _CommandRunner(session).take_over()
     tests = loader.load()
     if loader.errors:
         return session.send(protocol.CannotLoad("\n".join(map(str, loader.errors))))
+    with session.hooks.setting_up_for_last_test():
+        if not sys.warnoptions:
+            warnings.simplefilter("default")  # as unittest's runner does
     packages = {package for test in tests.values() for package in _options_of(test).watch_packages}
     paths = tuple(loader.paths) if job.tests is None else job.invocation.paths
     session.loaded(tests, dataclasses.replace(job.invocation, paths=paths, packages_of_tests=tuple(sorted(packages))))
     if job.mode is Mode.EACH_ALONE:
-        return session.run_each_alone(tests, lambda test, case: _run(session, {test: case}))
-    return _run(session, session.up_to_last(tests))
+        return session.run_each_alone(tests, lambda test, case: _run(session, loader.suite, {test: case}))
+    tests = session.up_to_last(tests)
+    return _run(session, loader.suite, tests)

@@ -10,24 +10,26 @@ import dataclasses
 import functools
 import importlib
 import os
-import pickle
 import random
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
 from ..._base import twister
 from ..._base.baseline import ACCEPT_VARIABLE
 from ..._base.findings import Finding
 from ..._base.runner import current_runner
-from ...processes.channel import Channel
-from ...processes.forking import CannotFork, why_fork_was_bad, why_no_fork
-from ...processes.process import Process, describe, flush, leave
+from ...processes.child import Child
+from ...processes.open_files import redirect_output
+from ...processes.system import describe, flush, leave
 from .. import protocol
-from ..protocol import Mode, Test
+from ..protocol import CannotFork, Job, Mode, Test
 from .hooks import TrialHooks
+from .serving import NewFolders, serve
+from .shared_imports import SharedImports
 
 T = TypeVar("T")
 
@@ -39,26 +41,59 @@ _HOOKS = {
 }
 _TAG_VARIABLE = "TORCH_COMPILE_CACHE_KEY_TAG"
 _NOT_THE_SUITES = ("TORCHINDUCTOR_CACHE_DIR", _TAG_VARIABLE)  # torch writes the first, and we the second
+_CUDAS_PREFIXES = ("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "PYTORCH_CUDA_", "TORCH_CUDA_", "TORCH_NCCL_")
 _MAX_MESSAGE = 300
-_BAD_FORK = 97  # the exit status of a fork that cannot use an accelerator
 
 
 class Session:
-    def __init__(self, folder: str) -> None:
-        self.folder, self.directory = folder, os.getcwd()
-        self.job: protocol.Job = pickle.loads(Path(folder, protocol.JOB).read_bytes())
-        self.isolates = self.job.mode in (Mode.LEAKS, Mode.LOCATE)
-        self.channel = Channel(os.path.join(folder, protocol.EVENTS))
-        self.send = self.channel.send
-        self.hooks = TrialHooks(self.job, self.send)
+    def __init__(self, child: Child, job: Job) -> None:
+        self.directory = os.getcwd()
         self.last_test: str | None = None
-        self._for_good, self._has_own_folder = contextlib.ExitStack(), False
-        if self.job.mode is not Mode.LEAKS:
-            os.environ[ACCEPT_VARIABLE] = "0"
         #: The names of what test modules have set, which the plugin may have undone since.
         self.top_level_settings: list[str] = []
-        self._use_own_graph_caches()
+        #: Whether this is a fork of the server, to which the end of the runner's session belongs.
+        self.is_served = False
+        self._for_good, self._loading = contextlib.ExitStack(), contextlib.ExitStack()
+        self._shared: SharedImports | None = None  # until they are known to suit this trial
+        self._folders = NewFolders()
+        self._take_on(child, job)
         self._environment = dict(os.environ)
+
+    def _take_on(self, child: Child, job: Job) -> None:
+        """Begin a job, in a new process or a new fork."""
+        self._child, self.job, self.send = child, job, child.channel.send
+        self.isolates = job.mode in (Mode.LEAKS, Mode.LOCATE)
+        self.hooks = TrialHooks(job, self.send)
+        self.folder = f"{child.stem}.files"
+        os.mkdir(self.folder)
+        redirect_output(f"{child.stem}.output")
+        if job.mode is not Mode.LEAKS:
+            os.environ[ACCEPT_VARIABLE] = "0"
+        if child.is_fork:
+            _renew_unseeded_generators()
+        self._has_own_folder = False
+        self._use_own_graph_caches()
+        if job.mode in (Mode.SERVE, Mode.EACH_ALONE):
+            self._loading.enter_context(self._folders.noting())
+
+    def serve(self, shared: SharedImports, may_extend_path: bool) -> bool:
+        """Be the server. Return True in each fork, which then has its own job, and False at the end."""
+        with self._loading:
+            shared.load(may_extend_path)
+        served = serve(self._child, self._folders)
+        if served:
+            self._shared, self.is_served = shared, True
+            self._take_on(*served)
+            if not self.job.invocation.torch_last:
+                self.start_watching()
+        return bool(served)
+
+    def finish(self, event: object = None) -> NoReturn:
+        """End this process, after an event that says why."""
+        if event:
+            self.send(event)
+        self.send(protocol.Finished())
+        leave()
 
     def start_watching(self) -> None:
         if self.job.mode in _HOOKS and type(self.hooks) is TrialHooks:
@@ -67,27 +102,35 @@ class Session:
 
     def output(self) -> str:
         flush()
-        return Path(self.folder, protocol.OUTPUT).read_text(errors="replace")
+        return output_of(self._child)
 
     def leaked(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
+            if finding.kind == "import":  # the module's tests run with it
+                finding = dataclasses.replace(finding, restored=False)
             self.send(protocol.Leaked(self.hooks.located(finding), self.last_test))
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[None]:
+        if self._shared and (suits := self._shared.suits(module)) is not None:
+            self._shared = None
+            if not suits:
+                self.finish(protocol.Declined())
         with self.hooks.importing(module, owner) as findings:
             yield
         self.leaked(findings)
 
-    def _sets_torchs_variables(self) -> bool:
-        """Whether the suite sets variables that torch reads on import, although we have imported torch before it."""
+    def _torchs_variable(self) -> str | None:
+        """Find a variable that the suite sets and that torch reads on import, if we have imported torch before it."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
-            return False
+            return None
         from ...state.secrets import is_torch_variable
 
         changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
         changed |= {name.removeprefix("os.environ['").removesuffix("']") for name in self.top_level_settings}
-        return any(map(is_torch_variable, changed.difference(_NOT_THE_SUITES)))
+        if not sys.modules["torch"].backends.cuda.is_built():
+            changed = {name for name in changed if not name.startswith(_CUDAS_PREFIXES)}
+        return min(filter(is_torch_variable, changed.difference(_NOT_THE_SUITES)), default=None)
 
     def _use_own_graph_caches(self) -> None:
         """Start with empty graph caches, so that no trial is served the graphs of another."""
@@ -102,20 +145,17 @@ class Session:
 
     def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
         """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""
+        self._loading.close()
         for package in invocation.watch_packages:
             from ...state.packages import check_package
 
             try:
                 check_package(package)
             except ValueError as error:
-                self.send(protocol.CannotLoad(str(error)))
-                self.send(protocol.Finished())
-                leave()
-        if self._sets_torchs_variables():
+                self.finish(protocol.CannotLoad(str(error)))
+        if variable := self._torchs_variable():
             current_runner().on_pause()
-            self.send(protocol.Loaded((), dataclasses.replace(invocation, torch_last=True)))
-            self.send(protocol.Finished())
-            leave()
+            self.finish(protocol.Loaded((), dataclasses.replace(invocation, torch_last=variable)))
         self.start_watching()
         if not self._has_own_folder:
             self._use_own_graph_caches()
@@ -137,31 +177,29 @@ class Session:
         self.send(protocol.Ended(test, outcome, first_line(message)))
 
     def run_each_alone(self, tests: dict[Test, T], run: Callable[[Test, T], object]) -> None:
-        if reason := why_no_fork():
-            self.send(CannotFork(reason))
-            return
         for test, item in tests.items():
-            self.send(protocol.Started(test.label))
-            process, state = Process(has_group=False), random.getstate()
-            if process.fork():
-                self._run_alone(functools.partial(run, test, item), state)
-            status = process.poll(wait=True)
-            if status == _BAD_FORK:
-                self.send(CannotFork("an accelerator has been probed"))
-                return
+            child = Child(has_group=False)
+            if obstacle := self._folders.obstacle() or child.fork():
+                return self.send(CannotFork(obstacle))
+            if child.is_inside:
+                child.do(functools.partial(self._run_alone, test, functools.partial(run, test, item)))
+            status = child.poll(wait=True)
+            child.end()
+            child.channel.remove()
             self.send(protocol.Ended(test.label, protocol.CRASHED, describe(status or 0)))  # unless it has a result
+        return None
 
-    def _run_alone(self, run: Callable[[], object], random_state: Any) -> None:
-        try:
-            if why_fork_was_bad():
-                os._exit(_BAD_FORK)
-            self.channel.take_over()
-            random.setstate(random_state)
-            _renew_unseeded_generators()
-            self._use_own_graph_caches()
-            run()
-        finally:
-            leave()
+    def _run_alone(self, test: Test, run: Callable[[], object], _: Child) -> None:
+        self._child.channel.take_over()
+        self.send(protocol.Started(test.label))
+        _renew_unseeded_generators()
+        self._use_own_graph_caches()
+        run()
+
+
+def output_of(child: Child) -> str:
+    path = Path(f"{child.stem}.output")
+    return path.read_text(errors="replace") if path.exists() else ""
 
 
 def first_line(message: str) -> str:
@@ -179,14 +217,10 @@ def _renew_unseeded_generators() -> None:
         random.seed()
 
 
-def main(folder: str, is_fork: bool = False) -> None:
-    session = Session(folder)
-    if is_fork:
-        if reason := why_fork_was_bad():
-            session.send(CannotFork(reason))
-            return session.send(protocol.Finished())
-        twister.note_unseeded(random.getstate()[1])  # the fork itself has reseeded this one
-        _renew_unseeded_generators()
+def main(child: Child, job: Job) -> None:
+    for number in [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]:
+        signal.signal(number, signal.SIG_DFL)  # a fork has the command's handlers
+    session = Session(child, job)
     sys.path[:] = [os.getcwd(), *(entry for entry in sys.path if entry not in ("", os.getcwd()))]
     reason = ""
     try:

@@ -9,7 +9,7 @@ import collections
 import itertools
 import operator
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..row import UNSET, Change, Leak, Row, differing
@@ -30,6 +30,11 @@ def _by_container(changes: Changes) -> dict[Container, dict[Any, Ref]]:
 
 
 class _ChangesRow(Row):
+    def reader_of(self, names: tuple[str, ...]) -> Callable[[], Any]:
+        if self.entry_names:  # which need not start with a container's label
+            return self.read
+        return _Part(self.get.__self__, names).get
+
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         containers = dict.fromkeys(container for container, _ in differing(before, after))
         old, new = _by_container(before), _by_container(after)
@@ -59,6 +64,7 @@ class ContainerRow:
         self._others: list[Container] = []
         self._changed: dict[Container, None] = {}
         self._value: Changes = {}
+        self._additions = 0
 
     def row(self, name: str, **options: Any) -> Row:
         return _ChangesRow(name, self.get, self.set, keyed=True, **options)
@@ -70,6 +76,7 @@ class ContainerRow:
         pass
 
     def add(self, container: Container) -> None:
+        self._additions += 1
         if container.has_version:
             self._versioned.append(container)
             self._dicts.append(container.entries)
@@ -135,3 +142,24 @@ class ContainerRow:
             by_container.setdefault(container, {})[key] = wanted.get((container, key), UNSET)
         for container, entries in by_container.items():
             container.put(entries)
+
+
+class _Part:
+    """Reads a row only if one of the containers that could hold some names has changed, or a new one has come."""
+
+    def __init__(self, whole: ContainerRow, names: tuple[str, ...]) -> None:
+        self._whole, self._names = whole, names
+        self._chosen, self._additions = ContainerRow(), -1
+
+    def get(self) -> Changes:
+        whole = self._whole
+        whole.discover()
+        if self._additions == whole._additions and not self._chosen._touched():
+            return whole._value
+        value = whole.get()
+        if self._additions != whole._additions:
+            self._chosen, self._additions = ContainerRow(), whole._additions
+            for container in [*whole._versioned, *whole._lists, *whole._others]:
+                if any(name.startswith(container.label) for name in self._names):
+                    self._chosen.add(container)
+        return value

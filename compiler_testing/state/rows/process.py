@@ -15,6 +15,8 @@ from ..values import refill
 from .shapes import labelled
 
 CACHE_VARIABLE, TAG_VARIABLE = "TORCHINDUCTOR_CACHE_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
+#: Where the ranks of a test find their parent's folder.
+RANKS_VARIABLE = "COMPILER_TESTING_RANKS"
 #: How the tags start that we give to child processes.
 OUR_TAG = "compiler_testing-"
 default_cache_dir = with_fallback(
@@ -24,12 +26,12 @@ default_cache_dir = with_fallback(
 )
 _c10d = lazy("torch.distributed.distributed_c10d")
 
-# torch writes these itself, once, and does not expect them to go away. The last four are the runner's.
+# torch writes these itself, once, and does not expect them to go away. The last five are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
     *("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "KMP_DUPLICATE_LIB_OK", "FLYDSL_RUNTIME_CACHE_DIR"),
     *("TEARDOWN_CUPTI", "DISABLE_CUPTI_LAZY_REINIT"),
-    *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN"),
+    *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN", RANKS_VARIABLE),
 )
 
 # Taken now, and wrapped, so that neither a mock nor a fake file system takes their place.

@@ -1,0 +1,92 @@
+"""The server: a child that starts the runner and imports the project once, and forks trials from there."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+from ..processes.channel import Channel
+from ..processes.child import Child
+from .protocol import POLL_SECONDS, CannotFork, End, Exited, Finished, Job, Serving, Start, WarmUp
+from .worker import session
+
+_EXIT_SECONDS = 10  # for the suite's exit handlers
+
+
+class Server:
+    """The command's end."""
+
+    def __init__(self, job: Job, may_fork: bool) -> None:
+        self._child = Child()
+        self.request = Channel(f"{self._child.stem}.requests").send
+        self._statuses: dict[str, int] = {}
+        self._is_busy, self._is_finished = True, False
+        #: Why it cannot fork, once it has said so.
+        self.obstacle: str | None = None
+        self._child.start(functools.partial(session.main, job=job), may_fork)
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it is running. Asking takes in its events."""
+        has_exited = self._child.poll() is not None
+        for event in self._child.channel.receive():
+            match event:
+                case Serving():
+                    self._is_busy = False
+                case Exited(stem, status):
+                    self._statuses[stem] = status
+                case CannotFork(reason):
+                    self.obstacle = reason
+                case Finished():
+                    self._is_finished = True
+        return not has_exited
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_alive and not (self._is_busy or self._is_finished or self.obstacle)
+
+    def status_of(self, stem: str) -> int | None:
+        return self._statuses.get(stem)
+
+    def wait_until_ready(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.is_alive and self._is_busy and not self._is_finished and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+    def warm_up(self, seconds: float) -> None:
+        self._is_busy = True
+        self.request(WarmUp())
+        self.wait_until_ready(seconds)
+
+    def close(self) -> None:
+        """Let it end as a run does, with the suite's exit handlers, unless it is busy."""
+        try:
+            self.request(None)
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while self.is_alive and (self._is_finished or not self._is_busy) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._child.end()
+
+
+class ServedChild(Child):
+    """A child of the server's, which starts it and ends it for us."""
+
+    def __init__(self, server: Server, job: Job) -> None:
+        super().__init__()
+        self._server = server
+        server.request(Start(self.stem, job))
+
+    @property
+    def is_orphan(self) -> bool:
+        return not self._server.is_alive and self._server.status_of(self.stem) is None
+
+    def poll(self, wait: bool = False) -> int | None:
+        return None if self.is_orphan else self._server.status_of(self.stem)
+
+    def end(self) -> None:
+        if self.poll() is None:
+            self._server.request(End(self.stem))
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.poll() is None and not self.is_orphan and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,64 @@
+"""Measuring a child's coverage as its parent's is measured, and adding it to that."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import sys
+from typing import Any
+
+# What a command line can choose. The rest is in the configuration file.
+_OPTIONS = (
+    *("branch", "source", "source_pkgs", "include", "omit", "relative_files"),
+    *("concurrency", "context", "cover_pylib", "timid"),
+)
+_QUIET = ["module-not-imported", "module-not-measured", "no-data-collected", "already-imported"]
+
+
+def _running() -> Any:
+    measurer = getattr(sys.modules.get("coverage"), "Coverage", None)
+    return measurer and measurer.current()
+
+
+@dataclasses.dataclass(frozen=True)
+class Covered:
+    data: bytes
+
+    def replay(self) -> None:
+        data = sys.modules["coverage"].CoverageData(no_disk=True)
+        data.loads(self.data)
+        _running().get_data().update(data)
+
+
+@dataclasses.dataclass(frozen=True)
+class CoverageSettings:
+    #: What the paths among the options are relative to.
+    directory: str
+    file: str | None
+    options: dict[str, Any]
+
+    @classmethod
+    def of_this_process(cls, directory: str) -> CoverageSettings | None:
+        """Give the settings of the measurement that is running, if one is."""
+        if running := _running():
+            options = {name: running.get_option(f"run:{name}") for name in _OPTIONS}
+            return cls(directory, running.config.config_file, options)
+        return None
+
+    def start(self) -> Any:
+        """Start a measurement in memory, and return it. It takes the place of one that a fork has inherited."""
+        inherited, directory = _running(), os.getcwd()
+        if inherited:
+            inherited.stop()
+        os.chdir(self.directory)
+        try:
+            own = importlib.import_module("coverage").Coverage(data_file=None, config_file=self.file or False)
+            for name, value in (self.options | {"disable_warnings": _QUIET}).items():
+                own.set_option(f"run:{name}", value)
+            own.start()
+        finally:
+            os.chdir(directory)
+        if inherited:  # pytest-cov goes on calling that one
+            inherited.start, inherited.stop, inherited.switch_context = own.start, own.stop, own.switch_context
+        return own
