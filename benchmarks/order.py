@@ -1,5 +1,6 @@
-"""Finding one polluter in a generated suite, against detect-test-pollution."""
+"""Finding one polluter in a generated suite, against plain runs and against detect-test-pollution."""
 
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ flags = []
 
 class T(unittest.TestCase):
 """
+PROJECT = "import time, scipy.stats\nend = time.process_time() + {}\nwhile time.process_time() < end: pass"
 PEER = "import detect_test_pollution as tool; raise SystemExit(tool.main())"
 INNOCENT = "self.assertEqual(torch.nn.Linear(4, 4)(torch.ones(4)).shape, (4,))"
 # The polluter and its victim. The state of the second kind is not torch's, so nothing points at the polluter.
@@ -37,18 +39,31 @@ def find(count, kind, tool):
     return seconds
 
 
-def whole():
-    """Seconds for ``order`` on a healthy suite, and for a plain run of it."""
+def against_plain_runs(import_seconds):
+    """Yield the seconds of ``order`` on four modules of a project, and those of a plain run, for each use."""
     tests = "".join(f"def test_{index}(): assert torch.nn.Linear(4, 4)(torch.ones(4)).numel()\n" for index in range(50))
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "project.py").write_text(PROJECT.format(import_seconds))
         for module in range(4):
-            Path(folder, f"test_{module}.py").write_text(f"import scipy.stats, torch\n{tests}")
-        plain = min(timed("-m", "pytest", "-q", "-pno:randomly", cwd=folder)[0] for _ in range(3))
-        return timed("-m", "compiler_testing", "order", "--pytest", cwd=folder)[0], plain
+            Path(folder, f"test_{module}.py").write_text(f"import torch\nimport project\n{tests}")
+
+        def seconds(*args, status):
+            return statistics.median(timed("-m", *args, cwd=folder, status=status)[0] for _ in range(3))
+
+        order = "compiler_testing", "order", "--pytest"
+        yield "healthy", seconds(*order, status=0), seconds("pytest", "-q", "-pno:randomly", status=0)
+        with Path(folder, "test_1.py").open("a") as culprit, Path(folder, "test_3.py").open("a") as victim:
+            culprit.write(f"def test_culprit(): {TORCHS[0]}\n")
+            victim.write("def test_victim(): assert torch.ones(1).dtype == torch.float32\n")
+        plain = seconds("pytest", "-q", "-pno:randomly", status=1)
+        yield "one victim", seconds(*order, status=1), plain
+        yield "--test", seconds(*order, "--test", "test_3.py::test_victim", status=1), plain
 
 
 def measure():
-    yield "order --pytest of 200 tests, against a plain run", *whole(), "s", 5
+    for seconds, project in ((0, "order"), (5, "  with an import of 5 s")):
+        for case, ours, plain in against_plain_runs(seconds):
+            yield f"{project}, {case}, against a plain run", ours, plain, "s", 3.5
     peer = find(200, TORCHS, "peer")
     small = {kind: find(200, kind, "unittest") for kind in (TORCHS, OTHER)}
     yield "order --test, against detect-test-pollution", small[TORCHS], peer, "s", 0.25

@@ -183,7 +183,7 @@ class Runner:
         for found in findings[:MAX_OF_ONE_OWNER]:
             verb, advice = found.leftover or ("changed", ADVICE)
             message = f"Running {found.kind} {verb} {found.state}: {found.owner} ({found.change})"
-            if found.leftover or (found is findings[-1] and not found.where):
+            if found.leftover or (found is findings[-1] and not found.where and not found.ranks):
                 message += f"\n  {advice}"
             self.tell(logging.WARNING, message)
         if more := findings[MAX_OF_ONE_OWNER:]:

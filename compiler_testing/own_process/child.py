@@ -85,10 +85,11 @@ class OwnProcess:
     def is_inside(self) -> bool:
         return self.child.is_inside
 
-    def run(self, anew: Callable[[str], LoadAndRun], **variables: str) -> None:
+    def run(self, anew: Callable[[str], LoadAndRun], variables: dict[str, str], stderr: int | None = None) -> None:
         """Fork, and return at once in the child. In the parent, return when the child has ended.
 
-        If a fork will not do, ``anew`` is given the reason, and makes the work of a new interpreter.
+        If a fork will not do, ``anew`` is given the reason, and makes the work of a new interpreter. The other
+        arguments are for that too.
         """
         parent = prepare()
         inheritance = Inheritance.of_this_process(parent.directory)
@@ -97,7 +98,8 @@ class OwnProcess:
                 self._explain(obstacle)
                 work = functools.partial(_in_new_interpreter, list(sys.path), inheritance, anew(obstacle))
                 environment = parent.environment | variables | {OWN_PROCESS_VARIABLE: "off"}
-                self.child.spawn(work, cwd=parent.directory, env=environment)
+                faulthandler.cancel_dump_traceback_later()  # as a fork does, or starting up would count as hanging
+                self.child.spawn(work, cwd=parent.directory, env=environment, stderr=stderr)
             elif self.is_inside:
                 self.enter(inheritance)
 

@@ -85,7 +85,7 @@ def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
     switches = getattr(result, "failfast", False), getattr(result, "tb_locals", False)
     settings = RunnerSettings(*switches, streams_in_memory(), current_runner().inheritance())
     try:
-        process.run(functools.partial(_anew, test, settings))
+        process.run(functools.partial(_anew, test, settings), {})
         if process.is_inside:
             _run_inside(process, run_here, settings)
     finally:

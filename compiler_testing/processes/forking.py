@@ -20,6 +20,11 @@ from .system import read_text, real_os
 _HARMLESS = ("execnet", "tqdm", "pytest_timeout", "pytest_rerunfailures", "torch._inductor")
 # The same for threads that are not Python's, as the system names them. OpenMP's and BLAS's have the program's name.
 _HARMLESS_NATIVE = ("python", "pytest", "pt_main_thread", "jemalloc", "cuda", "ZMQbg")
+# Runtimes whose threads have no names: a module of each, and its function that says whether it has started.
+_RUNTIMES = {
+    "XLA": ("_XLAC", "_xla_runtime_is_initialized"),
+    "JAX": ("jax._src.xla_bridge", "backends_are_initialized"),
+}
 _MAX_NAME = 15
 _SOFT_PAUSE = 1
 
@@ -55,7 +60,7 @@ def _live_threads() -> Iterator[str]:
 
 
 def _native_threads() -> Iterator[str]:
-    """Yield the names of the threads of runtimes such as XLA and gloo, which a fork would wait for in vain."""
+    """Yield the names of the threads of runtimes such as gloo, which a fork would wait for in vain."""
     pythons = {str(thread.native_id) for thread in threading.enumerate()}
     names = {}
     for task in real_os.listdir("/proc/self/task"):
@@ -90,6 +95,9 @@ def why_no_fork() -> str | None:
         return f"a fork is not safe on {sys.platform}"
     for name, device in devices():
         if getattr(device, "is_initialized", bool)():
+            return f"{name} has started"
+    for name, (module, function) in _RUNTIMES.items():
+        if module in sys.modules and getattr(sys.modules[module], function, lambda: True)():
             return f"{name} has started"
     for thread in itertools.chain(_live_threads(), _native_threads()):
         return f"the thread {thread!r} is running"

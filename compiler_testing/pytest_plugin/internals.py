@@ -128,9 +128,14 @@ def _set_up_overridden(request: Any, name: str, wrapped: list[Any]) -> None:
         getattr(request, "_arg2index", {}).pop(name, None)  # pytest 8.0
 
 
+def real_stderr(config: Any) -> int | None:
+    """Give the descriptor to which faulthandler writes, past the capturing of output."""
+    return config.stash.get(_pytest.faulthandler.fault_handler_stderr_fd_key, None)  # type: ignore[no-any-return]
+
+
 def restart_faulthandler_timeout(config: Any) -> None:
-    """Start the timer of ``faulthandler_timeout`` again, as a fork has cancelled it."""
-    file = config.stash.get(_pytest.faulthandler.fault_handler_stderr_fd_key, None)
+    """Start the timer of ``faulthandler_timeout`` again, as starting a child has cancelled it."""
+    file = real_stderr(config)
     if file is not None and (seconds := _pytest.faulthandler.get_timeout_config_value(config)) > 0:
         exits = getattr(_pytest.faulthandler, "get_exit_on_timeout_config_value", lambda _: False)(config)
         faulthandler.dump_traceback_later(seconds, file=file, exit=exits)

@@ -39,6 +39,11 @@ class Overrides:
             config.args, config.option.pyargs = list(self._targets), False
         return (yield)
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if config.pluginmanager.has_plugin("_cov"):  # when it is off, it fails each test that is marked no_cover
+            config.pluginmanager.unregister(name="_cov")
+
 
 def point_at(config: Any, folder: str, targets: Sequence[str] | None) -> None:
     """Give a fork of a run that has started, but has yet to collect, its own tests and folders."""

@@ -58,11 +58,12 @@ class _Run:
             internals.set_up_wider_fixtures(self.item)
         process = self.process = OwnProcess()
         try:
-            process.run(self._anew, **{SEED_VARIABLE: str(self._runner.run_seed())})
+            process.run(
+                self._anew, {SEED_VARIABLE: str(self._runner.run_seed())}, internals.real_stderr(self.item.config)
+            )
         except (Exception, pytest.fail.Exception) as error:  # such as a timeout
             self.ending = f"{type(error).__name__}: {error}"
-        if process.child.is_fork:
-            internals.restart_faulthandler_timeout(self.item.config)
+        internals.restart_faulthandler_timeout(self.item.config)
         if not process.is_inside:
             return self._take(process)
         divert(self.item.config, process)

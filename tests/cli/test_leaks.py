@@ -61,3 +61,52 @@ def test_lists_tests_classes_and_modules_and_outlives_crashes(tmp_path, runner):
     assert (report["version"], report["complete"], report["tests"]) == (1, True, 6)
     assert "test_1_leaks\n    grad mode: True -> False\n" in output and "6 leaks in 6 test(s)." in output
     assert "\x1b" not in output
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("runner", [[], ["--pytest"]])
+def test_gives_the_tests_line_and_that_of_an_import_which_configures_torch(tmp_path, runner):
+    project = """
+        import functools, torch
+
+        def fix_seeds():
+            torch.backends.cudnn.deterministic = True
+
+        def slow(test):
+            return functools.wraps(test)(lambda self: test(self))
+    """
+    source = """
+        import os, unittest
+        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+        import torch, project
+        torch.set_warn_always(True)
+
+        class T(unittest.TestCase):
+            @project.slow
+            def test(self):
+                project.fix_seeds()
+    """
+    write(tmp_path, project=project, test_it=source)
+    output, report = command(tmp_path, "leaks", *runner)
+    leaks = {leak["state"]: leak for leak in report["leaks"]}
+    assert "at project.py:5: torch.backends.cudnn.deterministic = True" in output
+    assert "from test_it.py:10: project.fix_seeds()" in output
+    assert leaks["torch.backends.cudnn.deterministic"]["called_from"]["line"] == 10
+    assert (leaks["warn always"]["where"]["line"], leaks["warn always"]["called_from"]) == (5, None)
+    assert not leaks["warn always"]["restored"]
+
+
+@pytest.mark.spawns
+def test_findings_are_printed_if_the_report_cannot_be_written(tmp_path):
+    source = """
+        import os, unittest, torch
+
+        class T(unittest.TestCase):
+            def test(self):
+                os.makedirs("out.json", exist_ok=True)
+                torch.set_grad_enabled(False)
+    """
+    write(tmp_path, test_it=source)
+    output = command(tmp_path, "leaks", "--json", "out.json", status=2)[0]
+    assert "grad mode: True -> False" in output
+    assert "--json could not write out.json" in output
