@@ -73,8 +73,8 @@ class Finding:
 
     @classmethod
     def from_plain(cls, fields: dict[str, Any]) -> Finding:
-        lines: dict[str, Any] = {name: Line(**fields[name]) for name in _LINES if fields[name]}
-        return cls(**fields | lines | {"ranks": tuple(fields["ranks"])})
+        fields = fields | {name: Line(**fields[name]) for name in _LINES if fields[name]}
+        return dataclasses.replace(cls(**fields), ranks=tuple(fields["ranks"]))
 
     @property
     def leftover(self) -> tuple[str, str] | None:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from .dependence import Dependence
 from .inquiry import Inquiry
-from .protocol import FAILED, PASSED
+from .protocol import FAILED, PASSED, Job
 from .suite import Suite, show_progress
-from .trial import Trial
 
 _NO_COMMAND = "No command selects these tests as the suite has them, but a fresh interpreter agrees."
 
@@ -18,26 +17,27 @@ def _finding(inquiry: Inquiry) -> Dependence:
     return inquiry.finding
 
 
-def _run(suite: Suite, victims: Sequence[Inquiry], culprits: Sequence[str], by_name: bool) -> tuple[Trial, list[str]]:
-    """Run the victims with some culprits, and give the trial and those tests in their order."""
+def _job(suite: Suite, victims: Sequence[Inquiry], culprits: Sequence[str], by_name: bool, waits: bool = False) -> Job:
     names = [victim.test for victim in victims]
     tests = [test for test in victims[0].whole.order if test in {*names, *culprits}]
-    last = max(names, key=tests.index)
-    (trial,) = suite.run_each([suite.job(tests, until=last, is_fresh=True, by_name=by_name)])
-    return trial, tests
+    return suite.job(tests, until=max(names, key=tests.index), is_fresh=True, by_name=by_name, waits=waits)
 
 
-def _disagreeing(suite: Suite, victims: Sequence[Inquiry], by_name: bool) -> list[Inquiry]:
-    """Confirm the victims of one cause together, and return those for which that fails."""
+def _disagreeing(suite: Suite, victims: Sequence[Inquiry], by_name: bool, overlaps: bool = False) -> list[Inquiry]:
+    """Confirm the victims of one cause together, and return those for which that fails.
+
+    With ``overlaps``, the second interpreter starts up while the first one runs.
+    """
     show_progress(f"Confirming {victims[0].test} in a fresh interpreter")
     culprits = _finding(victims[0]).culprits
-    if by_name and not suite.command([*culprits, *(victim.test for victim in victims)]):
+    jobs = _job(suite, victims, culprits, by_name=by_name), _job(suite, victims, [], by_name=by_name, waits=overlaps)
+    command = suite.command([test.label for test in jobs[0].tests or ()]) if by_name else None
+    if by_name and not command:
         return list(victims)
-    after, tests = _run(suite, victims, culprits, by_name)
-    alone, _ = _run(suite, victims, [], by_name)
+    after, alone = suite.pool.run(jobs) if overlaps else suite.run_each(jobs)
     agreeing = [victim for victim in victims if victim.is_as_in_suite(after) and victim.is_as_in_suite(alone) is False]
     for finding in map(_finding, agreeing):
-        finding.command, finding.confirmed = suite.command(tests) if by_name else None, by_name
+        finding.command, finding.confirmed = command, by_name
         finding.note = None if by_name else _NO_COMMAND
     return [victim for victim in victims if victim not in agreeing]
 
@@ -60,9 +60,7 @@ def confirm(suite: Suite, inquiries: Sequence[Inquiry]) -> None:
     """Confirm each finding. One that new interpreters contradict is looked into again, with no forks."""
     had_forks = suite.pool.fork
     for victims in _by_cause(inquiries):
-        if len(victims) > 1:
-            victims = _disagreeing(suite, victims, by_name=True)
-        for victim in victims:
+        for victim in _disagreeing(suite, victims, by_name=True, overlaps=had_forks):
             if _is_confirmed(suite, victim):
                 continue
             _finding(victim).command = None

@@ -39,7 +39,7 @@ class OrderSearch:
         whole.run(self._only, self._check_only)
         effects = list(map(whole.effects, whole.turns))
         if any(found.compiled for found in effects):
-            self.suite.pool.warm_up()
+            self.suite.pool.warm_up(any(found.has_inductor for found in effects))
         self._run_alone(whole)
         for inquiry in self._inquiries.values():
             inquiry.run(self._inquiries.values())

@@ -43,6 +43,11 @@ class _Running:
         self.trial, self.child = Trial(job), child
         self.modules = {test.module for test in job.tests or ()}
         self.is_done, self._last_heard = False, time.monotonic()
+        self.is_waiting = job.waits
+
+    def let_go(self) -> None:
+        self.is_waiting, self._last_heard = False, time.monotonic()
+        Path(f"{self.child.stem}.go").touch()
 
     @property
     def needs_another_parent(self) -> bool:
@@ -54,7 +59,7 @@ class _Running:
         for event in self.child.channel.receive():
             self.trial.take(event)
             self._last_heard = time.monotonic()
-        quiet = time.monotonic() - self._last_heard
+        quiet = 0 if self.is_waiting else time.monotonic() - self._last_heard
         limit = timeout if self.trial.loaded else max(timeout, _MIN_LOAD_SECONDS)
         if self.needs_another_parent:
             return True
@@ -126,9 +131,9 @@ class Pool:
         self.obstacles["a new interpreter gave another result than a fork"] = None
         self.stop_server()
 
-    def warm_up(self) -> None:
+    def warm_up(self, with_inductor: bool) -> None:
         if self._server and self._server.is_usable:
-            self._server.warm_up(_MIN_LOAD_SECONDS)
+            self._server.warm_up(with_inductor, _MIN_LOAD_SECONDS)
 
     def _start(self, job: Job, may_share: bool = True) -> _Running:
         self.count += 1
@@ -145,13 +150,15 @@ class Pool:
             self._running.remove(running)
 
     def _has_room_for(self, job: Job) -> bool:
-        modules = {test.module for test in job.tests or ()}
+        modules = set() if job.waits else {test.module for test in job.tests or ()}
         return len(self._running) < self.jobs and not any(modules & other.modules for other in self._running)
 
     def _poll(self, started: list[_Running], on_progress: Callable[[Trial], None]) -> None:
         for index, running in enumerate(started):
             if running.is_done:
                 continue
+            if running.is_waiting and index == 0:
+                running.let_go()
             running.is_done = running.poll(self.timeout)
             if running.is_done:
                 self._dispose(running)

@@ -80,6 +80,8 @@ class Job:
     by_name: bool = False
     #: Whether to import all the targets, however few tests are to run.
     imports_all: bool = False
+    #: Whether to start beside the job before it, and wait for that one's end ahead of the first test module.
+    waits: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Effects:
     test: str
     changes: tuple[Finding, ...] = ()
     compiled: tuple[str, ...] = ()
+    #: Whether the run has needed Inductor so far.
+    has_inductor: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +176,7 @@ class End:
 
 @dataclasses.dataclass(frozen=True)
 class WarmUp:
-    pass
+    with_inductor: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,9 +53,9 @@ class Server:
         while self.is_alive and self._is_busy and not self._is_finished and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
 
-    def warm_up(self, seconds: float) -> None:
+    def warm_up(self, with_inductor: bool, seconds: float) -> None:
         self._is_busy = True
-        self.request(WarmUp())
+        self.request(WarmUp(with_inductor))
         self.wait_until_ready(seconds)
 
     def close(self) -> None:

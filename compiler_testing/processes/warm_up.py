@@ -29,12 +29,12 @@ def _step(backend: str) -> None:
 
 
 @functools.cache
-def warm_up() -> None:
+def warm_up(with_inductor: bool = True) -> None:
     """Import and compile. With an accelerator it only imports, as after a compile no fork could use that."""
     prepare()
     if any(devices()):
         return
-    for backend in ("aot_eager", "inductor"):
+    for backend in ("aot_eager", "inductor") if with_inductor else ("aot_eager",):
         # A test that needs what is missing here, such as a C++ compiler, gets its own error.
         with warnings.catch_warnings(), contextlib.suppress(Exception), isolated(on_leak="ignore"):
             warnings.simplefilter("ignore")

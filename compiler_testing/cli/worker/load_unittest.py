@@ -65,6 +65,9 @@ class Loader(unittest.TestLoader):
         #: The tests as they were last loaded, in the suites that they came in.
         self.suite = unittest.TestSuite()
 
+    def use_known_paths(self) -> None:
+        sys.path[1:1] = map(os.path.abspath, self.session.job.invocation.paths)
+
     def _get_module_from_name(self, name: str) -> Any:
         with self.session.importing(name, name):
             return importlib.import_module(name)
@@ -83,11 +86,13 @@ class Loader(unittest.TestLoader):
             sys.path.insert(1, str(folder))
         return folder
 
-    def files(self) -> Iterator[Path]:
-        """Yield the files that the targets are likely to load, without importing any."""
-        for target in self.session.job.invocation.targets or ["."]:
+    def files(self, targets: Iterable[str]) -> Iterator[Path]:
+        """Yield the files that some targets are likely to load, without importing any."""
+        folders = [self.session.directory, *self.session.job.invocation.paths]
+        for target in targets:
             modules = [f"{path}.py" for path in itertools.accumulate(target.split("."), os.path.join)]
-            paths = [Path(os.path.abspath(path)) for path in [target, *modules]]
+            names = [target, *modules, target.replace(".", os.sep)]
+            paths = [Path(os.path.abspath(os.path.join(folder, name))) for folder in folders for name in names]
             for path in [path for path in paths if path.exists()][:1]:
                 self._use_root_of(path)
                 yield from files.find([path], ["test*.py"])
@@ -127,7 +132,6 @@ class Loader(unittest.TestLoader):
         targets = map(self._target, job.invocation.targets or ["."])
         if job.tests is None:
             return self._labelled(targets)
-        sys.path[1:1] = map(os.path.abspath, job.invocation.paths)
         if job.by_name:  # a printed command is run to the letter
             names, patterns = selection(job.tests)
             self.testNamePatterns = patterns or None

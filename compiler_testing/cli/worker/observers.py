@@ -26,6 +26,7 @@ from .hooks import TrialHooks
 
 COMPILED = "Dynamo's cache"
 _MAX_FRAMES = 5
+_INDUCTOR = "torch._inductor.compile_fx"
 
 
 def _leaks(reading: Reading) -> list[tuple[Row, Leak]]:
@@ -61,7 +62,8 @@ class Observer(ImportObserver):
     def ended(self, test: str) -> None:
         changes = tuple(as_finding(test, "test", leak) for _, leak in _leaks(self._turn.read()))
         self._turn.owner = Owner()
-        self.send(Effects(test, changes, tuple(sorted(set(map(str, self._record._attempts))))))
+        frames = tuple(sorted(set(map(str, self._record._attempts))))
+        self.send(Effects(test, changes, frames, has_inductor=_INDUCTOR in sys.modules))
         for events in vars(self._record).values():
             events.clear()
 

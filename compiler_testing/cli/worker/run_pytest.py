@@ -59,12 +59,14 @@ class _Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
+        config, may_extend_path = session.config, session.config.getoption("importmode") == "prepend"
+        targets = [Path(os.path.abspath(word.partition("::")[0])) for word in config.args]
+        if self.job.waits:
+            self.session.wait_for_turn(SharedImports(targets[:1], with_conftests=True), may_extend_path)
         if self.job.mode is not Mode.SERVE:
             return
-        config = session.config
-        targets = [Path(os.path.abspath(word.partition("::")[0])) for word in config.args]
         shared = SharedImports(files.find(targets, config.getini("python_files")), with_conftests=True)
-        if not self.session.serve(shared, may_extend_path=config.getoption("importmode") == "prepend"):
+        if not self.session.serve(shared, may_extend_path):
             pytest.exit("The command has ended.")
         point_at(config, self.session.folder, _targets(self.job))
 

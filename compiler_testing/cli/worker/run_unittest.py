@@ -202,10 +202,14 @@ def run(session: Session) -> None:
     sys.argv = ["python -m unittest"]
     loader = Loader(session)
     if session.job.mode is Mode.SERVE:
-        shared = SharedImports(loader.files(), with_conftests=False)
+        shared = SharedImports(loader.files(session.job.invocation.targets or ["."]), with_conftests=False)
         if not session.serve(shared, may_extend_path=False):
             return None
     job = session.job
+    if job.tests is not None:
+        loader.use_known_paths()
+    if job.waits and job.tests:
+        session.wait_for_turn(SharedImports(loader.files([job.tests[0].module]), with_conftests=False), False)
     if session.isolates:
         _CommandRunner(session).take_over()
     tests = loader.load()

@@ -64,10 +64,10 @@ def serve(server: Child, folders: NewFolders) -> tuple[Child, Job] | None:
                         return child, job
                 case End(stem) if stem in children:
                     children[stem].end()
-                case WarmUp():
+                case WarmUp(with_inductor):
                     from ...processes.warm_up import warm_up
 
-                    warm_up()
+                    warm_up(with_inductor)
                     send(Serving())
                 case None:
                     return None

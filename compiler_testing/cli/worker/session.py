@@ -13,6 +13,7 @@ import os
 import random
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -87,6 +88,13 @@ class Session:
             if not self.job.invocation.torch_last:
                 self.start_watching()
         return bool(served)
+
+    def wait_for_turn(self, first: SharedImports, may_extend_path: bool) -> None:
+        """Make the imports that the first test module begins with, and wait until no other trial is running."""
+        with contextlib.suppress(Exception):  # the module's own import will report it
+            first.load(may_extend_path)
+        while not os.path.exists(f"{self._child.stem}.go"):
+            time.sleep(protocol.POLL_SECONDS)
 
     def finish(self, event: object = None) -> NoReturn:
         """End this process, after an event that says why."""
