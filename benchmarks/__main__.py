@@ -1,6 +1,6 @@
 """Print each measure as a ratio to a peer that is measured in the same run.
 
-Run: python -m benchmarks [overhead] [inductor] [reuse] [recording] [own_process] [ranks] [order]
+Run: python -m benchmarks [overhead] [inductor] [reuse] [recording] [own_process] [ranks] [order] [sites]
 """
 
 import importlib
@@ -9,7 +9,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-PARTS = ["overhead", "inductor", "reuse", "recording", "own_process", "ranks", "order"]
+PARTS = ["overhead", "inductor", "reuse", "recording", "own_process", "ranks", "order", "sites"]
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"Unknown benchmark {', '.join(unknown)}; choose from {', '.join(PARTS)}.")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         assert_no_recompile,
         assert_recompile_count,
     )
+    from .assertions.eager_ops import assert_no_eager_ops
     from .assertions.export import assert_export_matches_eager
     from .assertions.ops import assert_ops
     from .assertions.parity import assert_matches_eager
@@ -38,8 +39,10 @@ if TYPE_CHECKING:
         GuardPolicyMixin,
         TorchStateMixin,
     )
+    from .operators.case import OperatorTestCase
     from .recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
     from .recording.recorder import RecordingBlock, record_compiles
+    from .sites.site import Site
     from .state.isolated import Scope, isolated
     from .state.row import Leak
     from .test_case import CompilerTestCase, InductorTestCase
@@ -50,6 +53,7 @@ _MODULES = {
     "assertions.counts": (
         "assert_compiles assert_graph_break_count assert_max_compiles assert_no_recompile assert_recompile_count"
     ),
+    "assertions.eager_ops": "assert_no_eager_ops",
     "assertions.export": "assert_export_matches_eager",
     "assertions.ops": "assert_ops",
     "assertions.parity": "assert_matches_eager",
@@ -61,8 +65,10 @@ _MODULES = {
     "guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
     "lifecycle.run_tests": "run_tests",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
+    "operators.case": "OperatorTestCase",
     "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
     "recording.recorder": "RecordingBlock record_compiles",
+    "sites.site": "Site",
     "state.isolated": "Scope isolated",
     "state.row": "Leak",
     "test_case": "CompilerTestCase InductorTestCase",
@@ -88,11 +94,13 @@ __all__ = [
     "Leak",
     "Mismatch",
     "NpuGuardPolicy",
+    "OperatorTestCase",
     "ParityError",
     "Recompile",
     "RecordingBlock",
     "Scope",
     "Setting",
+    "Site",
     "TorchStateMixin",
     "Unchecked",
     "assert_compiles",
@@ -101,6 +109,7 @@ __all__ = [
     "assert_graph_break_count",
     "assert_matches_eager",
     "assert_max_compiles",
+    "assert_no_eager_ops",
     "assert_no_recompile",
     "assert_ops",
     "assert_recompile_count",
@@ -117,6 +126,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names.split():
+                importlib.import_module("._base.default_backend", __name__).heed_variable()
                 try:
                     globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
                 except AttributeError as error:  # Python would hide it, and say only that the name is not there

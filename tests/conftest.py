@@ -9,11 +9,12 @@ import torch
 
 from compiler_testing import isolated
 from compiler_testing._base.runner import Runner
+from compiler_testing.sites import site
 from tests import forked, helpers
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="use no fork for an interpreter, and audit every switch")
+    parser.addoption("--thorough", action="store_true", help="take none of the shortcuts that save time")
     parser.addoption("--device", action="append", help="run the device tests there; by default, on each that is there")
 
 
@@ -103,6 +104,13 @@ def _clean_up_after_controls(request, monkeypatch):
     with isolated(on_leak="ignore"):
         yield
     hand_back()
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_search(request, thorough):
+    """Hundreds of comparisons fail on purpose, and looking for a site takes several times as long."""
+    with contextlib.nullcontext() if thorough or request.node.get_closest_marker("locates") else site.paused():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

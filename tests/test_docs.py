@@ -94,6 +94,7 @@ def test_readme_stands_alone_as_a_package_description():
     assert named and all((ROOT / path).exists() for path in named)
 
 
+@pytest.mark.locates
 @pytest.mark.parametrize("name", compiler_testing.__all__)
 def test_public_name_has_an_example_that_works(name):
     # A type alias cannot have a docstring.

@@ -57,8 +57,8 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
 LAYERS = {
     "": [
         "__main__ __init__",
-        "cli pytest_plugin test_case mixins own_process lifecycle",
-        "assertions guards comparison recording processes state _torch _base",
+        "cli pytest_plugin operators test_case mixins own_process lifecycle",
+        "assertions guards sites comparison recording processes state _torch _base",
     ],
     "state": [
         "isolated top_level scope failures report restoring leftovers registrations set_up once journal",

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .baseline import ACCEPT_VARIABLE, Comparison, Observation
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
+from .operator_table import OperatorResult, table
 from .options import Options, attributes_of, check_on_leak, may_fork, parse_switch
 from .origin import stable_name
 
@@ -59,6 +60,7 @@ class Runner:
         self._attempts = collections.Counter[str]()
         self._comparisons: dict[str, Comparison] = {}
         self._has_said: set[str] = set()
+        self._operators: list[OperatorResult] = []
         #: By the name of the state, the latest leak of it that has been undone, oldest first.
         self.undone: dict[str, Finding] = {}
         #: What other test modules have set at their top level, and the running test does not get.
@@ -137,8 +139,15 @@ class Runner:
             lines += comparison.accept() if self.is_accepting else comparison.about_fixed()
         return lines
 
+    def on_operator(self, result: OperatorResult) -> None:
+        """Keep the result of an operator test for the table."""
+        self._operators.append(result)
+
     def on_pause(self) -> None:
         """Take note that a class or a module has ended. unittest has no hook at the end of the run."""
+        results, self._operators = self._operators, []
+        if results:
+            self.tell(logging.WARNING, "\n".join(["", *table(results)]))
         if lines := self.settle_baselines():
             self.notify("\n".join(lines))
 

@@ -7,7 +7,8 @@ import functools
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,7 +25,9 @@ from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.walk import MODEL, parts
 from ..comparison.wrappers import uncompiled
-from .verdicts import Findings, ParityError, name_of
+from ..recording import kernels
+from .locating import ExportSearch, locating
+from .verdicts import Findings, mismatch, name_of
 
 __unittest = True
 
@@ -73,13 +76,15 @@ def _lowering(through: Any) -> Through:
 
 
 @contextlib.contextmanager
-def _failing_as(step: str, eager_error: Exception | None = None) -> Iterator[None]:
+def _failing_as(step: str, eager_error: Exception | None = None, is_export: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         also = f"\nThe inputs may be wrong, as eager {ending(eager_error)}" if eager_error else ""
         own = getattr(error, "inner_exception", error)
-        raise ParityError(f"{step} raised {type(own).__name__}: {own}{also}", "not compiled") from error
+        failure = mismatch(f"{step} raised {type(own).__name__}: {own}{also}", "not compiled")
+        failure._says_nothing = "torch.export cannot export it" if is_export else None
+        raise failure from error
 
 
 def _state_of(target: Any) -> dict[str, Any]:
@@ -128,7 +133,7 @@ def _check_next_output(subject: str, judge: Judge, outcome: Outcome) -> None:
     verdict = judge.verdict(len(judge.expected) - 1, outcome)
     for found in verdict.differences:
         if found.kind == "values" or outcome.error:
-            raise ParityError(
+            raise mismatch(
                 f"{subject} differs from eager when the first call is made again: {found.text}\n"
                 "It has frozen state that decides the next output, such as a Python counter or random number. "
                 "Keep that state in a buffer, and update it in place.",
@@ -143,7 +148,8 @@ def _run(target: Any, runner: CallRunner, pristine: Checkpoint) -> list[Outcome]
     copies.twins |= pristine.twins
     try:
         with runner.undone():
-            return runner.observe(target, copies, _state_of(target) | parameters, can_train=can_train)
+            state = _state_of(target) | parameters
+            return runner.observe(target, copies, state, kernels.around_compared_call(), can_train)
     finally:
         pristine.restore()
 
@@ -153,6 +159,46 @@ def _check(subject: str, outcomes: list[Outcome], runner: CallRunner, judge: Jud
     findings.check_differences(_IF_FOR_INFERENCE)
     _check_next_output(subject, judge, outcomes[-1])
     return findings
+
+
+class _ExportedRun:
+    """The exported side of a comparison. ``program`` is that of the latest ``check``, if it got so far."""
+
+    def __init__(self, runner: CallRunner, judge: Judge, options: dict[str, Any]) -> None:
+        self._runner, self._judge, self._options = runner, judge, options
+        self.program: ExportedProgram | None = None
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self._runner.calls[:-1]
+
+    def check(self, through: Any) -> list[Findings]:
+        """Export, lower, run and judge."""
+        runner, judge, name = self._runner, self._judge, name_of(self._runner.fn)
+        copies = runner.copier.copy()
+        with runner.undone(), _failing_as(f"Exporting {name}", judge.expected[0].error, is_export=True):
+            first = copies.calls[0]
+            program = self.program = torch.export.export(copies.fn, first.args, first.kwargs, **self._options)
+        held = {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
+        pristine = Checkpoint.of_all_in(held, copies.twins)
+        try:
+            with runner.undone(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
+                target = _lowering(through)(program)
+                is_lowered_program = isinstance(target, ExportedProgram) and target is not program
+                target = target.module() if isinstance(target, ExportedProgram) else target
+            if not callable(target):
+                raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
+            runs = [_run(target, runner, pristine)]
+        finally:
+            pristine.restore()
+        # What has been lowered for inference has no backward pass, so the program itself answers for the gradients.
+        if through is not None and any(outcome.loss_terms for outcome in judge.expected):
+            for outcome in runs[0]:
+                if outcome.backward_error and is_lowered_program:
+                    outcome.backward_error = outcome.loss_terms = None
+            if any(outcome.loss_terms is None for outcome in runs[0][:-1]):
+                runs.append(_run(program.module(), runner, pristine))
+        return [_check(f"Exported {name}", outcomes, runner, judge) for outcomes in runs]
 
 
 def assert_export_matches_eager(
@@ -168,6 +214,7 @@ def assert_export_matches_eager(
     reference_device: str | torch.device | None = None,
     computes_in: torch.dtype | None = None,
     exact_stride: bool = False,
+    locate: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -184,10 +231,12 @@ def assert_export_matches_eager(
     >>> program = assert_export_matches_eager(torch.nn.Linear(3, 3), (torch.randn(4, 3),), through="save_load")
     """
     COMPARING.require()
+    started = time.monotonic()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
-    model, lower = uncompiled(model), _lowering(through)
+    model = uncompiled(model)
+    _lowering(through)
     criteria = Criteria(
         Tolerances(rtol, atol, grad_rtol, grad_atol),
         Ignored(ignore),
@@ -208,31 +257,11 @@ def assert_export_matches_eager(
     runner = CallRunner(model, calls, criteria)
     judge = Judge(runner.run_eagerly, criteria)
 
-    copies = runner.copier.copy()
-    with runner.undone(), _failing_as(f"Exporting {name_of(model)}", judge.expected[0].error):
-        first = copies.calls[0]
-        program = torch.export.export(copies.fn, first.args, first.kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
-    subject = f"Exported {name_of(model)}"
-    held = {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
-    pristine = Checkpoint.of_all_in(held, copies.twins)
-    try:
-        with runner.undone(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
-            target = lower(program)
-            is_lowered_program = isinstance(target, ExportedProgram) and target is not program
-            target = target.module() if isinstance(target, ExportedProgram) else target
-        if not callable(target):
-            raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
-        runs = [_run(target, runner, pristine)]
-    finally:
-        pristine.restore()
-    # What has been lowered for inference has no backward pass, so the program itself answers for the gradients.
-    if through is not None and any(outcome.loss_terms for outcome in judge.expected):
-        for outcome in runs[0]:
-            if outcome.backward_error and is_lowered_program:
-                outcome.backward_error = outcome.loss_terms = None
-        if any(outcome.loss_terms is None for outcome in runs[0][:-1]):
-            runs.append(_run(program.module(), runner, pristine))
-    findings = [_check(subject, outcomes, runner, judge) for outcomes in runs]
+    run = _ExportedRun(runner, judge, {"dynamic_shapes": dynamic_shapes, "strict": strict})
+    search = ExportSearch(criteria, through, run, assert_export_matches_eager)
+    with locating(locate, search.find, started):
+        findings = run.check(through)
     for found in findings:
         found.check_evidence(f"Fix the call. {_IF_FOR_INFERENCE if is_training else ''}".strip())
-    return program
+    assert run.program is not None
+    return run.program

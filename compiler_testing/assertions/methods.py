@@ -11,6 +11,7 @@ import torch
 
 from ..recording.recorder import RecordingBlock
 from . import counts
+from .eager_ops import assert_no_eager_ops
 from .equal_methods import EqualityAssertions
 from .export import assert_export_matches_eager
 from .ops import assert_ops
@@ -40,6 +41,10 @@ class CompileAssertions(EqualityAssertions):
     def assertCompiles(self) -> RecordingBlock:
         """Call :func:`assert_compiles` as a method."""
         return counts.assert_compiles()
+
+    def assertNoEagerOps(self, allow: Any = ()) -> RecordingBlock:
+        """Call :func:`assert_no_eager_ops` as a method."""
+        return assert_no_eager_ops(allow)
 
     def assertOps(self, source: Any, *, has: Any = (), lacks: Any = ()) -> None:
         """Call :func:`assert_ops` as a method."""

@@ -43,7 +43,7 @@ class _Use(NamedTuple):
         return f"{self.operator}, as node {self.node.name}" + (f" ({frames[-1]})" if frames else "")
 
 
-def _operators(keyword: str, given: Any) -> list[Operator]:
+def operators_in(keyword: str, given: Any) -> list[Operator]:
     is_one = callable(given) or isinstance(given, str) or not isinstance(given, Iterable)
     found = []
     for item in [given] if is_one else given:
@@ -123,7 +123,7 @@ def assert_ops(source: Any, *, has: Any = (), lacks: Any = ()) -> None:
     >>> assert_ops(program, has=[torch.ops.aten.addmm], lacks=[torch.ops.aten.linear])
     """
     IDENTIFYING.require()
-    wanted, unwanted = _operators("has", has), _operators("lacks", lacks)
+    wanted, unwanted = operators_in("has", has), operators_in("lacks", lacks)
     if not wanted and not unwanted:
         raise ValueError("assert_ops() was given nothing to check. Pass operators as has= or lacks=.")
     captured, lowered = _graphs(source)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,12 +19,15 @@ from ..comparison.internals import COMPARING
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.walk import MODEL, Converted, edges
+from ..recording import kernels
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
+from ..sites.capturing import module_names
 from ..state.catalogue import TORCH_STATE
 from ..state.generators import SavedGenerators
 from .counts import NOTHING_COMPILED, listing
-from .verdicts import Findings, ParityError, name_of
+from .locating import CompiledSearch, locating
+from .verdicts import Findings, ParityError, inconclusive, mismatch, name_of
 
 __unittest = True
 
@@ -95,7 +100,7 @@ def _check_fallbacks(subject: str, record: CompileRecord, outcomes: list[Outcome
     swallowed = [] if any(outcome.error for outcome in outcomes) and not record.fallbacks else record._rejections
     if fell_back := swallowed + [event for event in record.fallbacks if event.hit_recompile_limit]:
         title = f"{subject} fell back to eager, so it was compared with itself:"
-        raise ParityError(listing(title, fell_back), "not compiled")
+        raise mismatch(listing(title, fell_back), "not compiled")
 
 
 def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
@@ -103,7 +108,30 @@ def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
     error = eager[0].error if all(outcome.error for outcome in eager) else None
     if not (record._attempts if error else record.graphs):
         raised = f"\nBoth sides raised {error!r}. Fix the call." if error else ""
-        raise ParityError(listing(NOTHING_COMPILED + raised, record.fallbacks), "not compiled") from error
+        message = listing(NOTHING_COMPILED + raised, record.fallbacks)
+        raise inconclusive(message, "there is nothing to compile", "not compiled") from error
+
+
+class _CompiledRun:
+    """The compiled side of a comparison. Its attributes are those of the latest ``check``."""
+
+    def __init__(self, subject: str, runner: CallRunner, judge: Judge, compiler: Compiler) -> None:
+        self._subject, self._runner, self._judge, self._compiler = subject, runner, judge, compiler
+
+    def check(self, names: dict[torch.nn.Module, str] | None = None, stance: str | None = None) -> None:
+        """Compile, run and judge. ``names`` is given those of the run's own modules."""
+        runner, copies = self._runner, self._runner.copier.copy()
+        with runner.undone(), recording() as self.record:
+            target, state = self._compiler(copies)
+            with torch.compiler.set_stance(stance) if stance else contextlib.nullcontext():
+                outcomes = runner.observe(target, copies, state, kernels.around_compared_call())
+        self.is_dynamos = bool(self.record._attempts) or wrappers.is_compiled(target)
+        if names is not None:
+            names |= module_names(copies.roots)
+        del copies, target, state  # judging may run eager again, which needs the memory
+        self.findings = Findings(self._subject, self._judge, runner.calls, outcomes)
+        self.findings.check_differences()
+        _check_fallbacks(self._subject, self.record, outcomes)
 
 
 def assert_matches_eager(
@@ -118,6 +146,7 @@ def assert_matches_eager(
     reference_device: str | torch.device | None = None,
     computes_in: torch.dtype | None = None,
     exact_stride: bool = False,
+    locate: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
     grad_rtol: float | None = None,
@@ -131,12 +160,14 @@ def assert_matches_eager(
     is an exception type that both sides must raise. ``ignore`` lists what is not promised. ``compile_with`` takes
     the place of ``torch.compile``. Eager runs on ``reference_device``, if that is given. ``computes_in`` is a
     lower precision in which the backend may work. With no tolerance, floats are judged against a run in float64.
+    A failure looks for its :class:`Site`, unless ``locate`` is false.
     Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
 
     >>> model = torch.nn.BatchNorm1d(3)
     >>> assert_matches_eager(model, (torch.randn(4, 3),), also=[(torch.randn(9, 3),)], backend="aot_eager")
     """
     COMPARING.require()
+    started = time.monotonic()
     check_call(fn, args, kwargs)
     if not (compile_with is None or callable(compile_with)):
         raise TypeError(f"compile_with must be a function, such as torch.jit.script; got {compile_with!r}.")
@@ -165,15 +196,10 @@ def assert_matches_eager(
         _check_raised(criteria.raises, judge.expected)
 
     for compiler in compilers:
-        copies = runner.copier.copy()
-        with runner.undone(), recording() as record:
-            target, state = compiler(copies)
-            outcomes = runner.observe(target, copies, state)
-        is_dynamos = compile_with is None or bool(record._attempts) or wrappers.is_compiled(target)
-        del copies, target, state  # judging may run eager again, which needs the memory
-        findings = Findings(subject, judge, calls, outcomes)
-        findings.check_differences()
-        _check_fallbacks(subject, record, outcomes)
-    if is_dynamos:
-        _check_was_compiled(record, judge.expected)
-    findings.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)
+        run = _CompiledRun(subject, runner, judge, compiler)
+        again = CompiledSearch(criteria, run, assert_matches_eager)
+        with locating(locate, again.find, started):
+            run.check()
+    if compile_with is None or run.is_dynamos:
+        _check_was_compiled(run.record, judge.expected)
+    run.findings.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)

@@ -6,7 +6,7 @@ import re
 import sys
 import typing
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..comparison.half_precision import deviation
 from ..comparison.judge import Difference, Judge, Verdict
 from ..comparison.outcome import Outcome
 from ..comparison.pairs import Inexact
+from ..sites.site import Site
 
 __unittest = True
 
@@ -48,10 +49,30 @@ class ParityError(AssertionError):
     #: The first that applies of ``"not compiled"``, ``"exception"``, ``"values"``, ``"writes"``, ``"gradients"``,
     #: ``"aliasing"`` and ``"strides"``. Shapes and dtypes count as values.
     kind: str
+    #: Where it has gone wrong, or None if that was not looked for or not found.
+    site: Site | None = None
 
     def __init__(self, message: str, kind: str = "values") -> None:
         super().__init__(message)
         self.kind = kind
+        # All the kinds of difference that were seen. There is none if the check itself was at fault.
+        self._differs: Collection[str] = ()
+        # Why it says nothing about a backend, if it does not.
+        self._says_nothing: str | None = None
+
+
+def mismatch(message: str, *kinds: str) -> ParityError:
+    """Make the error for a difference from eager."""
+    error = ParityError(message, min(kinds, key=typing.get_args(Kind).index))
+    error._differs = kinds
+    return error
+
+
+def inconclusive(message: str, reason: str, kind: str = "values") -> ParityError:
+    """Make the error for a comparison that has not put a backend to the test."""
+    error = ParityError(message, kind)
+    error._says_nothing = reason
+    return error
 
 
 def name_of(fn: Any) -> str:
@@ -181,7 +202,7 @@ class Findings:
         message += self._advice_on_devices(differences) + _advice(differences)
         if advice and (kind == "gradients" or any(outcome.backward_error for outcome in self._outcomes)):
             message.append(advice)
-        raise ParityError("\n".join(message), kind) from cause
+        raise mismatch("\n".join(message), *{found.kind for found in differences}) from cause
 
     def check_evidence(self, advice_on_errors: str) -> None:
         """Fail if agreement with eager shows nothing, and warn of parts that could not be compared."""
@@ -189,20 +210,20 @@ class Findings:
         for index, (call, verdict) in enumerate(zip(self._calls, self._verdicts, strict=True)):
             if verdict.unasked_error:
                 message = f"{title} {_of(call, verdict.unasked_error)}\n{advice_on_errors}"
-                raise ParityError(message, "exception") from self._error_of(index)
+                raise inconclusive(message, "eager raises too", "exception") from self._error_of(index)
         has_evidence = any(verdict.has_evidence for verdict in self._verdicts)
         for call, verdict in zip(self._calls, self._verdicts, strict=True):
             if not verdict.not_finite:
                 continue
             if not (has_evidence and evidence.has_non_finite_input(walk.reachable({"call": call}))):
-                raise ParityError(f"{title} {_of(call, verdict.not_finite)}.")
+                raise inconclusive(f"{title} {_of(call, verdict.not_finite)}.", "its result has no finite number")
         doubts = [
             _of(call, text)
             for call, verdict in zip(self._calls, self._verdicts, strict=True)
             for text in verdict.doubts
         ]
         if not has_evidence:
-            raise ParityError(_numbered(f"{title} {evidence.NO_NUMBERS}.", doubts))
+            raise inconclusive(_numbered(f"{title} {evidence.NO_NUMBERS}.", doubts), "its result has no number")
         if doubts:
             title = f"{self._subject} shows no difference from eager, but not all of it was compared:"
             warn_inconclusive(_numbered(title, list(dict.fromkeys(doubts))))

@@ -44,6 +44,11 @@ class _Pass:
     dropped: list[DroppedGuard] = dataclasses.field(default_factory=list)
 
     @property
+    def attempts(self) -> list[int]:
+        """For each call, how many frames found no cached code."""
+        return [len(record._attempts) + len(record.fallbacks) for record in self.records]
+
+    @property
     def compiles(self) -> int:
         return sum(len(record.compiles) for record in self.records)
 
@@ -100,8 +105,13 @@ class _Auditor:
             raise NotImplementedError("compiled code is run in its own precision only")
         return self.with_guards(None).outcomes
 
-    def _with_guards(self, put_back: frozenset[DroppedGuard] | None) -> _Pass:
-        """Compile with the filter but keep the guards in ``put_back``; with None, keep them all."""
+    def _with_guards(self, put_back: frozenset[DroppedGuard] | None, is_judged: bool = True) -> _Pass:
+        """Compile with the filter but keep the guards in ``put_back``; with None, keep them all.
+
+        A pass that is not judged is spared the backend, as its guards are Dynamo's.
+        """
+        options = {key: value for key, value in self.options.items() if is_judged or key not in ("mode", "options")}
+        options |= {} if is_judged else {"backend": "eager"}
 
         def keep(entries: Sequence[Any]) -> list[bool]:
             if put_back is None:
@@ -118,7 +128,7 @@ class _Auditor:
             repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.report),
             NpuGuardPolicy(filter_fn=keep) as policy,
         ):
-            spy, observer = Spy(compile_anew(self.fn, self.options)), self._observer()
+            spy, observer = Spy(compile_anew(self.fn, options)), self._observer()
             for index in range(len(self.calls)):
                 cached_calls = CachedCalls()
                 with recording(cached_calls) as record:
@@ -151,6 +161,22 @@ class _Auditor:
             f"Call {index} gives different results from run to run with every guard kept, so it cannot be "
             "audited. Make each call set up the inputs and state that it needs."
         )
+
+    def violated(self, dropped: Sequence[DroppedGuard]) -> list[DroppedGuard]:
+        """Find the dropped guards that a call fails: keeping one of those makes Dynamo compile again."""
+        if self.with_guards(None).attempts == self.with_guards(frozenset()).attempts:
+            return []
+        usual = self._with_guards(frozenset(), is_judged=False).attempts
+
+        def among(guards: Sequence[DroppedGuard], is_certain: bool) -> list[DroppedGuard]:
+            if not guards or not (is_certain or self._with_guards(frozenset(guards), False).attempts != usual):
+                return []
+            if len(guards) == 1:
+                return list(guards)
+            first = among(guards[: len(guards) // 2], is_certain=False)
+            return first + among(guards[len(guards) // 2 :], is_certain=not first and len(guards) > 3)
+
+        return among(dropped, is_certain=False)
 
     def why_unchecked(self, index: int, filtered: _Pass) -> str | None:
         outcome = filtered.outcomes[index]
@@ -228,6 +254,7 @@ def audit_guard_filter(
         mismatches=[found for found in findings if isinstance(found, Mismatch)],
         recompiles=[recompile for record in filtered.records for recompile in record.recompiles],
         dropped=filtered.dropped,
+        violated=auditor.violated(filtered.dropped),
         differ_anyway=[
             i for i, seen in enumerate(unfiltered.outcomes) if auditor.by_eager.verdict(i, seen).differences
         ],

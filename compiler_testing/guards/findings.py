@@ -78,6 +78,8 @@ class Audit:
     recompiles: list[Recompile]
     #: The distinct guards that the filter dropped.
     dropped: list[DroppedGuard]
+    #: Those of them that would have failed on one of the calls, whether or not its result was wrong.
+    violated: list[DroppedGuard]
     #: The indices of calls that differ from eager with every guard kept, which is not the filter's doing.
     #: They cannot show that it is safe either.
     differ_anyway: list[int]
@@ -111,6 +113,7 @@ class Audit:
         ]
         for title, items in (
             ("Wrong results:", self.mismatches),
+            ("Dropped guards that would have failed:", self.violated),
             ("Not checked:", self.unchecked),
             ("Recompiles that remain:", self.recompiles),
         ):

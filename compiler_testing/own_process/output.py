@@ -11,6 +11,7 @@ from typing import Any
 
 from .._base.baseline import Observation
 from .._base.findings import Finding
+from .._base.operator_table import OperatorResult
 from .._base.runner import Runner, current_runner, log
 
 Send = Callable[[object], None]
@@ -53,6 +54,14 @@ class _Observed:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Operated:
+    result: OperatorResult
+
+    def replay(self) -> None:
+        current_runner().on_operator(self.result)
+
+
+@dataclasses.dataclass(frozen=True)
 class Notice:
     message: str
 
@@ -91,6 +100,9 @@ class _ChildsRunner(Runner, logging.Handler):
 
     def observe(self, seen: Observation) -> None:
         self._send(_Observed(seen))
+
+    def on_operator(self, result: OperatorResult) -> None:
+        self._send(_Operated(result))
 
     def notify(self, message: str) -> None:
         """Leave it to the parent, which has the class too."""

@@ -94,6 +94,8 @@ def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
         call.tell(result, test)
     if process.stop and process.stop.is_interrupt:
         raise KeyboardInterrupt
+    if process.stop is None and hasattr(test, "_compiler_testing_on_crash"):
+        test._compiler_testing_on_crash(ProcessError(process.ending))
     if process.stop != Stopped():
         raise ProcessError(process.ending)
 
@@ -103,6 +105,8 @@ def run_in_own_process(test: unittest.TestCase, result: Any, run_here: Callable[
     result.startTest(test)
     try:
         _run(test, result, run_here)
+    except unittest.SkipTest as skip:
+        result.addSkip(test, str(skip))
     except Exception:
         result.addError(test, sys.exc_info())
     finally:

@@ -5,11 +5,14 @@ PYTEST_DONT_REWRITE: this spares a warning where the package is imported before 
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import os
 from collections.abc import Sequence
 
 import pytest
 
+from .._base.default_backend import BACKEND_VARIABLE, DefaultBackend
 from .._base.options import ON_LEAK_CHOICES, Cache, Setting
 from .._base.runner import Runner
 from .options import FLAGS, MARKER, NAME_LISTS, is_isolated
@@ -47,6 +50,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=ON_LEAK_CHOICES,
         help=f"{about_leaks} (default: $COMPILER_TESTING_ON_LEAK, else compiler_on_leak, else warn)",
     )
+    group.addoption(
+        "--compiler-backend",
+        metavar="NAME",
+        help=f"the backend of every torch.compile that names none (default: ${BACKEND_VARIABLE}, else torch's)",
+    )
     group.addoption("--compiler-report", metavar="FILE", help="write the leaks to a JSON file")
     group.addoption(
         "--compiler-seed",
@@ -61,6 +69,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(f"compiler_{name}", f"{text}, one name a line", type="linelist", default=[])
     for name, text in FLAGS.items():
         parser.addini(f"compiler_{name}", text, type="bool", default=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Choose the backend before a ``conftest.py`` can import code that is decorated with ``torch.compile``."""
+    given = early_config.known_args_namespace.compiler_backend
+    if name := (given or os.environ.get(BACKEND_VARIABLE, "")).strip():
+        stack = contextlib.ExitStack()
+        early_config.add_cleanup(stack.close)
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv(BACKEND_VARIABLE, name)  # for ranks
+        stack.enter_context(DefaultBackend(name))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,6 +7,7 @@ and sends its reports instead of logging them. The parent gives those out as its
 from __future__ import annotations
 
 import functools
+import unittest
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -104,9 +105,24 @@ class _Run:
         if stop and stop.is_interrupt:
             raise KeyboardInterrupt
         ending, self.ending = self.ending, None  # it fails only one phase
-        keywords = dict.fromkeys(self.item.keywords, 1)
-        place = self.item.nodeid, self.item.location, keywords
-        return pytest.TestReport(*place, "failed", ending, when, self.output) if ending else None  # type: ignore[arg-type]
+        if not ending:
+            return None
+        details: Any = ending
+        item, outcome = self.item, "failed"
+        if when == "call" and (reason := self._why_known(ending)):
+            outcome, details = "skipped", (str(item.path), 0, f"Skipped: {reason}")
+        keywords = dict.fromkeys(item.keywords, 1)
+        return pytest.TestReport(item.nodeid, item.location, keywords, outcome, details, when, self.output)  # type: ignore[arg-type]
+
+    def _why_known(self, ending: str) -> str | None:
+        """Tell a test case that keeps a baseline of crashes, and give its reason if it knows of this one."""
+        try:
+            getattr(getattr(self.item, "instance", None), "_compiler_testing_on_crash", bool)(RuntimeError(ending))
+        except unittest.SkipTest as skip:
+            return str(skip)
+        except RuntimeError:
+            pass
+        return None
 
 
 class OwnProcesses:

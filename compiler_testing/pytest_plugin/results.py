@@ -10,7 +10,8 @@ import pytest
 
 from .._base.baseline import UNLESS_CUT_SHORT, Observation
 from .._base.findings import REPORT_VERSION, Finding
-from .runner import FAILING, LEAKS, NOTICES, OBSERVATIONS, PytestRunner
+from .._base.operator_table import OperatorResult
+from .runner import FAILING, LEAKS, NOTICES, OBSERVATIONS, OPERATORS, PytestRunner
 
 _MAX_MESSAGE = 300
 
@@ -27,6 +28,7 @@ class Results:
         self._runner = runner
         self.findings: dict[Finding, None] = {}
         self.notices: dict[str, None] = {}
+        self.operators: list[OperatorResult] = []
         #: The classes, modules and fixtures whose leaks fail the run.
         self.failing: dict[str, None] = {}
         self.has_isolated = self.needs_seed = False
@@ -60,6 +62,7 @@ class Results:
         findings = [Finding.from_plain(fields) for fields in getattr(report, LEAKS, ())]
         self.findings |= dict.fromkeys(findings)
         self.notices |= dict.fromkeys(getattr(report, NOTICES, ()))
+        self.operators += map(OperatorResult._make, getattr(report, OPERATORS, ()))
         self.failing |= dict.fromkeys(getattr(report, FAILING, ()))
         for seen in map(Observation._make, getattr(report, OBSERVATIONS, ())):
             if seen.runs_needed == UNLESS_CUT_SHORT:

@@ -11,17 +11,19 @@ import pytest
 
 from .._base.baseline import Observation
 from .._base.findings import Finding
+from .._base.operator_table import OperatorResult
 from .._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
 from .._base.runner import WARNING_FILTERS, CompileCost, Runner
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
 
 #: The lists of plain data on the report of a teardown. The third has the owners that fail the run.
-CARRIED = LEAKS, OBSERVATIONS, FAILING, NOTICES = (
+CARRIED = LEAKS, OBSERVATIONS, FAILING, NOTICES, OPERATORS = (
     "compiler_leaks",
     "compiler_observations",
     "compiler_failing",
     "compiler_notices",
+    "compiler_operators",
 )
 
 
@@ -89,6 +91,9 @@ class PytestRunner(Runner):
         if self._config.getoption("setuponly", False):  # no test's body runs
             seen = seen._replace(run=None)
         self._pending[OBSERVATIONS].append(list(seen))
+
+    def on_operator(self, result: OperatorResult) -> None:
+        self._pending[OPERATORS].append(list(result))
 
     def on_pause(self) -> None:
         """Leave the baselines to the end of the run."""

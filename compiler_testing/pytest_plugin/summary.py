@@ -13,6 +13,7 @@ import pytest
 
 from .._base.baseline import ACCEPT_VARIABLE, BaselineError
 from .._base.findings import list_by_object, list_by_state
+from .._base.operator_table import table
 from .._base.runner import BASELINE_VARIABLE
 from .results import Results
 from .runner import PytestRunner
@@ -138,6 +139,9 @@ class Summary:
         self._show_repeated_compiles(terminalreporter)
         if self._results.findings:
             self._show_leaks(terminalreporter)
+        if self._results.operators:
+            terminalreporter.section("operators")
+            terminalreporter.line("\n".join(table(self._results.operators)))
         for line in self.about_baselines:
             terminalreporter.line(line, green=True)
         if failing := list(self._results.failing):

@@ -1,0 +1,1 @@
+"""``OperatorTestCase``: a test for each operator in torch's database."""

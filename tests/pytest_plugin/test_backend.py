@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from compiler_testing._base.default_backend import DefaultBackend
+from tests.helpers import python, write
+from tests.pytest_plugin.helpers import run
+
+PROJECT = """
+    import torch
+
+    @torch.compile
+    def double(x):
+        return x * 2
+"""
+SUITE = """
+    from compiler_testing import CompilerTestCase
+    import torch, project
+
+    @torch._dynamo.register_backend
+    def vendor(graph, inputs):
+        return lambda *args: [result + 100 for result in graph(*args)]
+
+    class T(CompilerTestCase):
+        on_leak = "fail"
+
+        def test_unnamed(self):
+            self.assertEqual(project.double(torch.ones(1)), [102])
+            self.assertEqual(torch.compile(torch.neg, mode="max-autotune")(torch.ones(1)), [99])
+            model = torch.nn.Sequential(torch.nn.ReLU())
+            self.assertEqual(torch.compile(model)(torch.ones(1)), [101])
+
+        test_again = test_unnamed
+
+        def test_named(self):
+            self.assertEqual(torch.compile(torch.neg, backend="eager")(torch.ones(1)), [-1])
+"""
+
+
+@pytest.mark.spawns
+def test_option_reaches_what_a_conftest_imports_and_leaves_torch_to_be_imported_by_it(tmp_path):
+    write(
+        tmp_path,
+        project=PROJECT,
+        test_it=SUITE,
+        conftest="import sys\nassert 'torch' not in sys.modules\nimport project",
+    )
+    assert "3 passed" in run(tmp_path, "--compiler-backend=vendor", "-n1", fork=False)
+
+
+@pytest.mark.spawns
+def test_variable_under_unittest_and_a_name_that_is_no_backend(tmp_path):
+    write(tmp_path, project=PROJECT, test_it=SUITE)
+    python("-m", "unittest", cwd=tmp_path, fork=True, COMPILER_TESTING_BACKEND="vendor")
+    output = python("-m", "unittest", cwd=tmp_path, status=1, fork=True, COMPILER_TESTING_BACKEND="vendr")
+    assert "is 'vendr', which is no backend" in output
+
+
+def test_is_undone():
+    def counts():
+        torch.compiler.reset()
+        torch.compile(torch.sin)(torch.ones(4))
+        return sum(torch._dynamo.utils.counters["inductor"].values())
+
+    with DefaultBackend("eager"):
+        assert counts() == 0
+    assert counts() > 0
