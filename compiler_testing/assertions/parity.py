@@ -100,6 +100,8 @@ def _check_fallbacks(subject: str, record: CompileRecord, outcomes: list[Outcome
     swallowed = [] if any(outcome.error for outcome in outcomes) and not record.fallbacks else record._rejections
     if fell_back := swallowed + [event for event in record.fallbacks if event.hit_recompile_limit]:
         title = f"{subject} fell back to eager, so it was compared with itself:"
+        if all(event._is_untraceable for event in fell_back):
+            raise inconclusive(listing(title, fell_back), "torch cannot trace it for a backend", "not compiled")
         raise mismatch(listing(title, fell_back), "not compiled")
 
 

@@ -84,6 +84,12 @@ def _why_incomparable(fn: torch.nn.Module, call: Call) -> str | None:
     return None if torch.equal(before, torch.get_rng_state()) else "it draws random numbers"
 
 
+def _spread(count: int, at_most: int | None) -> list[int]:
+    """Choose indices at even distances, as an operator's first samples are often empty or scalars."""
+    chosen = min(count, at_most or count)
+    return [(2 * number + 1) * count // (2 * chosen) for number in range(chosen)]
+
+
 def _make_test(operator: Operator, dtype: torch.dtype) -> Callable[[OperatorTestCase], None]:
     def test(self: OperatorTestCase) -> None:
         __tracebackhide__ = True
@@ -123,7 +129,7 @@ class OperatorTestCase(CompilerTestCase):
     operators: str | Sequence[str] = ("*",)
     #: Whether samples require gradients, where the operator has them.
     requires_grad: bool = True
-    #: How many samples a test takes at most, or None for all.
+    #: How many samples a test takes at most, at even distances, or None for all.
     max_samples: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -203,9 +209,11 @@ class OperatorTestCase(CompilerTestCase):
         else:
             with warnings.catch_warnings(), database.without_reseeding():
                 warnings.simplefilter("ignore", InconclusiveWarning)  # the samples are not the user's to change
-                samples = operator.samples(torch.device(self.device), dtype, self.requires_grad)
-                for index, call in enumerate(itertools.islice(samples, self.max_samples)):
-                    self._test_sample(tally, operator, index, call)
+                for category in (UserWarning, FutureWarning):  # nor are torch's deprecations of its operators
+                    warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
+                samples = list(operator.samples(torch.device(self.device), dtype, self.requires_grad))
+                for index in _spread(len(samples), self.max_samples):
+                    self._test_sample(tally, operator, index, samples[index])
         self._conclude(tally, is_complete=bool(tally.compared or tally.errors))
 
     def _test_sample(self, tally: _Tally, operator: Operator, index: int, call: Call) -> None:

@@ -44,6 +44,8 @@ class _Anew:
     maker: bytes
     main: tuple[str, str | None] | None
     settings: RunnerSettings
+    #: The parent's warning filters, each pickled, as its class may come with the test's module.
+    filters: list[bytes]
 
     def _import_main(self, file: str, package: str | None) -> None:
         spec: Any = importlib.util.spec_from_file_location("__mp_main__", file)  # as multiprocessing calls it
@@ -55,8 +57,10 @@ class _Anew:
         if self.main:
             self._import_main(*self.main)
         test = pickle.loads(self.maker)()
-        if not sys.warnoptions:
-            warnings.simplefilter("default")  # as unittest's runner does
+        warnings.resetwarnings()
+        for pickled in self.filters:
+            with contextlib.suppress(Exception):
+                warnings.filters.append(pickle.loads(pickled))  # type: ignore[attr-defined]
         unittest.TestSuite([test]).run(result)
 
     def __call__(self, process: OwnProcess) -> None:
@@ -71,9 +75,17 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str) -> _Anew:
     main = vars(sys.modules["__main__"])
     is_in_main = type(test).__module__ == "__main__"
     cls: Any = test.__class__
-    for maker in (functools.partial(_itself, test), functools.partial(cls, method_name(test))):
+    filters = []
+    for entry in warnings.filters:
+        with contextlib.suppress(Exception):  # its class is local to a function
+            filters.append(pickle.dumps(entry))
+    makers = [functools.partial(cls, method_name(test))]
+    if method_name(test) not in vars(test):  # pickling would lose the wrapper that torch's classes put there
+        makers.insert(0, functools.partial(_itself, test))
+    for maker in makers:
         with contextlib.suppress(Exception):  # such as the context of an async test
-            return _Anew(pickle.dumps(maker), (main["__file__"], main["__package__"]) if is_in_main else None, settings)
+            script = (main["__file__"], main["__package__"]) if is_in_main else None
+            return _Anew(pickle.dumps(maker), script, settings, filters)
     raise ProcessError(
         f"own_process needs a new interpreter, because {obstacle}, but that could not import {cls.__name__}. "
         "Define the class at the top level of a module, or turn own_process off for it."

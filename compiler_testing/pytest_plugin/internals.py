@@ -141,8 +141,15 @@ def restart_faulthandler_timeout(config: Any) -> None:
         faulthandler.dump_traceback_later(seconds, file=file, exit=exits)
 
 
-def stashed_values(holder: Any) -> list[Any]:
-    return list(holder.stash._storage.values())
+def stashed_by_others(holder: Any) -> list[Any]:
+    """List what is in the stash of a node or the config, less pytest's own."""
+    return [value for key, value in holder.stash._storage.items() if key not in _own_stash_keys()]
+
+
+@functools.cache
+def _own_stash_keys() -> set[Any]:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("_pytest.")]
+    return {value for module in modules for value in vars(module).values() if type(value) is pytest.StashKey}
 
 
 def skip_own_set_up(item: Any) -> None:

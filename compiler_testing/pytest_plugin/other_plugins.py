@@ -60,7 +60,8 @@ def _used_by_hooks(item: pytest.Item) -> Iterator[tuple[str, Any]]:
 def _kept_on_nodes(item: pytest.Item) -> Iterator[tuple[str, Any]]:
     """Yield what plugins keep on the config and the collectors, each with the package of its class."""
     for holder in [item.config, *item.listchain()[:-1]]:
-        for value in [*vars(holder).values(), *internals.stashed_values(holder)]:
+        attributes = [value for name, value in vars(holder).items() if not name.endswith("cache")]
+        for value in [*attributes, *internals.stashed_by_others(holder)]:
             file = getattr(inspect.getmodule(type(value)), "__file__", None)
             is_foreign = file is not None and origin(file) is Origin.INSTALLED and _package(value) not in _KNOWN
             if is_foreign and not isinstance(value, pytest.Collector):

@@ -25,6 +25,8 @@ from .runner import CARRIED, PytestRunner
 
 Phase = Callable[..., pytest.TestReport]
 
+_SECONDS_TO_START = 120  # for a new interpreter, with its imports
+
 
 def _merged(own: Any, wider: Any) -> Any:
     """Return the teardown of the test, and that of the fixtures that ended with it."""
@@ -42,8 +44,9 @@ def _merged(own: Any, wider: Any) -> Any:
 class _Run:
     """One run of one test."""
 
-    def __init__(self, item: Any, runner: PytestRunner, fixtures: set[Any]) -> None:
-        self.item, self._runner, self._fixtures = item, runner, fixtures
+    def __init__(self, item: Any, runner: PytestRunner, fixtures: set[Any], timeout: Any) -> None:
+        """``timeout`` has the settings of pytest-timeout's timer, if one is running."""
+        self.item, self._runner, self._fixtures, self.timeout = item, runner, fixtures, timeout
         self.process: OwnProcess | None = None
         self.reports: list[pytest.TestReport] = []
         self.ending: str | None = None  # what to blame if a report is missing
@@ -76,8 +79,13 @@ class _Run:
         return set_up()
 
     def _anew(self, obstacle: str) -> Anew:
-        invocation = self.item.config.invocation_params
-        return Anew(list(map(str, invocation.args)), str(invocation.dir), str(self.item.path), key_of(self.item))
+        item, invocation = self.item, self.item.config.invocation_params
+        if self.timeout:  # the child has a timer of its own, and this one is only for one that fails to stop it
+            item.ihook.pytest_timeout_cancel_timer(item=item)
+            longer = self.timeout._replace(timeout=self.timeout.timeout + _SECONDS_TO_START)
+            item.ihook.pytest_timeout_set_timer(item=item, settings=longer)
+        counts = {name: value for name, value in vars(item).items() if name == "execution_count"}
+        return Anew(list(map(str, invocation.args)), str(invocation.dir), str(item.path), key_of(item), counts)
 
     def _take(self, process: OwnProcess) -> None:
         config = self.item.config
@@ -85,8 +93,10 @@ class _Run:
             match event:
                 case Reported(data):
                     self.reports.append(config.hook.pytest_report_from_serializable(config=config, data=data))
-                case Marks(marks):
+                case Marks(marks, stops):
                     self.marks = marks
+                    for name, reason in stops.items():
+                        setattr(self.item.session, name, reason)
         self.ending = self.ending or process.ending
 
     def report_of(self, when: str) -> pytest.TestReport | None:
@@ -131,6 +141,7 @@ class OwnProcesses:
         self._config, self._runner = config, runner
         self._run: _Run | None = None
         self._fixtures: set[Any] = set()  # the wider ones that have been set up
+        self._timeouts: dict[pytest.Item, Any] = {}
         self._patches: OpenBlocks[None] = OpenBlocks()
         self._patches.enter(None, lambda: internals.around_each_phase(self._phase))
 
@@ -144,7 +155,8 @@ class OwnProcesses:
     def _phase(self, original: Phase, item: Any, when: str, log: bool = True, **options: Any) -> pytest.TestReport:
         __tracebackhide__ = True
         if when == "setup" and item.config is self._config:
-            self._run = _Run(item, self._runner, self._fixtures) if has_own_process(item) else None
+            timeout = self._timeouts.get(item)
+            self._run = _Run(item, self._runner, self._fixtures, timeout) if has_own_process(item) else None
         run = self._run
         if run is None or run.item is not item:
             return original(item, when, log, **options)
@@ -182,19 +194,25 @@ class OwnProcesses:
             report = _merged(report, own) if report else own
         return report
 
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
+        if not settings.func_only:
+            self._timeouts = {item: self._timeouts.get(item, settings)}
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> None:
         if fixturedef.scope != "function":
             self._fixtures.add(fixturedef)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         """End a child here. A child that gets this far must not go on as a second pytest."""
         try:
             return (yield)
         except BaseException as error:
             if child := self._child_inside():
                 child.send(stopped_by(error))
+                internals.tear_down_the_rest(item)  # as pytest does when its session ends
             raise
         finally:
             if child := self._child_inside():

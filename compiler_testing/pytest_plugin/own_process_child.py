@@ -28,11 +28,15 @@ class Marks:
     """What plugins have noted on the item about its phases, as pytest-rerunfailures does."""
 
     marks: dict[str, dict[str, bool]]
+    #: The reasons that the test has given the session to stop.
+    stops: dict[str, Any]
 
     @classmethod
     def of(cls, item: pytest.Item) -> Marks:
         tables = {name: value for name, value in vars(item).items() if type(value) is dict and "setup" in value}
-        return cls({name: table for name, table in tables.items() if {*map(type, table.values())} == {bool}})
+        marks = {name: table for name, table in tables.items() if {*map(type, table.values())} == {bool}}
+        stops = {name: getattr(item.session, name) for name in ("shouldstop", "shouldfail")}
+        return cls(marks, {name: reason for name, reason in stops.items() if reason})
 
 
 def stopped_by(error: BaseException) -> Stopped:
@@ -78,6 +82,8 @@ class Anew:
     directory: str
     file: str
     key: tuple[str, Any]
+    #: What the parent's plugins have set on the item for this run of it.
+    attributes: dict[str, Any]
 
     def __call__(self, process: OwnProcess) -> None:
         self._process, self._has_run = process, False
@@ -100,6 +106,7 @@ class Anew:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         """Run the test once. Only the parent runs a test again."""
+        vars(item).update(self.attributes)
         self._has_run, others = True, OtherPlugins(item)
         try:
             with patched(internals.around_each_phase(self._phase)):

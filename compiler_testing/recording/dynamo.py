@@ -181,7 +181,10 @@ class _Observer:
         except resolve("torch._dynamo.exc.RestartAnalysis"):  # the backend asks for another trace
             raise
         except Exception as error:
-            emit("_rejections", Fallback(*self.place, f"the backend raised {own_error(error)}"))
+            is_break = isinstance(error, resolve("torch._dynamo.exc.Unsupported"))  # Dynamo makes one of just those
+            emit(
+                "_rejections", Fallback(*self.place, f"the backend raised {own_error(error)}", _is_untraceable=is_break)
+            )
             raise
 
 

@@ -81,6 +81,8 @@ class Fallback(Compile):
     fix: str | None = None
     #: A call that hits the limit is a fallback, and not a recompile.
     hit_recompile_limit: bool = False
+    # Whether fake tensors could not get through the graph, as for a shape that depends on values.
+    _is_untraceable: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{super().__str__()}: {self.reason}"

@@ -35,7 +35,7 @@ def test_code_between_graphs_and_the_backward_pass_count():
     x = torch.ones(2, requires_grad=True)
     total = x.sin().sum()
     assert listed(total.backward) == ["aten.cos", "aten.mul"]
-    assert listed(lambda: torch.compile(torch.compiler.disable(torch.exp))(x)) == ["aten.exp"]
+    assert listed(lambda: torch.compile(lambda x: torch.compiler.disable(lambda: x.exp())())(x)) == ["aten.exp"]
 
 
 @pytest.mark.parametrize(

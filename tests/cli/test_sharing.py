@@ -63,6 +63,17 @@ def test_module_gets_no_import_that_it_would_not_have_alone(tmp_path, runner):
     assert [verdict[:2] for verdict in verdicts(report)] == [("test_c", "polluted"), ("test_d", "polluted")]
 
 
+@RUNNERS
+def test_tests_in_packages_of_their_own(tmp_path, runner):
+    for folder in ("project", "tests", "tests/x", "tests/y"):
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder, __init__=PROJECT if folder == "project" else "")
+    write(tmp_path / "tests/x", test_a=module("import project", test_a="pass"))
+    write(tmp_path / "tests/y", test_b=module("import project", test_b="assert False"))
+    command(tmp_path, "order", *runner, status=0)
+    assert (tmp_path / "imports").read_text() == "."
+
+
 def test_what_a_conftest_sets_up_is_torn_down_once_and_its_folder_is_not_shared(tmp_path):
     conftest = """
         import os, shutil, tempfile

@@ -126,6 +126,17 @@ def test_ranks_of_a_test_have_the_policy_and_are_not_blamed_for_their_group(tmp_
     assert reports(output) == [("grad mode", "test_leaks", "True -> False on rank 1")]
 
 
+def test_own_process_in_a_new_interpreter_still_has_ranks(tmp_path):
+    more = """
+    import threading
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    T.own_process = True
+    """
+    suite(tmp_path, SPAWNED + more, OURS_FIRST.format("MultiProcessTestCase"))
+    output = python("-m", "unittest", "test_it.T.test_leaks", cwd=tmp_path)
+    assert reports(output) == [("grad mode", "test_leaks", "True -> False on rank 1")]
+
+
 def test_leaks_command_gives_the_rank(tmp_path):
     suite(tmp_path, SPAWNED, OURS_FIRST.format("MultiProcessTestCase"))
     leaks = command(tmp_path, "leaks", "test_it.T.test_leaks")[1]["leaks"]

@@ -83,13 +83,14 @@ def test_backward_pass_is_checked_unless_that_is_turned_off():
     [
         ("empty", torch.float32, "uninitialised"),
         ("linalg.eig", torch.float32, "unique only up to"),
-        ("bernoulli", torch.float32, "draws random numbers"),
+        ("multinomial", torch.float32, "draws random numbers"),
         ("equal", torch.float32, "nothing to compile"),
+        ("index_fill", torch.float32, "cannot trace it"),
         ("bitwise_and", torch.float32, "does not take torch.float32"),
     ],
 )
 def test_operator_with_no_answer_to_compare_is_skipped(operator, dtype, reason):
-    ((_, text),) = run_classes(make(operators=operator, dtypes=[dtype])).skipped
+    ((_, text),) = run_classes(make(operators=operator, dtypes=[dtype], max_samples=1)).skipped
     assert reason in text
 
 
@@ -125,10 +126,9 @@ def test_baseline_accepts_stays_quiet_fails_for_another_kind_and_names_what_is_f
     owner = current_runner().id_of(f"{__name__}.Ops.test_erf_float32", str(options["baseline"]))
     assert json.loads(options["baseline"].read_text())["owners"] == {owner: ["values"]}
     assert [reason for _, reason in run_classes(make(wrong_erf, **options)).skipped] == ["known failure: values"]
-    assert "aten.erf" in problems(run_classes(make(check=strict, **options)))[0]
-    caplog.clear()
     assert run_classes(make(**options)).wasSuccessful()
-    assert f"fixed: {owner}: values" in messages(caplog)[-1]
+    assert f"fixed: {owner}: values" in "".join(messages(caplog))
+    assert "aten.erf" in problems(run_classes(make(check=strict, **options)))[0]
 
 
 CRASHING = """

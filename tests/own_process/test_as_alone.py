@@ -208,13 +208,61 @@ def test_started_runtime_means_a_new_interpreter(tmp_path):
     assert "new interpreter for each test" in python("-m", "unittest", cwd=tmp_path, fork=True)
 
 
-def test_ctrl_c_lets_the_test_clean_up(tmp_path):
+@EITHER_WAY
+def test_timeout_reruns_expected_failures_and_a_test_that_stops_the_session(tmp_path, conftest):
     source = """
-        import pathlib, time
+        import pytest
+
+        @pytest.mark.timeout(1.5)
+        @pytest.mark.flaky(reruns=1)
+        def test_second_time(request):
+            assert request.node.execution_count == 2
+
+        @pytest.mark.xfail
+        def test_stops(request):
+            request.session.shouldstop = "enough"
+            assert [1] == [2]
+
+        def test_never_reached(): pass
+    """
+    write(tmp_path, test_it=source, conftest=conftest)
+    output = run(tmp_path, "--compiler-own-process", status=2)
+    assert "1 passed, 1 xfailed, 1 rerun" in output
+    assert "notes about a test" not in output
+
+
+def test_new_interpreter_has_the_runners_warning_filter(tmp_path):
+    source = """
+import unittest, warnings
+from compiler_testing import CompilerTestCase
+
+class T(CompilerTestCase):
+    own_process = True
+
+    def test(self):
+        warnings.warn("fatal here")
+
+if __name__ == "__main__":
+    unittest.main(warnings="error")
+"""
+    write(tmp_path, test_it=NO_FORK + source)
+    assert "UserWarning: fatal here" in python("test_it.py", cwd=tmp_path, status=1)
+
+
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_ctrl_c_lets_the_test_clean_up(tmp_path, runner):
+    source = """
+        import pathlib, time, pytest
         from compiler_testing import CompilerTestCase
 
         class T(CompilerTestCase):
             own_process = True
+
+            @pytest.fixture(autouse=True)
+            def server(self):
+                pathlib.Path("busy server").touch()
+                yield
+                pathlib.Path("busy server").unlink()
 
             def test(self):
                 try:
@@ -225,8 +273,8 @@ def test_ctrl_c_lets_the_test_clean_up(tmp_path):
     """
     write(tmp_path, test_it=source)
     options = {"env": environment(), "stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", "unittest"], cwd=tmp_path, preexec_fn=default_signals, **options)
+    process = subprocess.Popen([sys.executable, "-m", runner], cwd=tmp_path, preexec_fn=default_signals, **options)
     wait_until((tmp_path / "busy").exists)
     os.kill(process.pid, signal.SIGINT)
     assert process.wait() != 0
-    assert not (tmp_path / "busy").exists()
+    assert list(tmp_path.glob("busy*")) == []

@@ -140,7 +140,7 @@ class Locator(ImportObserver):
     @unseen_by_dynamo
     def _on_return_from_library(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "return":
-            self._look(_name_of(frame))
+            self._look(None if origin(frame.f_code.co_filename) is Origin.OURS else _name_of(frame))
         return self._on_return_from_library
 
     @contextlib.contextmanager

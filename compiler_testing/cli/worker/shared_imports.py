@@ -83,6 +83,14 @@ def _file_of(top: str, beside: Path | None = None) -> str | None:
     return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
 
 
+def _source_of(module: str, top: Path) -> Path:
+    """Give the file of a module, from that of its top-level package. A namespace has none."""
+    if "." not in module:
+        return top
+    path = (top.parent if top.is_file() else top).joinpath(*module.split(".")[1:])
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
 class SharedImports:
     def __init__(self, files: Iterable[Path], with_conftests: bool) -> None:
         self._files = sorted(set(files))
@@ -101,9 +109,13 @@ class SharedImports:
         self._roots = {file: _root_and_package(file)[0] for file in self._files}
 
     def suits(self, module: str) -> bool | None:
-        """Whether a trial that starts with this module would have made the imports too. It is None for a package."""
+        """Whether a trial that starts with this module would have made the imports too.
+
+        It is None for a package, which unittest imports on its way to the tests.
+        """
         stem = module.rpartition(".")[2]
-        if stem not in self._stems and any(stem in file.parent.parts for file in self._files):
+        is_a_folder = any(stem in file.parent.parts for file in self._files)
+        if stem not in self._stems and (is_a_folder or "test" not in stem):
             return None
         outsiders = {file.stem for file in set(self._files).difference(self._members)}
         return not self._done or stem in self._stems - outsiders
@@ -121,10 +133,11 @@ class SharedImports:
                 return
             if local in (None, file):  # or only the test's own folder has it
                 yield step
-            source = Path(local or file or "")
-            if own is None and origin(str(source)) is Origin.USER and step.module not in sys.modules:
+            source = _source_of(step.module, Path(local or file or ""))
+            is_new = origin(str(source)) is Origin.USER and step.module not in sys.modules
+            if own is None and is_new and source.is_file() and _leading_imports(source):
                 own = step.top
-                if not is_helper and source.suffix == ".py":
+                if not is_helper:
                     yield from self._next(_leading_imports(source), root, is_helper=True)
 
     def _is_of_the_project(self, step: _Import | None) -> bool:
