@@ -112,12 +112,12 @@ class OperatorTestCase(CompilerTestCase):
     Use it to learn which operators a backend gets right. Each test, such as ``test_erf_float32``, hands its samples to
     :meth:`check`. The ``baseline`` holds the failures that you know of.
 
-    >>> class ErfTest(OperatorTestCase):
+    >>> class ErfOperators(OperatorTestCase):
     ...     operators = ["erf*"]
     ...
     ...     def check(self, fn, args, kwargs):
     ...         self.assertMatchesEager(fn, args, kwargs, backend="aot_eager")
-    >>> [name for name in dir(ErfTest) if name.startswith("test")]
+    >>> [name for name in dir(ErfOperators) if name.startswith("test")]
     ['test_erf_float32', 'test_erfc_float32', 'test_erfinv_float32']
     """
 
