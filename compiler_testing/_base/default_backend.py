@@ -12,6 +12,7 @@ from typing import Any
 
 from .import_hooks import around_first_imports
 from .patching import OpenBlocks
+from .runner import current_runner
 
 BACKEND_VARIABLE = "COMPILER_TESTING_BACKEND"
 
@@ -32,10 +33,12 @@ class _Backend:
         try:
             return registry.lookup_backend(self.__name__)
         except Exception as error:
-            raise ValueError(
+            message = (
                 f"--compiler-backend or ${BACKEND_VARIABLE} is {self.__name__!r}, which is no backend. Import the "
                 f"package that registers it, or choose from {', '.join(registry.list_backends(exclude_tags=()))}."
-            ) from error
+            )
+            current_runner().notify(message)  # the suite may have Dynamo suppress errors
+            raise ValueError(message) from error
 
     def __call__(self, graph: Any, inputs: Any, **tuning: Any) -> Any:
         """Compile a graph. Inductor's ``mode`` and ``options`` go only to a backend that takes them."""
@@ -47,8 +50,8 @@ class _Backend:
         return backend(graph, inputs, **tuning)
 
     def reset(self) -> None:
-        with contextlib.suppress(ValueError):
-            getattr(self._found(), "reset", bool)()
+        with contextlib.suppress(Exception):  # a compile says so if there is no such backend
+            getattr(sys.modules[_REGISTRY].lookup_backend(self.__name__), "reset", bool)()
 
 
 class DefaultBackend:

@@ -45,7 +45,7 @@ def _checking(allowed: set[str]) -> Iterator[CompileRecord]:
     if not kernels.has_seen_any:
         raise AssertionError(
             "assert_no_eager_ops() saw nothing happen in torch, so it checked nothing. "
-            "Call the compiled code inside the block, and on the same thread."
+            "Call the compiled code inside the block."
         )
 
 

@@ -235,8 +235,7 @@ def assert_export_matches_eager(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
-    model = uncompiled(model)
-    _lowering(through)
+    model, lower = uncompiled(model), _lowering(through)
     criteria = Criteria(
         Tolerances(rtol, atol, grad_rtol, grad_atol),
         Ignored(ignore),
@@ -258,7 +257,7 @@ def assert_export_matches_eager(
     judge = Judge(runner.run_eagerly, criteria)
 
     run = _ExportedRun(runner, judge, {"dynamic_shapes": dynamic_shapes, "strict": strict})
-    search = ExportSearch(criteria, through, run, assert_export_matches_eager)
+    search = ExportSearch(criteria, None if through is None else lower, run)
     with locating(locate, search.find, started):
         findings = run.check(through)
     for found in findings:

@@ -1,4 +1,8 @@
-"""The site of a failed comparison. The stage comes from runs with other backends, and the operator from stretches."""
+"""The site of a failed comparison.
+
+The stage comes from runs with other backends. The operator comes from runs in which only one stretch of a graph goes
+through the backend, and all else is eager.
+"""
 
 from __future__ import annotations
 
@@ -11,31 +15,32 @@ from typing import Any, Protocol
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call
-from ..comparison.criteria import IGNORABLE_KINDS, Criteria
+from ..comparison.criteria import Criteria
 from ..comparison.repeatable import repeatable
 from ..recording import kernels
 from ..recording.events import CompileRecord
 from ..sites import site
-from ..sites.capturing import SWAPPING, GraphRun, noting_runs, with_backend
+from ..sites.capturing import SWAPPING, GraphRun, noting_runs, splicing, with_backend
+from ..sites.probes import GraphProbe, Symptom, fails_on_a_copy
 from ..sites.site import Search, Site
-from ..sites.stretches import Stretches, name_operators
+from ..sites.stretches import Lower, Stretches, name_operators, unlowered
 from .verdicts import ParityError
 
 __unittest = True
 
-#: One of the two assertions, which takes a module, its arguments and the keywords that both have.
-Compare = Callable[..., object]
+#: Says whether the comparison itself fails as it did, with only some nodes lowered.
+Fails = Callable[[Lower, Sequence[Node]], bool]
 
 _COPY_IS_WRONG = "No operator is named, as even a graph that only copies its input fails."
-_NO_STRETCH = "No operator is named, as no part of the graph fails by itself."
+_NO_STRETCH = "No operator is named, as no part of the graph brings the failure about by itself."
 
 
 @contextlib.contextmanager
-def locating(is_wanted: bool, find: Callable[[ParityError, Search], None], started: float) -> Iterator[None]:
+def locating(is_wanted: bool, find: Callable[[Symptom, Search], None], started: float) -> Iterator[None]:
     """Have a failure of the block look for its site. ``started`` is when the comparison began."""
     __tracebackhide__ = True
     try:
@@ -44,64 +49,56 @@ def locating(is_wanted: bool, find: Callable[[ParityError, Search], None], start
         if is_wanted and error._differs and not site.is_paused():
             search = Search(time.monotonic() - started)
             with repeatable(Checkpoint([])), kernels.in_comparisons(is_on=False):
-                search.run(functools.partial(find, error))
+                search.run(functools.partial(find, Symptom.of([error.kind], error.__cause__)))
             error.site, error.args = search.site, ("\n".join([str(error), *search.lines()]),)
         raise
 
 
-def _failure_of(check: Callable[[], object]) -> ParityError | None:
+def _recurs(symptom: Symptom, check: Callable[[], object]) -> bool:
     try:
         check()
     except ParityError as error:
-        return error if error._differs else None
-    return None
+        return symptom.shows_in(Symptom.of(list(error._differs), error.__cause__))
+    return False
 
 
-def _is_like(other: ParityError | None, error: ParityError) -> bool:
-    """Whether two failures have a kind of difference in common. Two errors have to be of one type."""
-    if other is None or _error_type(other) is not _error_type(error):
-        return False
-    return error.kind in other._differs or (error.kind == "writes" and "values" in other._differs)
+@dataclasses.dataclass
+class _Suspect:
+    """One call of one graph."""
+
+    stretches: Stretches
+    inputs: Sequence[Any]
+    lower: Lower
+    in_full: Fails
+    module_of: Callable[[Node], str | None]
+    modes: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+    def _is_the_cause(self, nodes: Sequence[Node], quick: GraphProbe) -> bool:
+        """Whether a stretch fails the comparison itself, and does so because of the backend and not of the cut."""
+        with self.modes():
+            is_the_cuts = quick.fails(unlowered, nodes)
+        return not is_the_cuts and self.in_full(self.lower, nodes)
+
+    def blame(self, criteria: Criteria, symptom: Symptom, search: Search) -> bool:
+        """Look for the operator in this graph, and say whether the search is over."""
+        probe = functools.partial(GraphProbe, criteria=criteria, symptom=symptom)
+        with self.modes():
+            quick = probe(self.stretches, self.inputs)
+            nodes = self.stretches.shortest_failing(functools.partial(quick.fails, self.lower), search)
+            if nodes and fails_on_a_copy(self.lower, self.inputs, probe):
+                search.notes.append(_COPY_IS_WRONG)
+                return True
+        if nodes and not self._is_the_cause(nodes, quick):  # what it spoils is ignored, or comes to nothing
+            nodes = self.stretches.shortest_failing(functools.partial(self.in_full, self.lower), search)
+            nodes = nodes if nodes and self._is_the_cause(nodes, quick) else []
+        if nodes:
+            name_operators(search, nodes, self.module_of(nodes[-1]), "gradients" in symptom.kinds)
+        return bool(nodes)
 
 
-def _error_type(error: ParityError) -> type | None:
-    if error.kind not in ("exception", "not compiled"):
-        return None
-    return type(getattr(error.__cause__, "inner_exception", error.__cause__))
-
-
-def _keywords(criteria: Criteria, error: ParityError) -> dict[str, Any]:
-    """Give the keywords with which a stretch is held to what the whole has failed, and to no more."""
-    is_an_error = error.kind in ("exception", "not compiled")
-    ignored = [kind for kind in IGNORABLE_KINDS if criteria.ignored.covers(kind)]  # type: ignore[arg-type]
-    if error.kind != "gradients" and not is_an_error:
-        ignored.append("gradients")
-    names = "reference_device", "computes_in", "exact_stride"
-    return {name: getattr(criteria, name) for name in names} | vars(criteria.tolerances) | {"ignore": ignored}
-
-
-class _Copying(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
-        return (x.clone(),)
-
-
-def _find_stretch(
-    search: Search, error: ParityError, stretches: Stretches, compare: Compare, control: Compare
-) -> list[Node] | None:
-    """Find the stretch that fails ``compare`` and passes ``control``. It is None if there is no use in going on."""
-
-    def fails(graph: torch.nn.Module, inputs: tuple[Any, ...], check: Compare = compare) -> bool:
-        return _is_like(_failure_of(functools.partial(check, graph, inputs)), error)
-
-    nodes = stretches.shortest_failing(fails, search)
-    if not nodes:
-        return []
-    graph, inputs = stretches.cut(nodes)
-    floats = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_floating_point()]
-    if floats and fails(_Copying(), (floats[0],)):
-        search.notes.append(_COPY_IS_WRONG)
-        return None
-    return [] if fails(graph, inputs, control) else nodes
+def _blame_one(suspects: Iterator[_Suspect], criteria: Criteria, symptom: Symptom, search: Search) -> None:
+    if not any(suspect.blame(criteria, symptom, search) for suspect in suspects):
+        search.notes.append(_NO_STRETCH)
 
 
 class CompiledRun(Protocol):
@@ -116,46 +113,63 @@ class CompiledSearch:
 
     criteria: Criteria
     run: CompiledRun
-    compare: Compare
 
-    def _fails_with(self, error: ParityError, choose: Callable[[Any], Any], **options: Any) -> bool:
+    def _recurs_with(self, symptom: Symptom, choose: Callable[[Any], Any], **options: Any) -> bool:
         with with_backend(choose):
-            return _is_like(_failure_of(functools.partial(self.run.check, **options)), error)
+            return _recurs(symptom, functools.partial(self.run.check, **options))
 
-    def find(self, error: ParityError, search: Search) -> None:
+    def find(self, symptom: Symptom, search: Search) -> None:
         if not (self.run.record._attempts and SWAPPING.works):  # such as TorchScript
             return
         runs: list[GraphRun] = []
         names: dict[torch.nn.Module, str] = {}
-        has_aot_autograd = bool(self.run.record._lowered)
-        if not self._fails_with(error, functools.partial(noting_runs, runs), names=names):
-            if not runs:  # it has not got as far as running a graph, which clears Dynamo of nothing
-                return
-            is_aots = has_aot_autograd and self._fails_with(error, lambda _: "aot_eager")
-            search.site = Site("aot_autograd" if is_aots else "backend")
-            self._find_operator(error, search, runs, names, "aot_eager" if is_aots else None)
-        elif self.criteria.reference_device and self._fails_with(error, lambda own: own, stance="force_eager"):
-            search.site = Site("backend")
-            search.notes.append("The device's own kernels fail with no compiler too.")
-            self._find_operator(error, search, runs, names, "eager")
-        else:
-            search.site = Site("dynamo")
+        has_aot_autograd, backend = bool(self.run.record._lowered), None
+        if self._recurs_with(symptom, functools.partial(noting_runs, runs), names=names):
+            if self.criteria.reference_device and self._recurs_with(symptom, lambda own: own, stance="force_eager"):
+                search.site = Site("backend")
+                search.notes.append("The device's own kernels fail with no compiler too.")
+                self._blame_a_kernel(symptom, search, runs, names)
+            else:
+                search.site = Site("dynamo")
+            return
+        if not runs:  # it has not got as far as running a graph, which clears Dynamo of nothing
+            return
+        if has_aot_autograd and self._recurs_with(symptom, lambda _: "aot_eager"):
+            backend = "aot_eager"
+        search.site = Site("aot_autograd" if backend else "backend")
+        suspects = (self._suspect(symptom, runs, index, backend, names) for index in range(len(runs)))
+        _blame_one(suspects, self.criteria, symptom, search)
 
-    def _find_operator(
-        self, error: ParityError, search: Search, runs: Sequence[GraphRun], names: dict[Any, str], backend: str | None
-    ) -> None:
-        keywords = _keywords(self.criteria, error)
+    def _blame_a_kernel(self, symptom: Symptom, search: Search, runs: list[GraphRun], names: dict[Any, str]) -> None:
+        """Compare stretches by themselves, as the rest of the graph has no other kernels to run on."""
         for run in runs:
-            compare = functools.partial(self.compare, dynamic=run.is_dynamic, **keywords)
-            control = functools.partial(compare, backend="eager", reference_device=None)
+            stretches = Stretches(run.graph)
+
+            def fails(nodes: Sequence[Node], stretches: Stretches = stretches, run: GraphRun = run) -> bool:
+                alone, inputs = stretches.cut(nodes, run.inputs)
+                return GraphProbe(alone, inputs, self.criteria, symptom).fails(unlowered, alone.nodes)
+
             with run.modes():
-                compare = functools.partial(compare, backend=backend or run.backend)
-                nodes = _find_stretch(search, error, Stretches(run.graph, run.inputs), compare, control)
+                nodes = stretches.shortest_failing(fails, search)
             if nodes:
-                name_operators(search, nodes, names.get(run.modules.get(nodes[-1])), error.kind)
-            if nodes != []:
-                return
-        search.notes.append(_NO_STRETCH)
+                return name_operators(
+                    search, nodes, names.get(run.modules.get(nodes[-1])), "gradients" in symptom.kinds
+                )
+        return search.notes.append(_NO_STRETCH)
+
+    def _suspect(
+        self, symptom: Symptom, runs: list[GraphRun], index: int, backend: str | None, names: dict[Any, str]
+    ) -> _Suspect:
+        run = runs[index]
+
+        def in_full(lower: Lower, nodes: Sequence[Node]) -> bool:
+            return self._recurs_with(symptom, splicing(index, nodes, lower))
+
+        def module_of(node: Node) -> str | None:
+            return names.get(run.modules.get(node))
+
+        lower = functools.partial(torch.compile, backend=backend or run.backend, dynamic=run.is_dynamic)
+        return _Suspect(Stretches(run.graph), run.inputs, lower, in_full, module_of, run.modes)
 
 
 class ExportedRun(Protocol):
@@ -167,35 +181,55 @@ class ExportedRun(Protocol):
     def check(self, through: Any) -> object: ...
 
 
+def _exported_module(node: Node) -> str | None:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]) if stack else None
+
+
 @dataclasses.dataclass
 class ExportSearch:
     """Makes a comparison of an export again, without its ``through`` and then in stretches."""
 
     criteria: Criteria
-    through: Any
+    #: None if the program itself was compared.
+    through: Callable[[ExportedProgram], Any] | None
     run: ExportedRun
-    compare: Compare
 
-    def find(self, error: ParityError, search: Search) -> None:
+    def find(self, symptom: Symptom, search: Search) -> None:
         is_exports = self.through is None or self.run.program is None
-        if is_exports or _is_like(_failure_of(functools.partial(self.run.check, None)), error):
+        if is_exports or _recurs(symptom, functools.partial(self.run.check, None)):
             search.site = Site("export")
             return
-        assert self.run.program is not None  # a new one, which no lowering has edited
+        program = self.run.program  # a new one, which no lowering has edited
+        assert program is not None
         search.site = Site("through")
-        keywords = _keywords(self.criteria, error)
+        suspects = (self._suspect(symptom, program, call) for call in self.run.calls)
+        _blame_one(suspects, self.criteria, symptom, search)
 
-        def compare(graph: torch.nn.Module, inputs: tuple[Any, ...], through: Any = self.through) -> None:
-            self.compare(graph.train(error.kind == "gradients"), inputs, through=through, **keywords)
+    def _flat(self, graph: GraphModule, call: Call) -> list[Any]:
+        keywords = [call.kwargs[name] for name in self.run.calls[0].kwargs]
+        return list(graph.graph.process_inputs(*call.args, *keywords))
 
-        control = functools.partial(compare, through=None)
-        for call in self.run.calls:
-            graph = self.run.program.module()
-            inputs = graph.graph.process_inputs(*call.args, *call.kwargs.values())
-            nodes = _find_stretch(search, error, Stretches(graph, inputs), compare, control)
-            if nodes:
-                stack = list(nodes[-1].meta.get("nn_module_stack", {}).values())
-                name_operators(search, nodes, stack[-1][0] if stack else None, error.kind)
-            if nodes != []:
-                return
-        search.notes.append(_NO_STRETCH)
+    def _lower(self, is_dynamic: bool, needs_gradients: bool, stretch: GraphModule) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            if not needs_gradients:  # which a runtime may refuse
+                inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
+            sizes = [[torch.export.Dim.AUTO] * x.dim() if isinstance(x, torch.Tensor) else None for x in inputs]
+            program = torch.export.export(stretch, inputs, dynamic_shapes=sizes if is_dynamic else None)
+            assert self.through is not None
+            target = self.through(program)
+            results = (target.module() if isinstance(target, ExportedProgram) else target)(*inputs)
+            return results if isinstance(results, list | tuple) else [results]
+
+        return run
+
+    def _suspect(self, symptom: Symptom, program: ExportedProgram, call: Call) -> _Suspect:
+        def in_full(lower: Lower, nodes: Sequence[Node]) -> bool:
+            def through(again: ExportedProgram) -> Any:
+                return Stretches(again.module()).with_stretch_lowered(nodes, lower)
+
+            return _recurs(symptom, functools.partial(self.run.check, through))
+
+        graph = program.module()
+        lower = functools.partial(self._lower, bool(program.range_constraints), "gradients" in symptom.kinds)
+        return _Suspect(Stretches(graph), self._flat(graph, call), lower, in_full, _exported_module)

@@ -199,7 +199,7 @@ def assert_matches_eager(
 
     for compiler in compilers:
         run = _CompiledRun(subject, runner, judge, compiler)
-        again = CompiledSearch(criteria, run, assert_matches_eager)
+        again = CompiledSearch(criteria, run)
         with locating(locate, again.find, started):
             run.check()
     if compile_with is None or run.is_dynamos:

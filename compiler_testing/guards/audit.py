@@ -162,21 +162,20 @@ class _Auditor:
             "audited. Make each call set up the inputs and state that it needs."
         )
 
-    def violated(self, dropped: Sequence[DroppedGuard]) -> list[DroppedGuard]:
+    def violated(self, kept: frozenset[DroppedGuard] = frozenset()) -> list[DroppedGuard]:
         """Find the dropped guards that a call fails: keeping one of those makes Dynamo compile again."""
-        if self.with_guards(None).attempts == self.with_guards(frozenset()).attempts:
+        if not kept and self.with_guards(None).attempts == self.with_guards(kept).attempts:
             return []
-        usual = self._with_guards(frozenset(), is_judged=False).attempts
+        usual = self._with_guards(kept, is_judged=False)
 
-        def among(guards: Sequence[DroppedGuard], is_certain: bool) -> list[DroppedGuard]:
-            if not guards or not (is_certain or self._with_guards(frozenset(guards), False).attempts != usual):
+        def among(guards: Sequence[DroppedGuard]) -> list[DroppedGuard]:
+            if not guards or self._with_guards(kept.union(guards), is_judged=False).attempts == usual.attempts:
                 return []
-            if len(guards) == 1:
-                return list(guards)
-            first = among(guards[: len(guards) // 2], is_certain=False)
-            return first + among(guards[len(guards) // 2 :], is_certain=not first and len(guards) > 3)
+            middle = len(guards) // 2
+            return among(guards[:middle]) + among(guards[middle:]) if middle else list(guards)
 
-        return among(dropped, is_certain=False)
+        found = among(usual.dropped)
+        return found and found + self.violated(kept.union(found))  # the compiles that those bring about have guards too
 
     def why_unchecked(self, index: int, filtered: _Pass) -> str | None:
         outcome = filtered.outcomes[index]
@@ -254,7 +253,7 @@ def audit_guard_filter(
         mismatches=[found for found in findings if isinstance(found, Mismatch)],
         recompiles=[recompile for record in filtered.records for recompile in record.recompiles],
         dropped=filtered.dropped,
-        violated=auditor.violated(filtered.dropped),
+        violated=auditor.violated(),
         differ_anyway=[
             i for i, seen in enumerate(unfiltered.outcomes) if auditor.by_eager.verdict(i, seen).differences
         ],

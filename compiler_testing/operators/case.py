@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import unittest
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,7 +19,7 @@ from .._base.operator_table import FAILED, FELL_BACK, KNOWN, PASSED, SKIPPED, Op
 from .._base.runner import current_runner
 from ..assertions.eager_ops import EagerOpsError
 from ..assertions.verdicts import InconclusiveWarning, ParityError
-from ..comparison.copying import Call, Copier
+from ..comparison.copying import Call
 from ..lifecycle.bracket import method_name
 from ..recording import kernels
 from ..recording.recorder import recording
@@ -73,9 +75,7 @@ def _detached(value: Any) -> Any:
 
 def _why_incomparable(fn: torch.nn.Module, call: Call) -> str | None:
     """Run a sample on the CPU, to see whether torch itself has one answer for it."""
-    (own,) = Copier(None, [call]).copy(torch.device("cpu")).calls
-    if own.kwargs.get("device") is not None:
-        own.kwargs["device"] = "cpu"
+    own = database.moved(call, torch.device("cpu"))
     before = torch.get_rng_state()
     try:
         fn(*own.args, **own.kwargs)
@@ -138,6 +138,8 @@ class OperatorTestCase(CompilerTestCase):
         dtypes = _as_list(cls.__name__, "dtypes", cls.dtypes, torch.dtype, "[torch.float32]")
         if not (cls.max_samples is None or (isinstance(cls.max_samples, int) and cls.max_samples > 0)):
             raise TypeError(f"{cls.__name__}.max_samples is {cls.max_samples!r}; set it to 1 or more, or to None.")
+        if inspect.iscoroutinefunction(cls.check):
+            raise TypeError(f"{cls.__name__}.check is async, and nothing would await it. Make it a plain method.")
         for name in dir(cls):  # a base's own choice
             if name not in vars(cls) and hasattr(getattr(cls, name, None), "_compiler_testing_operator"):
                 setattr(cls, name, None)
@@ -156,8 +158,9 @@ class OperatorTestCase(CompilerTestCase):
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> torch.export.ExportedProgram:
         """Call :func:`assert_export_matches_eager`, with no gradients unless the model is in training mode."""
+        model, kwargs = database.for_export(model, kwargs or {})
         if not model.training:
-            args, kwargs = _detached(args), {key: _detached(value) for key, value in (kwargs or {}).items()}
+            args, kwargs = _detached(args), {key: _detached(value) for key, value in kwargs.items()}
         return super().assertExportMatchesEager(model, args, kwargs, **options)
 
     def _baseline_and_id(self) -> tuple[str | None, str]:
@@ -211,22 +214,30 @@ class OperatorTestCase(CompilerTestCase):
                 warnings.simplefilter("ignore", InconclusiveWarning)  # the samples are not the user's to change
                 for category in (UserWarning, FutureWarning):  # nor are torch's deprecations of its operators
                     warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
-                samples = list(operator.samples(torch.device(self.device), dtype, self.requires_grad))
-                for index in _spread(len(samples), self.max_samples):
-                    self._test_sample(tally, operator, index, samples[index])
+                samples = []
+                for index, call in enumerate(operator.samples(dtype, self.requires_grad)):
+                    if reason := _why_incomparable(operator.module(), call):
+                        tally.reasons.append(reason)
+                    else:
+                        samples.append((index, call))
+                for number in _spread(len(samples), self.max_samples):
+                    self._test_sample(tally, operator, *samples[number])
         self._conclude(tally, is_complete=bool(tally.compared or tally.errors))
+
+    def _without_subtests(self) -> contextlib.AbstractContextManager[object]:
+        """Have a failure in a ``subTest`` of the check come to us, and not go straight to the runner."""
+        return mock.patch.object(self, "subTest", lambda *args, **kwargs: contextlib.nullcontext())
 
     def _test_sample(self, tally: _Tally, operator: Operator, index: int, call: Call) -> None:
         __tracebackhide__ = True
-        if reason := _why_incomparable(operator.module(), call):
-            tally.reasons.append(reason)
-            return
         torch.compiler.reset()  # or the samples would use up the recompile limit of a check's own torch.compile
+        device = torch.device(self.device)
         needs_site = tally.listed == set() and not tally.errors
         searching = contextlib.nullcontext() if needs_site else site.paused()
         try:
-            with searching, recording() as record, kernels.in_comparisons() as eager:
-                self.check(operator.module(), call.args, call.kwargs)
+            own = call if device.type == "cpu" else database.moved(call, device)
+            with searching, recording() as record, kernels.in_comparisons() as eager, self._without_subtests():
+                self.check(operator.module(), own.args, own.kwargs)
         except unittest.SkipTest as skip:
             tally.reasons.append(str(skip))
         except Exception as error:

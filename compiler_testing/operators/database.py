@@ -7,7 +7,7 @@ import difflib
 import fnmatch
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ _MODULE = "torch.testing._internal.common_methods_invocations"
 # Importing it freezes torch.backends' flags, and the packages that it brings add warning filters.
 _SPOILT = Table([*ROWS["Backends"], *(row for row in ROWS["The interpreter"] if row.name == "warning filters")])
 
+_NO_INPUTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NO_ANSWER = {
     "it returns uninitialised memory": (
         *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
@@ -69,16 +70,28 @@ class Operator:
     def module(self) -> torch.nn.Module:
         return _Operator(self._info.op).eval()
 
-    def samples(self, device: torch.device, dtype: torch.dtype, requires_grad: bool) -> Iterator[Call]:
+    def samples(self, dtype: torch.dtype, requires_grad: bool) -> Iterator[Call]:
         """Yield the arguments of each sample. They are made on the CPU, so that a device needs no kernel for that."""
         has_gradient = self._info.supports_autograd and dtype in self._info.supported_backward_dtypes("cpu")
         for sample in self._info.sample_inputs("cpu", dtype, requires_grad=requires_grad and has_gradient):
-            call = Call((sample.input, *sample.args), dict(sample.kwargs))
-            if device.type != "cpu":
-                (call,) = Copier(None, [call]).copy(device).calls
-                if call.kwargs.get("device") is not None:
-                    call.kwargs["device"] = device
-            yield call
+            yield Call((sample.input, *sample.args), dict(sample.kwargs))
+
+
+def moved(call: Call, device: torch.device) -> Call:
+    """Give a copy of a sample on a device."""
+    (own,) = Copier(None, [call]).copy(device).calls
+    if own.kwargs.get("device") is not None:
+        own.kwargs["device"] = str(device)
+    return own
+
+
+def for_export(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """Move the keywords that an export cannot take, such as a dtype, into an operator's module."""
+    fixed = {key: value for key, value in kwargs.items() if isinstance(value, _NO_INPUTS)}
+    if not (fixed and isinstance(model, _Operator)):
+        return model, dict(kwargs)
+    rest = {key: value for key, value in kwargs.items() if key not in fixed}
+    return _Operator(functools.partial(model.function, **fixed)).train(model.training), rest
 
 
 class _Operator(torch.nn.Module):

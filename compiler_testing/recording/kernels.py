@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .._torch import Feature, resolve
+from .operators import Operator
 
 _TORCHS = ("aten::", "prims::", "mkldnn::", "mkl::", "onednn::", "quantized::", "_quantized::")
 # Besides views, these only allocate, fill, copy, cast or describe a tensor.
@@ -28,7 +29,9 @@ _COMPILING = "(dynamo_timed)"
 _IS_PROFILING = "torch._C._autograd._profiler_enabled"
 
 
-PROFILING = Feature("assert_no_eager_ops cannot work", [_IS_PROFILING])
+_IS_DISPATCHED, _HAS_KERNEL = "torch._C._dispatch_has_kernel", "torch._C._dispatch_has_kernel_for_dispatch_key"
+_CONFIG = "torch._C._profiler._ExperimentalConfig"
+PROFILING = Feature("assert_no_eager_ops cannot work", [_IS_PROFILING, _IS_DISPATCHED, _HAS_KERNEL, _CONFIG])
 
 
 def _is_view(overload: Any) -> bool:
@@ -36,25 +39,35 @@ def _is_view(overload: Any) -> bool:
     return torch.Tag.inplace_view in overload.tags or any(alias and not alias.is_write for alias in aliases)
 
 
+def _is_composite(overload: Any) -> bool:
+    """Whether an overload has no kernel, but only calls other operators. Rare ones count as such."""
+    name, has_kernel = overload.name(), resolve(_HAS_KERNEL)
+    has_out = any(given.is_out for given in overload._schema.arguments)
+    if has_out or not resolve(_IS_DISPATCHED)(name):  # the second is for TorchScript alone
+        return True
+    return bool(has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU"))
+
+
 @functools.cache
-def _computes(name: str) -> bool:
+def _has_own_kernel(name: str) -> bool:
     if not name.startswith(_TORCHS) or name.removeprefix("aten::") in _COMPUTE_NOTHING:
         return False
     namespace, _, short = name.partition("::")
     packet = getattr(getattr(torch.ops, namespace), short, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return not any(map(_is_view, overloads))
+    return not (any(map(_is_view, overloads)) or (overloads and all(map(_is_composite, overloads))))
 
 
 def _computing(events: list[Any], allowed: Collection[str]) -> Iterator[str]:
-    """Yield the outermost operators that compute, less those that are allowed or consist of such."""
+    """Yield the outermost kernels that compute, less those that are allowed or that an allowed operator calls."""
     for event in events:
-        if event.name in allowed or event.name.endswith(_COMPILING):
+        names = event.name, Operator(event.name, None, None).plain_name
+        if any(name in allowed for name in names) or event.name.endswith(_COMPILING):
             continue
-        if not _computes(event.name):
-            yield from _computing(event.cpu_children, allowed)
-        elif any(_computing(event.cpu_children, allowed)) or not any(_computing(event.cpu_children, ())):
+        if _has_own_kernel(event.name):
             yield event.name
+        else:
+            yield from _computing(event.cpu_children, allowed)
 
 
 @contextlib.contextmanager
@@ -86,7 +99,7 @@ class Kernels:
         self.has_seen_any = False
 
     def __enter__(self) -> Kernels:
-        self._profile = torch.autograd.profiler.profile()
+        self._profile = torch.autograd.profiler.profile(experimental_config=resolve(_CONFIG)(profile_all_threads=True))
         with _without_stderr():
             self._profile.__enter__()
         return self

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .._base.patching import passing_through, patched
 from .._torch import Feature, load_dynamo, patches_at, resolve
 from ..comparison import walk
 from ..comparison.copying import Call, Copier
+from .stretches import Lower, Stretches
 
 _CALL, _LOOK_UP = "torch._dynamo.output_graph.OutputGraph.call_user_compiler", "torch._dynamo.lookup_backend"
 SWAPPING = Feature("A failed comparison cannot find its site", [_CALL, _LOOK_UP])
@@ -120,6 +122,26 @@ def noting_runs(runs: list[GraphRun], backend: Any) -> Any:
         return run
 
     return noting
+
+
+def splicing(number: int, nodes: Sequence[Node], lower: Lower) -> Callable[[Any], Any]:
+    """Choose backends that run each graph as it is, but for some nodes in the run with a given number."""
+    runs, is_inside = itertools.count(), False
+
+    def backend(graph: GraphModule, example_inputs: Any) -> Any:
+        def run(*inputs: Any) -> Any:
+            nonlocal is_inside
+            if next(runs) != number:
+                return graph.forward(*inputs)
+            is_inside = True
+            try:
+                return Stretches(graph).with_stretch_lowered(nodes, lower)(*inputs)
+            finally:
+                is_inside = False
+
+        return run
+
+    return lambda own: own if is_inside else backend
 
 
 def module_names(roots: Mapping[str, Any]) -> dict[torch.nn.Module, str]:

@@ -1,3 +1,5 @@
+import concurrent.futures
+
 import pytest
 import torch
 
@@ -44,6 +46,22 @@ def test_code_between_graphs_and_the_backward_pass_count():
 def test_operator_is_allowed_by_its_name_or_by_its_kernels(allow):
     x, layer = torch.ones(2, 2), torch.nn.Linear(2, 2)
     assert listed(lambda: layer(x).tanh(), allow=allow) == ["aten.tanh"]
+
+
+def test_kernel_is_not_excused_by_its_helper_and_views_compute_nothing():
+    x = torch.ones(2, 2)
+    assert listed(x.sort, allow=[aten.arange]) == ["aten.sort"]
+    with assert_no_eager_ops(allow=[torch.softmax]):
+        torch.broadcast_tensors(x, torch.nn.functional.dropout(x, training=False))
+        aten._softmax(x, 0, False)
+
+
+def test_other_threads_count():
+    def on_a_thread():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(torch.sin, torch.ones(2)).result()
+
+    assert listed(on_a_thread) == ["aten.sin"]
 
 
 def test_block_that_does_nothing_and_bad_input():

@@ -105,6 +105,25 @@ def test_check_of_the_users_own_gets_every_sample_compiled_afresh():
     assert len(graphs) > torch._dynamo.config.recompile_limit
 
 
+def test_failure_in_a_subtest_and_a_sample_that_cannot_be_moved_are_in_the_table(caplog):
+    def check(self, fn, args, kwargs):
+        with self.subTest(dynamic=False):
+            self.assertMatchesEager(fn, args, kwargs, backend=wrong_erf)
+
+    run_classes(make(operators="erf", check=check))
+    assert "failed in float32 (values): erf" in messages(caplog)[-1]
+    run_classes(make(operators="erf", device="ipu"))
+    assert "failed in float32 (exception): erf" in messages(caplog)[-1]
+
+
+def test_export_of_an_operator_that_takes_a_dtype():
+    def check(self, fn, args, kwargs):
+        self.assertExportMatchesEager(fn, args, kwargs)
+
+    result = run_classes(make(operators="softmax.with_dtype", check=check, max_samples=1))
+    assert (problems(result), result.skipped) == ([], [])
+
+
 def test_export_through_a_runtime_that_takes_no_gradients():
     def check(self, fn, args, kwargs):
         self.assertExportMatchesEager(fn, args, kwargs, through=lambda _: lambda x: torch.tensor(abs(x.numpy())))

@@ -83,7 +83,7 @@ def test_operator_module_and_line(wrong, kind, breaks):
     error = failure(Model(breaks), backend=faulty(calls(wrong)))
     assert (error.kind, error.site) == (kind, TANH)
     assert str(TANH) in str(error)
-    assert ("backward pass of that" in str(error)) == (kind == "gradients")
+    assert ("in the backward pass of that" in str(error)) == (kind == "gradients")
 
 
 def test_operator_under_another_grad_mode():
@@ -147,6 +147,49 @@ def test_operator_that_the_backend_refuses():
         return graph
 
     assert failure(backend=backend).site == TANH
+
+
+def saturating(graph, inputs):
+    """Its tanh is wrong, and it has a finite number for minus infinity."""
+    for node in graph.graph.nodes:
+        node.args = tuple(-65504.0 if arg == -torch.inf else arg for arg in node.args if not isinstance(arg, list))
+    return spoil(graph, lambda node: node.target in ("tanh", "tanh_", "exp"))
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_difference_that_comes_to_nothing_is_not_blamed(breaks):
+    def attend(x):
+        scores = x.masked_fill(x > 1, -torch.inf)
+        if breaks:
+            torch._dynamo.graph_break()
+        return scores.softmax(-1).tanh()
+
+    assert failure(attend, backend=saturating).site.op == "tanh"
+
+
+def test_operator_whose_result_is_ignored_is_not_blamed():
+    error = failure(lambda x: {"debug": x.exp(), "y": x.tanh()}, backend=saturating, ignore=["output['debug']"])
+    assert error.site.op == "tanh"
+
+
+def test_statement_that_writes_in_place():
+    def fn(x):
+        y = x.sin()
+        y.tanh_()
+        return y.cos()
+
+    assert failure(fn, backend=faulty(calls(aten.tanh.default))).site.op == "tanh_"
+
+
+def test_error_that_a_cut_brings_about_is_not_taken_for_the_first():
+    def backend(graph, inputs):
+        if any(x.dtype == torch.bool for x in inputs):
+            raise RuntimeError("no bool inputs")
+        if graph.graph.find_nodes(op="call_method", target="tanh"):
+            raise RuntimeError("no kernel for tanh")
+        return graph
+
+    assert failure(lambda x: x.where(x > 0, x.sin()).tanh().cos(), backend=backend).site.op == "tanh"
 
 
 def test_code_that_is_compiled_already():
