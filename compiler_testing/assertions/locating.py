@@ -54,12 +54,16 @@ def locating(is_wanted: bool, find: Callable[[Symptom, Search], None], started: 
         raise
 
 
-def _recurs(symptom: Symptom, check: Callable[[], object]) -> bool:
+def _symptom_of(check: Callable[[], object]) -> Symptom | None:
     try:
         check()
     except ParityError as error:
-        return symptom.shows_in(Symptom.of(list(error._differs), error.__cause__))
-    return False
+        return Symptom.of(list(error._differs), error.__cause__)
+    return None
+
+
+def _recurs(symptom: Symptom, check: Callable[[], object]) -> bool:
+    return symptom.shows_in(_symptom_of(check))
 
 
 @dataclasses.dataclass
@@ -124,7 +128,9 @@ class CompiledSearch:
         runs: list[GraphRun] = []
         names: dict[torch.nn.Module, str] = {}
         has_aot_autograd, backend = bool(self.run.record._lowered), None
-        if self._recurs_with(symptom, functools.partial(noting_runs, runs), names=names):
+        with with_backend(functools.partial(noting_runs, runs)):
+            with_dynamo_alone = _symptom_of(functools.partial(self.run.check, names))
+        if symptom.shows_in(with_dynamo_alone):
             if self.criteria.reference_device and self._recurs_with(symptom, lambda own: own, stance="force_eager"):
                 search.site = Site("backend")
                 search.notes.append("The device's own kernels fail with no compiler too.")
@@ -132,7 +138,7 @@ class CompiledSearch:
             else:
                 search.site = Site("dynamo")
             return
-        if not runs:  # it has not got as far as running a graph, which clears Dynamo of nothing
+        if not runs or (with_dynamo_alone and with_dynamo_alone.error):  # a run that has not ended clears no stage
             return
         if has_aot_autograd and self._recurs_with(symptom, lambda _: "aot_eager"):
             backend = "aot_eager"

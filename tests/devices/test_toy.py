@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from compiler_testing import ParityError, assert_matches_eager, isolated
+from compiler_testing import OperatorTestCase, ParityError, assert_matches_eager, isolated
 from tests.comparison.backends import rewriting, scaling_gradients
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, run_classes
 
 aten = torch.ops.aten
 
@@ -37,6 +37,34 @@ def test_kernel_that_is_wrong_on_both_sides_needs_the_reference_device(toy):
     assert_matches_eager(torch.sin, (torch.randn(9),), backend="aot_eager")
     with pytest.raises(ParityError, match="output values differ"):
         assert_matches_eager(torch.sin, (torch.randn(9),), backend="aot_eager", reference_device="cpu")
+
+
+@pytest.mark.locates
+def test_site_of_such_a_kernel_and_none_if_the_device_cannot_run_the_graph(toy):
+    def site(backend):
+        with pytest.raises(ParityError) as caught:
+            assert_matches_eager(lambda x: x.cos().sin().exp(), (torch.randn(9),), backend=backend, **on_the_cpu)
+        return caught.value.site
+
+    on_the_cpu = {"reference_device": "cpu"}
+    toy.wrong[aten.sin.default] = lambda x: x.sin() * 1.01
+    found = site("aot_eager")
+    assert (found.stage, found.op) == ("backend", "sin")
+    toy.wrong[aten.sin.default] = lambda x: {}["no sin"]
+    assert site(lambda graph, inputs: lambda x: [x * 2]) is None
+
+
+def test_operator_tests_have_their_samples_on_the_device(toy):
+    class Operators(OperatorTestCase):
+        device, operators, max_samples, requires_grad = "toy", ["sin", "cos"], 1, False
+
+        def check(self, fn, args, kwargs):
+            self.assertMatchesEager(fn, args, kwargs, backend="aot_eager", reference_device="cpu")
+
+    toy.wrong[aten.sin.default] = lambda x: x.sin() * 1.01
+    with torch.device("cpu"):
+        result = run_classes(Operators)
+    assert [test.id().rpartition(".")[2] for test, _ in result.failures + result.errors] == ["test_sin_float32"]
 
 
 def test_device_that_cannot_run_it_eagerly(toy):
