@@ -12,6 +12,7 @@ import torch._dynamo.guards
 from tests import forked
 
 ROOT = Path(__file__).parent.parent
+WITH_THIS_PYTHON = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 _TIMEOUT = 900
 # conftest.py sets these.
 may_spawn = may_fork = False

@@ -18,7 +18,7 @@ import torch
 
 import compiler_testing
 from compiler_testing.state import catalogue
-from tests.helpers import ROOT, problems, python, run_classes
+from tests.helpers import ROOT, WITH_THIS_PYTHON, problems, python, run_classes
 
 README, DOCS = ROOT / "README.rst", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.rst"))]
@@ -64,7 +64,7 @@ def test_commands_print_what_the_page_shows(page, tmp_path):
             (tmp_path / block.file).write_text(block.text)
             shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)  # an edit within a second can go unseen
         for variables, line, shown in COMMAND.findall(block.text):
-            env = dict(pair.split("=") for pair in variables.split())
+            env = {"PATH": WITH_THIS_PYTHON} | dict(pair.split("=") for pair in variables.split())
             printed = python(*shlex.split(line), cwd=tmp_path, status=None, fork=True, **env)
             # Warnings of torch's own may come first.
             assert doctest.OutputChecker().check_output(f"...{shown.strip()}", printed.strip(), LOOSELY), printed

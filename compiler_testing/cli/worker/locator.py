@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -104,7 +105,9 @@ class Locator(ImportObserver):
 
     def _tests_line(self) -> Line | None:
         """Find the line of the test or the fixture that has called the line which is running, if that is another."""
-        frames = [frame for frame, _ in traceback.walk_stack(self._frame) if _is_users(frame.f_code.co_filename)]
+        stack = [frame for frame, _ in traceback.walk_stack(self._frame)]
+        stack = list(itertools.takewhile(lambda frame: frame.f_globals.get("__package__") != __package__, stack))
+        frames = [frame for frame in stack if _is_users(frame.f_code.co_filename)]
         named_like_one = [frame for frame in frames if frame.f_code.co_name.startswith(("test", "setUp", "tearDown"))]
         of_tests = [frame for frame in frames if author(frame.f_globals) is Origin.TESTS]
         outermost = (named_like_one or of_tests or frames)[-1]  # a decorator of the project's may be around it
