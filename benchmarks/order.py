@@ -61,7 +61,7 @@ def against_plain_runs(import_seconds):
 
 
 def measure():
-    for seconds, project in ((0, "order"), (5, "  with an import of 5 s")):
+    for seconds, project in ((0, "order"), (5, "  with a 5 s import")):
         for case, ours, plain in against_plain_runs(seconds):
             yield f"{project}, {case}, against a plain run", ours, plain, "s", 3.5
     peer = find(200, TORCHS, "peer")
