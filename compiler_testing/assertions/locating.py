@@ -158,9 +158,7 @@ class CompiledSearch:
             with run.modes():
                 nodes = stretches.shortest_failing(fails, search)
             if nodes:
-                return name_operators(
-                    search, nodes, names.get(run.modules.get(nodes[-1])), "gradients" in symptom.kinds
-                )
+                return name_operators(search, nodes, run.module_of(names, nodes[-1]), "gradients" in symptom.kinds)
         return search.notes.append(_NO_STRETCH)
 
     def _suspect(
@@ -171,9 +169,7 @@ class CompiledSearch:
         def in_full(lower: Lower, nodes: Sequence[Node]) -> bool:
             return self._recurs_with(symptom, splicing(index, nodes, lower))
 
-        def module_of(node: Node) -> str | None:
-            return names.get(run.modules.get(node))
-
+        module_of = functools.partial(run.module_of, names)
         lower = functools.partial(torch.compile, backend=backend or run.backend, dynamic=run.is_dynamic)
         return _Suspect(Stretches(run.graph), run.inputs, lower, in_full, module_of, run.modes)
 

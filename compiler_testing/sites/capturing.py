@@ -36,8 +36,12 @@ class GraphRun(NamedTuple):
     backend: Any
     #: Gives the modes that it ran under.
     modes: Callable[[], contextlib.AbstractContextManager[object]]
-    #: By node, the module that calls it.
-    modules: dict[Node, torch.nn.Module]
+    #: By node, the modules that it is called in, innermost first.
+    modules: dict[Node, list[torch.nn.Module]]
+
+    def module_of(self, names: Mapping[torch.nn.Module, str], node: Node) -> str | None:
+        """Name the innermost module of a node that is part of the model."""
+        return next((names[module] for module in self.modules[node] if module in names), None)
 
     @property
     def is_dynamic(self) -> bool:
@@ -90,8 +94,8 @@ def _follow(source: str, frame: FrameType) -> Any:
     return value
 
 
-def _modules_of(graph: GraphModule) -> dict[Node, torch.nn.Module]:
-    """Find the module of each node from the frames that are running, as one graph may serve many layers."""
+def _modules_of(graph: GraphModule) -> dict[Node, list[torch.nn.Module]]:
+    """Find the modules of each node from the frames that are running, as one graph may serve many layers."""
     wrappers = vars(load_dynamo().eval_frame)
     frames = [
         frame
@@ -103,10 +107,9 @@ def _modules_of(graph: GraphModule) -> dict[Node, torch.nn.Module]:
 
     found = {}
     for node in graph.graph.nodes:
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        module = _follow(stack[-1][0], frames[0]) if stack else around
-        if isinstance(module, torch.nn.Module):
-            found[node] = module
+        sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
+        modules = [_follow(source, frames[0]) for source in reversed(sources)] if sources else [around]
+        found[node] = [module for module in modules if isinstance(module, torch.nn.Module)]
     return found
 
 

@@ -86,6 +86,13 @@ def test_operator_module_and_line(wrong, kind, breaks):
     assert ("in the backward pass of that" in str(error)) == (kind == "gradients")
 
 
+def test_module_that_is_no_part_of_the_model_gives_way_to_the_one_around_it():
+    model = Model()
+    del model.layers[1].activation
+    model.layers[1].activation = lambda y: torch.nn.Tanh()(y)
+    assert failure(model, backend=faulty(calls(aten.tanh.default))).site.module == "layers.1"
+
+
 def test_operator_under_another_grad_mode():
     found = failure(backend=faulty(calls(aten.cos.default)), ignore="gradients").site
     assert (found.op, found.module, found.line) == ("cos", "layers.0", line_of("y.cos()"))
