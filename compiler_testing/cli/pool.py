@@ -14,13 +14,12 @@ from pathlib import Path
 
 from ..processes.child import Child
 from ..processes.system import describe
-from .protocol import CRASHED, POLL_SECONDS, TIMED_OUT, Invocation, Job, Mode
+from .protocol import CRASHED, EXIT_SECONDS, POLL_SECONDS, TIMED_OUT, Invocation, Job, Mode
 from .server import ServedChild, Server
 from .trial import Trial
 from .worker import session
 
 _MIN_LOAD_SECONDS = 120  # importing a suite is not a test, and gets at least this long
-_EXIT_SECONDS = 10  # for the suite's exit handlers
 
 
 @contextlib.contextmanager
@@ -64,7 +63,7 @@ class _Running:
         if self.needs_another_parent:
             return True
         if self.trial.is_finished:
-            return status is not None or quiet > _EXIT_SECONDS
+            return status is not None or quiet > EXIT_SECONDS
         if status is not None:
             tail = session.output_of(self.child).strip().splitlines()[-3:]
             self.trial.cut_short(CRASHED, " | ".join([describe(status), *tail]))

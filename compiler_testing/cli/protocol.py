@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from .._base.findings import Finding
 
 POLL_SECONDS = 0.002
+EXIT_SECONDS = 10  # for the suite's exit handlers
 
 PASSED, SKIPPED, FAILED, CRASHED, TIMED_OUT = "passed", "skipped", "failed", "crashed", "timed out"
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 
 from ..processes.channel import Channel
 from ..processes.child import Child
-from .protocol import POLL_SECONDS, CannotFork, End, Exited, Finished, Job, Serving, Start, WarmUp
+from .protocol import EXIT_SECONDS, POLL_SECONDS, CannotFork, End, Exited, Finished, Job, Serving, Start, WarmUp
 from .worker import session
 
-_EXIT_SECONDS = 10  # for the suite's exit handlers
+
+def _wait_while(is_pending: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_pending() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
 
 
 class Server:
@@ -49,9 +54,7 @@ class Server:
         return self._statuses.get(stem)
 
     def wait_until_ready(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.is_alive and self._is_busy and not self._is_finished and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+        _wait_while(lambda: self.is_alive and self._is_busy and not self._is_finished, seconds)
 
     def warm_up(self, with_inductor: bool, seconds: float) -> None:
         self._is_busy = True
@@ -62,9 +65,7 @@ class Server:
         """Let it end as a run does, with the suite's exit handlers, unless it is busy."""
         try:
             self.request(None)
-            deadline = time.monotonic() + _EXIT_SECONDS
-            while self.is_alive and (self._is_finished or not self._is_busy) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+            _wait_while(lambda: self.is_alive and (self._is_finished or not self._is_busy), EXIT_SECONDS)
         finally:
             self._child.end()
 
@@ -87,6 +88,4 @@ class ServedChild(Child):
     def end(self) -> None:
         if self.poll() is None:
             self._server.request(End(self.stem))
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while self.poll() is None and not self.is_orphan and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+        _wait_while(lambda: self.poll() is None and not self.is_orphan, EXIT_SECONDS)

@@ -174,7 +174,7 @@ class OperatorTestCase(CompilerTestCase):
             return _Tally(set())
         return _Tally(None if runner.is_accepting else runner.comparison(baseline).listed.get(owner, set()))
 
-    def _conclude(self, tally: _Tally, is_complete: bool = True) -> None:
+    def _conclude(self, tally: _Tally, is_complete: bool) -> None:
         """Tell the baseline and the table of the result, and raise it unless the test has passed."""
         __tracebackhide__ = True
         (baseline, owner), runner = self._baseline_and_id(), current_runner()

@@ -19,8 +19,7 @@ from .._base.origin import Origin, origin
 from .._base.patching import passing_through, patched
 from .._torch import Feature, load_dynamo, patches_at, resolve
 from ..comparison import walk
-from ..comparison.copying import Call, Copier
-from .stretches import Lower, Stretches
+from .stretches import Lower, Stretches, copies_of
 
 _CALL, _LOOK_UP = "torch._dynamo.output_graph.OutputGraph.call_user_compiler", "torch._dynamo.lookup_backend"
 SWAPPING = Feature("A failed comparison cannot find its site", [_CALL, _LOOK_UP])
@@ -118,7 +117,7 @@ def noting_runs(runs: list[GraphRun], backend: Any) -> Any:
 
     def noting(graph: GraphModule, example_inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:
-            copies = Copier(None, [Call(inputs, {})]).copy().calls[0].args
+            copies = tuple(copies_of(inputs))
             runs.append(GraphRun(graph, copies, backend, _present_modes(inputs), _modules_of(graph)))
             return graph.forward(*inputs)
 

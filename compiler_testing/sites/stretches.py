@@ -123,12 +123,12 @@ class Stretches:
 
         def note(stretch: GraphModule) -> Callable[..., Any]:
             def run(*inputs: Any) -> Any:
-                found.append((Stretches(stretch, {node.name for node in self._modes}), _copies(inputs)))
+                found.append((Stretches(stretch, {node.name for node in self._modes}), copies_of(inputs)))
                 return stretch(*inputs)
 
             return run
 
-        self.spliced(nodes, note)(*_copies(values))
+        self.spliced(nodes, note)(*copies_of(values))
         return found[0]
 
     def shortest_failing(self, fails: Fails, search: Search) -> list[Node]:
@@ -168,7 +168,7 @@ class Stretches:
         return kept if kept and kept != nodes and fails(kept) else nodes
 
 
-def _copies(values: Sequence[Any]) -> list[Any]:
+def copies_of(values: Sequence[Any]) -> list[Any]:
     return list(Copier(None, [Call(tuple(values), {})]).copy().calls[0].args)
 
 

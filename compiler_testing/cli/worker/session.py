@@ -96,10 +96,9 @@ class Session:
         while not os.path.exists(f"{self._child.stem}.go"):
             time.sleep(protocol.POLL_SECONDS)
 
-    def finish(self, event: object = None) -> NoReturn:
+    def finish(self, event: object) -> NoReturn:
         """End this process, after an event that says why."""
-        if event:
-            self.send(event)
+        self.send(event)
         self.send(protocol.Finished())
         leave()
 
