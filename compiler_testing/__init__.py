@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .guards.findings import Audit, Mismatch, Unchecked
     from .guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
     from .lifecycle.run_tests import run_tests
+    from .lifecycle.skipping import skip_unless_compiles
     from .mixins import (
         CounterClearMixin,
         DynamoResetMixin,
@@ -64,6 +65,7 @@ _MODULES = {
     "guards.findings": "Audit Mismatch Unchecked",
     "guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
     "lifecycle.run_tests": "run_tests",
+    "lifecycle.skipping": "skip_unless_compiles",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
     "operators.case": "OperatorTestCase",
     "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
@@ -119,6 +121,7 @@ __all__ = [
     "make_npu_guard_filter",
     "record_compiles",
     "run_tests",
+    "skip_unless_compiles",
 ]
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

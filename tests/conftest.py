@@ -15,6 +15,7 @@ from tests import forked, helpers
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="take none of the shortcuts that save time")
+    parser.addoption("--suites", type=int, default=8, help="how many random suites to run under pytest")
     parser.addoption("--device", action="append", help="run the device tests there; by default, on each that is there")
 
 
@@ -82,11 +83,13 @@ def thorough(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fork_server(request, thorough):
-    spawns = any(item.get_closest_marker("spawns") for item in request.session.items)
-    if spawns and forked.IS_AVAILABLE and not thorough:
-        forked.start_server(helpers.clean_environment())
-        helpers.may_fork = True
+def _fork_server(thorough):
+    helpers.takes_shortcuts = not thorough
+    if forked.IS_AVAILABLE and not thorough:
+        helpers.server = forked.Server(helpers.with_startup(helpers.clean_environment()))
+    yield
+    if helpers.server:
+        helpers.server.close()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,13 +9,12 @@ import pytest
 import torch
 import torch._dynamo.guards
 
-from tests import forked
-
 ROOT = Path(__file__).parent.parent
 WITH_THIS_PYTHON = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 _TIMEOUT = 900
 # conftest.py sets these.
-may_spawn = may_fork = False
+may_spawn = takes_shortcuts = False
+server = None
 
 FILTERS_GLOBAL_STATE = hasattr(torch._dynamo.guards.GuardBuilder, "GLOBAL_STATE")
 needs_global_state_filter = pytest.mark.skipif(not FILTERS_GLOBAL_STATE, reason="this torch cannot filter it")
@@ -72,20 +71,27 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
+def with_startup(env):
+    """Add the folder of our ``sitecustomize`` to the end of the path."""
+    folders = [env.get("PYTHONPATH"), takes_shortcuts and str(ROOT / "tests" / "startup")]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def environment(**extra):
     """For an interpreter that a test starts."""
     assert may_spawn, "This test starts an interpreter, so mark it with pytest.mark.spawns."
-    return clean_environment() | {name: str(value) for name, value in extra.items()}
+    return with_startup(clean_environment() | {name: str(value) for name, value in extra.items()})
 
 
 def python(*args, cwd=None, status=0, stdin=None, fork=False, **env):
     """Run an interpreter, check its exit status unless that is None, and return all that it printed.
 
-    With ``fork``, it may have imported torch already. That is for tests in which imports play no part.
+    With ``fork``, it may have imported torch and compiled already. That is for tests in which neither plays a part.
     """
-    args, is_read_on_start = list(map(str, args)), any(name.startswith(("PYTHON", "TORCH", "OMP")) for name in env)
-    if fork and may_fork and not is_read_on_start:
-        code, output = forked.run(args, str(cwd or os.getcwd()), environment(**env), _TIMEOUT)
+    args = list(map(str, args))
+    is_read_on_start = any(name.startswith(("PYTHON", "TORCH", "OMP")) for name in env.keys() - {"PYTHONPATH"})
+    if fork and server and not is_read_on_start:
+        code, output = server.run(args, str(cwd or os.getcwd()), environment(**env), _TIMEOUT)
     else:
         done = subprocess.run(
             [sys.executable, *args],

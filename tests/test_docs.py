@@ -118,7 +118,7 @@ def test_state_names_are_those_of_the_rows():
 def test_api_beside_each_name_exists():
     for row in filter(lambda row: row.works, catalogue.ALL_ROWS):
         path = row.api or row.name
-        is_optional = row.name.startswith(("NPU", "Triton", "scripted")) or row.only_with
+        is_optional = row.name.startswith(("NPU", "Triton", "scripted", "registered Inductor")) or row.only_with
         is_retired = path.startswith("torch.jit.") and not hasattr(torch.jit, "script")
         assert re.fullmatch(r"\w+(\.\w+)+", path), row.name
         if not is_optional and not is_retired:

@@ -105,7 +105,7 @@ def test_tests_mirror_the_package():
     def folders(top):
         return {file.parent.relative_to(ROOT / top).as_posix() for file in (ROOT / top).rglob("*.py")}
 
-    assert folders("tests") ^ folders("compiler_testing") == {"devices", "cli/worker"}  # the commands' tests cover that
+    assert folders("tests") ^ folders("compiler_testing") == {"devices", "startup", "cli/worker"}
 
 
 @pytest.mark.spawns

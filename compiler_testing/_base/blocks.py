@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-__unittest = True
+__unittest = __tracebackhide__ = True
 
 F = TypeVar("F", bound=Callable[..., Any])
 Manager = contextlib.AbstractContextManager[Any]
@@ -69,7 +69,6 @@ class Unentered:
 @contextlib.contextmanager
 def requiring_entry() -> Iterator[None]:
     """Fail if the block makes a check and ends, with no error of its own, before it has used it."""
-    __tracebackhide__ = True
     made: list[Unentered] = []
     _waiting.append(made)
     try:

@@ -24,6 +24,7 @@ class _Backend:
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
+        self._owes_init = False
 
     def __repr__(self) -> str:
         return repr(self.__name__)
@@ -40,9 +41,22 @@ class _Backend:
             current_runner().notify(message)  # the suite may have Dynamo suppress errors
             raise ValueError(message) from error
 
+    def _dynamo_backend_init(self) -> None:
+        """Pass on Dynamo's call to set a backend up. One that is not registered yet gets it with its first graph."""
+        try:
+            backend = sys.modules[_REGISTRY].lookup_backend(self.__name__)
+        except Exception:  # a compile says so if there is no such backend
+            self._owes_init = True
+            return
+        self._owes_init = False
+        if init := getattr(backend, "_dynamo_backend_init", None):
+            init()
+
     def __call__(self, graph: Any, inputs: Any, **tuning: Any) -> Any:
         """Compile a graph. Inductor's ``mode`` and ``options`` go only to a backend that takes them."""
         backend = self._found()
+        if self._owes_init:
+            self._dynamo_backend_init()
         try:
             inspect.signature(backend).bind(graph, inputs, **tuning)
         except (TypeError, ValueError):

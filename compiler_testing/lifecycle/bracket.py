@@ -25,7 +25,7 @@ from ..state.rows.config import CONFIG
 from ..state.scope import note_failure, open_scopes
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .modules import wrap_module_fixtures
-from .ranks import wrap_test_method
+from .ranks import prepare_class, wrap_test_method
 from .torch_classes import fit_beside_torchs
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
@@ -318,6 +318,11 @@ class Mixin(unittest.TestCase):
         for name in [*args, *kwargs.values()][:1]:  # torch's classes have two keywords for it
             wrap_test_method(test, name, _mixins_in_rank)
         return test
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        prepare_class(cls)
+        super().setUpClass()
 
     def setUp(self) -> None:
         if not (is_bracketed(self) and _brackets[id(self)].in_mixins):

@@ -31,7 +31,12 @@ def open_class(cls: Any) -> None:
 
 def close_class(cls: type) -> None:
     if cls in open_classes:
-        open_classes.pop(cls).close()
+        try:
+            open_classes.pop(cls).close()
+        except AssertionError as error:
+            if hasattr(error, "compiler_leaks"):
+                error.__traceback__ = None  # it has only our frames, and the stack's
+            raise error
 
 
 def _close_class_last(cls: Any) -> None:

@@ -27,7 +27,7 @@ from ..state.catalogue import OF_A_THREAD
 from ..state.report import as_findings
 from ..state.rows.process import RANKS_VARIABLE
 from ..state.table import leaks
-from .torch_classes import RankKind, fixtures_turn, kind_of_ranks
+from .torch_classes import RankKind, excusing_start_of_ranks, fixtures_turn, kind_of_ranks
 
 __unittest = True
 
@@ -57,21 +57,41 @@ def _path(directory: str, test: Any) -> str:
     return f"{directory}{os.sep}ranks-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
 
+@contextlib.contextmanager
+def _shared_folder() -> Iterator[str]:
+    """Give the folder that ranks find if they start in the block. It is their class's, if that has chosen one."""
+    if directory := real_os.environ.get(RANKS_VARIABLE):
+        yield directory
+        return
+    real_os.environ[RANKS_VARIABLE] = folder()
+    try:
+        yield folder()
+    finally:
+        real_os.environ.pop(RANKS_VARIABLE, None)
+
+
+def prepare_class(cls: type[unittest.TestCase]) -> None:
+    """Get ready for ranks that last for a class. Some releases start them in ``setUpClass``."""
+    if kind_of_ranks(cls) is RankKind.FOR_A_CLASS:
+        stack = contextlib.ExitStack()
+        cls.addClassCleanup(stack.close)
+        stack.enter_context(_shared_folder())
+        stack.enter_context(excusing_start_of_ranks(cls))
+
+
 class Ranks:
-    """The parent's end, for one test. It has to be made before the ranks start."""
+    """The parent's end, for one test. It has to be made before the ranks get that test."""
 
     def __init__(self, test: unittest.TestCase, options: Options) -> None:
-        self._outer = real_os.environ.get(RANKS_VARIABLE)
-        real_os.environ[RANKS_VARIABLE] = folder()
-        self._channel = Channel(_path(folder(), test))
+        self._stack = contextlib.ExitStack()
+        self._channel = Channel(_path(self._stack.enter_context(_shared_folder()), test))
         self._channel.send(_Settings(dataclasses.replace(options, extra_state=()), current_runner().inheritance()))
 
     def close(self) -> list[Finding]:
         """List what the ranks have left, once for all those that have left the same."""
         reports = [event for event in self._channel.receive() if isinstance(event, _Found)]
         self._channel.remove()
-        if self._outer is None:
-            real_os.environ.pop(RANKS_VARIABLE, None)
+        self._stack.close()
         ranks: dict[Finding, set[int]] = {}
         for rank, findings in sorted(reports, key=lambda report: report.rank):
             for found in findings:

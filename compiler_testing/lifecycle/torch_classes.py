@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._base.patching import passing_through, patched
+from .._base.patching import Patch, Wrap, passing_through, patched
 from .._torch import torchs_root
 from ..state import journal
 from ..state.journal import Excused, Owner
@@ -20,6 +20,7 @@ from ..state.journal import Excused, Owner
 _SAVED_GRAD_MODES = ("_prev_grad_state", "_prior_is_grad_enabled")
 # The methods with which torch's classes set a test up. Each is there only in some of them.
 _FIXTURES = ("setUp", "_spawn_processes", "init_pg", "destroy_pg", "create_pg")
+_RESTORE_AUTOCAST = "_restore_prior_autocast_state"
 
 #: It is held while one of torch's fixtures runs.
 fixtures_turn = threading.RLock()
@@ -67,23 +68,40 @@ def leave_grad_mode_to_us(cls: type) -> None:
             setattr(cls, name, property(lambda self: torch.is_grad_enabled(), lambda self, value: None))
 
 
-def excusing_torchs_fixtures(cls: type, owner: Owner) -> contextlib.AbstractContextManager[None]:
-    """Give the fixtures of torch's own among a class's bases a turn each, in which changes are not the owner's leaks.
+def _torchs_definer(cls: type, name: str) -> type | None:
+    return next((base for base in cls.__mro__ if _is_torchs(base) and name in vars(base)), None)
 
-    They are still undone. If a test skips, torch's ``tearDown`` never does that.
-    """
-    if not torchs_root(cls):
-        return contextlib.nullcontext()
 
+def _excused_for(owner: Owner) -> Wrap:
     def excused(fixture: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not journal.has_own_turn():
             return fixture(*args, **kwargs)
         with fixtures_turn, journal.begin(Excused(owner.name, owner.kind, parent=owner)):
             return fixture(*args, **kwargs)
 
-    patches = []
+    return passing_through(excused)
+
+
+def excusing_torchs_fixtures(cls: type, owner: Owner) -> contextlib.AbstractContextManager[None]:
+    """Give the fixtures of torch's own among a class's bases a turn each, in which changes are not the owner's leaks.
+
+    They are still undone. If a test skips, torch's ``tearDown`` never does that. Autocast is left to the owner.
+    """
+    if not torchs_root(cls):
+        return contextlib.nullcontext()
+    patches: list[Patch] = []
     for name in _FIXTURES:
-        first = next((base for base in cls.__mro__ if _is_torchs(base) and name in vars(base)), None)
-        if first and inspect.isfunction(vars(first)[name]):
-            patches.append((first, name, passing_through(excused)))
+        definer = _torchs_definer(cls, name)
+        if definer and inspect.isfunction(vars(definer)[name]):
+            patches.append((definer, name, _excused_for(owner)))
+    if definer := _torchs_definer(cls, _RESTORE_AUTOCAST):
+        patches.append((definer, _RESTORE_AUTOCAST, lambda _: lambda test: None))
     return patched(patches)
+
+
+def excusing_start_of_ranks(cls: type) -> contextlib.AbstractContextManager[None]:
+    """Do the same for the class method that starts the ranks of a whole class. Its changes last as long as they do."""
+    owner = journal.running_owner()
+    if owner is None or not _torchs_definer(cls, "_spawn_processes"):
+        return contextlib.nullcontext()
+    return patched([(cls, "_spawn_processes", lambda bound: staticmethod(_excused_for(owner.root)(bound)))])

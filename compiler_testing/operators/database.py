@@ -15,7 +15,8 @@ import torch
 from .._base.patching import patched
 from ..comparison.copying import Call, Copier
 from ..state import journal
-from ..state.catalogue import ROWS
+from ..state.catalogue import ROWS, TORCH_STATE
+from ..state.generators import SavedGenerators
 from ..state.table import Table, write
 
 _MODULE = "torch.testing._internal.common_methods_invocations"
@@ -39,7 +40,7 @@ _NO_ANSWER = {
 @functools.cache
 def _module() -> Any:
     with journal.begin(journal.SURROUNDINGS):
-        before = _SPOILT.read()
+        before, generators = _SPOILT.read(), SavedGenerators(TORCH_STATE.generators)
         try:
             return importlib.import_module(_MODULE)
         except ImportError as error:
@@ -49,6 +50,7 @@ def _module() -> Any:
             ) from error
         finally:
             write(before, _SPOILT.read())
+            generators.restore()  # some releases seed them
 
 
 class Operator:

@@ -9,12 +9,12 @@ import importlib.util
 import pickle
 import sys
 import unittest
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from .._base.runner import current_runner
 from ..lifecycle.bracket import method_name
+from ..state.rows.interpreter import set_warning_filters, warning_filters
 from .child import OwnProcess, Stopped
 from .output import streams_in_memory
 from .results import ChildResult, ResultCall, RunnerSettings
@@ -57,10 +57,11 @@ class _Anew:
         if self.main:
             self._import_main(*self.main)
         test = pickle.loads(self.maker)()
-        warnings.resetwarnings()
+        filters = []
         for pickled in self.filters:
             with contextlib.suppress(Exception):
-                warnings.filters.append(pickle.loads(pickled))  # type: ignore[attr-defined]
+                filters.append(pickle.loads(pickled))
+        set_warning_filters(filters)
         unittest.TestSuite([test]).run(result)
 
     def __call__(self, process: OwnProcess) -> None:
@@ -76,7 +77,7 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str) -> _Anew:
     is_in_main = type(test).__module__ == "__main__"
     cls: Any = test.__class__
     filters = []
-    for entry in warnings.filters:
+    for entry in warning_filters():
         with contextlib.suppress(Exception):  # its class is local to a function
             filters.append(pickle.dumps(entry))
     makers = [functools.partial(cls, method_name(test))]

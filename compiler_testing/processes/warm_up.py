@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -23,6 +24,15 @@ _OWN_COUNTERS = Feature(
 )
 
 
+@contextlib.contextmanager
+def without_a_trace() -> Iterator[None]:
+    """Open a block for a compile of our own, which leaves no state, warning or thread behind."""
+    with warnings.catch_warnings(), isolated(on_leak="ignore"):
+        warnings.simplefilter("ignore")
+        with patched_config(_ON_THIS_THREAD):
+            yield
+
+
 def _step(backend: str) -> None:
     """Compile with no gradients: a CUDA build with no GPU fakes devices, and autograd would start threads for those."""
     torch.compile(lambda x: x @ x, backend=backend)(torch.ones(2, 2, device="cpu"))
@@ -36,7 +46,5 @@ def warm_up(with_inductor: bool = True) -> None:
         return
     for backend in ("aot_eager", "inductor") if with_inductor else ("aot_eager",):
         # A test that needs what is missing here, such as a C++ compiler, gets its own error.
-        with warnings.catch_warnings(), contextlib.suppress(Exception), isolated(on_leak="ignore"):
-            warnings.simplefilter("ignore")
-            with patched_config(_ON_THIS_THREAD), patched(_OWN_COUNTERS.patches):
-                _step(backend)
+        with contextlib.suppress(Exception), without_a_trace(), patched(_OWN_COUNTERS.patches):
+            _step(backend)

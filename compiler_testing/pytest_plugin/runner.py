@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from .._base.baseline import Observation
 from .._base.findings import Finding
 from .._base.operator_table import OperatorResult
 from .._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
+from .._base.origin import Origin, author
 from .._base.runner import WARNING_FILTERS, CompileCost, Runner
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
@@ -29,6 +31,11 @@ CARRIED = LEAKS, OBSERVATIONS, FAILING, NOTICES, OPERATORS = (
 
 def _is_about_leaks(error: BaseException) -> bool:
     return hasattr(error, "compiler_leaks") or any(map(_is_about_leaks, getattr(error, "exceptions", None) or ()))
+
+
+def _is_leak_with_no_line(error: BaseException) -> bool:
+    authors = [author(frame.f_globals) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return hasattr(error, "compiler_leaks") and Origin.TESTS not in authors
 
 
 class PytestRunner(Runner):
@@ -196,6 +203,8 @@ class PytestRunner(Runner):
         if hasattr(report, "wasxfail") and call.excinfo and _is_about_leaks(call.excinfo.value):
             report.outcome = "failed"  # a leak is not the failure that was expected
             del report.wasxfail
+        if report.failed and call.excinfo and _is_leak_with_no_line(call.excinfo.value):
+            report.longrepr = call.excinfo.getrepr(style="value")  # pytest shows all frames if all are hidden
         if call.when == "teardown":
             vars(report).update({name: list(items) for name, items in self._pending.items() if items})
             cls = class_of(item)

@@ -86,6 +86,7 @@ MIRRORS = {
     "torch.utils.deterministic.fill_uninitialized_memory": ["NPU filling of uninitialized memory"],
     "torch._logging.set_logs": ["logging.getLogger('torch*"],
     "compiled autograd": ["autograd multithreading"],
+    "registered Inductor choices": ["Inductor's choices handler"],
     "module * hooks": ["module forward hooks *", "kind of module backward hook"],
 }
 

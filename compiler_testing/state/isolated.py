@@ -12,6 +12,8 @@ from . import scope
 from .names import check_names
 from .row import Leak
 
+__unittest = __tracebackhide__ = True  # a leak's failure shows none of these frames
+
 
 @dataclasses.dataclass(frozen=True)
 class Scope:

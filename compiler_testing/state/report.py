@@ -15,6 +15,8 @@ from .row import Described, Leak, differing
 from .secrets import shown
 from .values import same
 
+__unittest = __tracebackhide__ = True  # a leak's failure shows none of these frames
+
 _MAX_VALUE_WIDTH, _MAX_SAME_ITEMS = 200, 3
 _HOW_TO_FIX = (
     "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "

@@ -136,6 +136,16 @@ class Row:
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
         """List what a report says about the difference between two values."""
+        try:
+            return self.compare(before, after)
+        except AttributeError as error:
+            if self.is_users:
+                raise
+            self.feature.warn(f"has changed ({error!r})")
+            return []
+
+    def compare(self, before: Any, after: Any) -> list[Leak]:
+        """Do the work of ``leaks``. A subclass overrides this."""
         if self.policy is not Policy.REPORT or same(before, after) or self.excuse(before, after):
             return []
         old, new = self.view(before), self.view(after)

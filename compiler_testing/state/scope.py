@@ -31,6 +31,8 @@ from .row import Leak, Restored, Row, users_row
 from .rows import inductor, torchscript
 from .table import Snapshot, Table, clear, leaks
 
+__unittest = __tracebackhide__ = True  # a leak's failure shows none of these frames
+
 _open: OpenBlocks[Scope] = OpenBlocks()  # those that isolate torch's state
 
 

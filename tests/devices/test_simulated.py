@@ -229,6 +229,33 @@ SCRIPTS = {
         from compiler_testing import assert_matches_eager
         assert_matches_eager(lambda x: x + noise(), (torch.ones(8),), backend="eager")
         """,
+    "streams of MPS, which take no index": """
+        import warnings
+        generator, selected = torch.Generator(), ["default"]
+        torch._C._has_mps, torch._C._mps_is_available = True, lambda: True
+        torch._C._mps_get_default_generator, torch._C._mps_currentAllocatedMemory = lambda: generator, lambda: 0
+        torch.mps.current_stream, torch.mps.default_stream = lambda: selected[-1], lambda: "default"
+        torch.mps.set_stream = selected.append
+        from compiler_testing import isolated
+        torch.manual_seed(0)
+        warnings.simplefilter("error", RuntimeWarning)
+        with isolated(on_leak="ignore") as scope:
+            torch.mps.set_stream("side")
+        assert [leak.name for leak in scope.leaks] == ["current stream of mps:0"]
+        assert selected[-1] == "default"
+        """,
+    "workspaces of cuBLAS": """
+        workspaces, tensors = [], []
+        torch.cuda.is_initialized, torch.cuda.device_count = lambda: True, lambda: 0
+        torch.cuda.current_device = torch.cuda.initial_seed = lambda: 0
+        torch.cuda.memory_allocated = lambda device=None: sum(workspaces + tensors)
+        torch._C._cuda_clearCublasWorkspaces = workspaces.clear
+        from compiler_testing import isolated
+        for memory, names in ((workspaces, []), (tensors, ["memory (cuda)"])):
+            with isolated(on_leak="ignore") as scope:
+                memory.append(128 * 2**20)
+            assert [leak.name for leak in scope.leaks] == names
+        """,
     "quantized engine of Apple silicon": """
         real_set, engine = torch._C._set_qengine, [0]
         torch._C._get_qengine = lambda: engine[-1]

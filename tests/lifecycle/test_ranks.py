@@ -30,7 +30,7 @@ CONTINUOUS = (
         world_size, guard_policy, allowed_leaks = 2, NpuGuardPolicy(disable_hasattr=True), "warn always"
 
         @classmethod
-        def backend_str(cls):
+        def backend_str(cls, *device):
             return "gloo"
 
         def test_1_leaks(self):

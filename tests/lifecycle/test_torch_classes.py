@@ -113,12 +113,17 @@ def test_torchs_rules_hold_and_its_set_up_is_not_blamed_on_the_test(tmp_path):
         def test(self):
             torch.set_grad_enabled(False)
 
-    run(Leaky), run(Lone)
+    class Casting(CompilerTestCase, Torchs):
+        def test(self):
+            torch.set_autocast_enabled("cpu", True)
+
+    run(Leaky), run(Lone), run(Casting)
     """
     reports = [line for line in script(tmp_path, HEADER + source).splitlines() if line.startswith("Running")]
     assert [report.partition(":")[0] for report in reports] == [
         "Running test changed default dtype",
         "Running test changed grad mode",
+        "Running test changed autocast (cpu)",
     ]
 
 

@@ -4,6 +4,8 @@ import unittest
 
 import pytest
 import torch
+from functorch.compile import nop
+from torch._dynamo.backends.common import aot_autograd
 
 from compiler_testing import OperatorTestCase, assert_no_eager_ops
 from compiler_testing._base.runner import current_runner
@@ -85,13 +87,20 @@ def test_backward_pass_is_checked_unless_that_is_turned_off():
         ("linalg.eig", torch.float32, "unique only up to"),
         ("multinomial", torch.float32, "draws random numbers"),
         ("equal", torch.float32, "nothing to compile"),
-        ("index_fill", torch.float32, "cannot trace it"),
         ("bitwise_and", torch.float32, "does not take torch.float32"),
     ],
 )
 def test_operator_with_no_answer_to_compare_is_skipped(operator, dtype, reason):
     ((_, text),) = run_classes(make(operators=operator, dtypes=[dtype], max_samples=1)).skipped
     assert reason in text
+
+
+def test_sample_that_torch_cannot_trace_is_skipped():
+    def needs_values(graph, inputs):
+        return aot_autograd(fw_compiler=nop)(torch.fx.symbolic_trace(lambda x: (torch.ops.aten.equal(x, x),)), inputs)
+
+    ((_, text),) = run_classes(make(needs_values, operators="sin", max_samples=1)).skipped
+    assert "cannot trace it" in text
 
 
 def test_check_of_the_users_own_gets_every_sample_compiled_afresh():

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from compiler_testing._base.default_backend import DefaultBackend
+from compiler_testing._torch import exists
 from tests.helpers import python, write
 from tests.pytest_plugin.helpers import run
 
@@ -64,3 +65,20 @@ def test_is_undone():
     with DefaultBackend("eager"):
         assert counts() == 0
     assert counts() > 0
+
+
+@pytest.mark.skipif(not exists("torch._dynamo.eval_frame._maybe_fire_backend_init"), reason="this torch sets none up")
+@pytest.mark.parametrize("is_late", [False, True], ids=["registered", "registered later"])
+def test_backend_is_set_up_before_its_first_graph(is_late):
+    events = []
+
+    def vendor(graph, inputs):
+        events.append("compile")
+        return graph
+
+    vendor._dynamo_backend_init = lambda: events.append("init")
+    with DefaultBackend("vendor"):
+        compiled = torch.compile(lambda x: x + 1) if is_late else None
+        torch._dynamo.register_backend(vendor)
+        (compiled or torch.compile(lambda x: x + 1))(torch.ones(1))
+    assert events == ["init", "compile"]

@@ -207,4 +207,4 @@ def test_modules_of_one_name_have_their_own_entries(tmp_path):
     assert list(json.loads((tmp_path / "known.json").read_text())["owners"]) == ["one/test_it", "one/test_it.T.test"]
     output = run(tmp_path, "--import-mode=importlib", status=1, **known)
     assert "two/test_it.py (module)" in output and "two/test_it.py::T::test" in output
-    assert "one/" not in output
+    assert "one/test_it" not in output

@@ -117,3 +117,33 @@ def test_summary_is_grouped_fits_a_screen_and_says_where_the_rest_is(tmp_path):
         "lib.WORDS[*]",
         "5000 entries changed, such as lib.WORDS['word0']",
     )
+
+
+@pytest.mark.parametrize("words", [["unittest"], ["pytest", "--tb=short"]], ids=["unittest", "pytest"])
+def test_failure_for_a_leak_shows_only_the_users_frames(tmp_path, words):
+    source = """
+        import unittest, torch
+        from compiler_testing import CompilerTestCase, GradModeMixin, isolated
+
+        def setUpModule(): torch.set_warn_always(True)
+
+        class Whole(CompilerTestCase):
+            @classmethod
+            def setUpClass(cls): torch.set_printoptions(precision=1)
+
+            def test(self): torch.set_grad_enabled(False)
+
+        class Lone(GradModeMixin, unittest.TestCase):
+            def test(self): torch.set_grad_enabled(False)
+
+        class Blocks(unittest.TestCase):
+            @isolated()
+            def test_decorated(self): torch.set_grad_enabled(False)
+
+            def test_block(self):
+                with isolated(): torch.set_grad_enabled(False)
+    """
+    write(tmp_path, test_it=source)
+    output = python("-m", *words, cwd=tmp_path, status=1, fork=True, COMPILER_TESTING_ON_LEAK="fail")
+    assert output.count("leaked state:\n") >= 4
+    assert re.findall(r'(?m)(\w+\.py)(?:", line \d+,|:\d+:) in ', output) == ["test_it.py"]

@@ -70,7 +70,8 @@ class Passing(_python_dispatch.TorchDispatchMode):
 
 
 class Choices(InductorChoices):
-    pass
+    def uuid(self):
+        return "ours"
 
 
 class Finder:
@@ -343,6 +344,12 @@ CASES = [
     Case("monkeypatches of torch", lambda: setattr(nn.functional, "mish", helper), lambda: nn.functional.mish,
          reported="torch.nn.functional.mish"),
     Case("Inductor's choices handler", lambda: V.set_choices_handler(Choices()), lambda: type(V.choices)),
+    Case("registered Inductor choices", lambda: torch._inductor.choices.register_inductor_choices("mine", Choices),
+         lambda: torch._inductor.choices.registered_inductor_choices(),
+         "torch._inductor.choices.register_inductor_choices", "registered Inductor choices['mine']"),
+    *(registry(f"CUDA graph {kind} hooks", f"torch.cuda.graphs.register_graph_{kind}_hook",
+               f"torch.cuda.graphs._global_{kind}_hooks")
+      for kind in ("capture_start", "capture_end", "instantiate", "replay_start", "replay_end", "destroy")),
     Case("default process group", start_fake_group, torch.distributed.is_initialized),
     pair("graph executor optimize", "_get_graph_executor_optimize", "_set_graph_executor_optimize"),
     Case("JIT enabled", torch.jit._state.disable, lambda: bool(torch.jit._state._enabled)),

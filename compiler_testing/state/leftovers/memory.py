@@ -77,6 +77,9 @@ class _Heap:
                 return now
             step()
             now = _in_use()
+        if "cuda" in _much(now - self._floor):
+            accelerators.free_workspaces()
+            now = _in_use()
         self._floor = now.copy()
         self._floor.subtract(Survey().reachable_from(in_use_by_test()))  # that will be garbage soon
         return now

@@ -35,7 +35,7 @@ class _ChangesRow(Row):
             return self.read
         return _Part(self.get.__self__, names).get
 
-    def leaks(self, before: Any, after: Any) -> list[Leak]:
+    def compare(self, before: Any, after: Any) -> list[Leak]:
         containers = dict.fromkeys(container for container, _ in differing(before, after))
         old, new = _by_container(before), _by_container(after)
         return [leak for container in containers for leak in container.leaks(old[container], new[container])]

@@ -15,7 +15,7 @@ import torch
 from ..._torch import Feature, plugin_name
 from ..objects.introspection import namespace
 from ..row import Row, differing
-from .shapes import native, native_if_present
+from .shapes import mapping, native, native_if_present
 
 _INTERFACE = (
     *("is_initialized", "device_count", "current_device", "set_device", "current_stream", "default_stream"),
@@ -28,6 +28,8 @@ GRAPH_TREES = {
     "npu": ("torch_npu.npu._graph_tree", "reset_npugraph_trees"),
 }
 _MEMORY = Feature("Memory on a device is neither freed nor named")
+_WORKSPACES = Feature("cuBLAS's workspaces may be called a leak", ["torch._C._cuda_clearCublasWorkspaces"])
+_GRAPH_HOOKS = ("capture_start", "capture_end", "instantiate", "replay_start", "replay_end", "destroy")
 _FIRST_SEED_OF_XLA = 101
 _first_cards: dict[str, int] = {}
 
@@ -36,12 +38,21 @@ _first_cards: dict[str, int] = {}
 def _interface(module: Any) -> Any:
     """Return a device module's functions as they first were, so that a test's mocks are neither called nor believed."""
     found = {name: getattr(module, name) for name in _INTERFACE if hasattr(module, name)}
-    return SimpleNamespace(**{"module": module, "is_initialized": lambda: False} | found)
+    defaults = {"module": module, "is_initialized": lambda: False, "current_device": lambda: 0}
+    return SimpleNamespace(**defaults | found)
+
+
+def _with_index(device: Any) -> Any:
+    """Give the stream getters of a device that has one card, such as MPS, the index that the others take."""
+    for name in ("current_stream", "default_stream"):
+        if get := getattr(device, name, None):
+            setattr(device, name, lambda index, get=get: get())
+    return device
 
 
 _torchs_names, _mps = vars(torch), torch.mps
 _BUILT_IN = {kind: _interface(getattr(torch, kind)) for kind in ("cuda", "xpu", "mtia")}
-_MPS = _interface(_mps)
+_MPS = _with_index(_interface(_mps))
 
 
 @functools.lru_cache(maxsize=4)
@@ -130,6 +141,12 @@ def allocated() -> dict[str, int]:
     return sizes
 
 
+def free_workspaces() -> None:
+    """Free what cuBLAS keeps for each thread and stream that has used it, which ``allocated`` would count."""
+    if is_started("cuda") and _WORKSPACES.works:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def _devices() -> dict[str, int]:
     """Return the current card of each device.
 
@@ -215,6 +232,15 @@ SETTINGS = [
         keyed=True,
         entry_names="current stream of *",
         api="torch.accelerator.set_stream",
+    ),
+    *(
+        mapping(
+            f"CUDA graph {kind} hooks",
+            f"torch.cuda.graphs._global_{kind}_hooks",
+            only_with=[f"torch.cuda.graphs.register_graph_{kind}_hook"],
+            api=f"torch.cuda.graphs.register_graph_{kind}_hook",
+        )
+        for kind in _GRAPH_HOOKS
     ),
     native_if_present(
         "CUDA sync debug mode",

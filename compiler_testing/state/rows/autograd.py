@@ -87,9 +87,9 @@ def _set_autocast_nesting(depth: int) -> None:
 class _DeviceRow(Row):
     """Its leaks go by the name that a plug-in device has been given, such as "npu"."""
 
-    def leaks(self, before: Any, after: Any) -> list[Leak]:
+    def compare(self, before: Any, after: Any) -> list[Leak]:
         name = self.name.replace("privateuseone", plugin_name())
-        return [dataclasses.replace(leak, name=name) for leak in super().leaks(before, after)]
+        return [dataclasses.replace(leak, name=name) for leak in super().compare(before, after)]
 
 
 def _per_device(name: str, get: Any, put: Any) -> list[Row]:

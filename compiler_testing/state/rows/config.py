@@ -156,7 +156,7 @@ class _Overrides:
 
 
 class _ConfigRow(Row):
-    def leaks(self, before: Any, after: Any) -> list[Leak]:
+    def compare(self, before: Any, after: Any) -> list[Leak]:
         """List the keys whose value differs.
 
         An override that equals the default is no leak. Reading a key that holds a container makes one.

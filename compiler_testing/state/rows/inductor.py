@@ -13,10 +13,23 @@ from ..objects.containers import Attributes, Container, Items
 from ..objects.contents import Results
 from ..objects.introspection import is_being_imported, namespace, results_of, was_imported
 from ..row import UNSET, Policy, Row
+from .shapes import labelled
 
 _virtualized = lazy("torch._inductor.virtualized")
-_kernels = lazy("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table")
-_TABLES = ("id_to_kernel", "kernel_to_id", "constant_args")
+_TRITON = "torch._higher_order_ops.triton_kernel_wrap"
+# The module and the name of each table of kernels. Importing CuTeDSL's would register that language.
+_KERNEL_TABLES = {
+    _TRITON: "kernel_side_table",
+    "torch._higher_order_ops.cutedsl_kernel_wrap": "cutedsl_kernel_side_table",
+}
+_NEEDED_PARTS = ("id_to_kernel", "kernel_to_id", "constant_args")
+_PARTS = (*_NEEDED_PARTS, "_constant_args_index", "_constant_args_keys")
+_CHOICES, _REGISTERED = "torch._inductor.choices", "_registered_inductor_choices"
+_REGISTERING = Feature(
+    "compiler_testing cannot isolate 'registered Inductor choices'",
+    [f"{_CHOICES}.{_REGISTERED}"],
+    only_with=[f"{_CHOICES}.register_inductor_choices"],
+)
 _SET_BY_TORCH = ("libdevice_path",)
 
 _made_from_config: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -52,13 +65,33 @@ OWN_CHOICES = Feature(
 )
 
 
-def _kernel_table() -> list[dict[Any, Any]]:
-    return [getattr(_kernels(), name).copy() for name in _TABLES]
+def _registered_choices() -> dict[str, Any]:
+    module = sys.modules.get(_CHOICES)  # which is slow to import, and so is not looked up by the row
+    return dict(getattr(module, _REGISTERED)) if was_imported(module) and _REGISTERING.works else {}
 
 
-def _set_kernel_table(tables: list[dict[Any, Any]]) -> None:
-    for name, table in zip(_TABLES, tables, strict=True):
-        setattr(_kernels(), name, table.copy())
+def _is_inductors_own(before: Any, after: Any) -> bool:
+    """Whether Inductor has made a new handler, from its config or after a tidy ``register_inductor_choices``."""
+    if after is None or after in _made_from_config:
+        return True
+    return type(after).__module__ == _CHOICES or (type(after) is type(before) and bool(_registered_choices()))
+
+
+def _kernel_tables() -> dict[tuple[str, str], dict[Any, Any]]:
+    """Copy the parts of each table. Empty ones are left out, so that importing a table is no change."""
+    found = {}
+    for module, name in _KERNEL_TABLES.items():
+        table = namespace(sys.modules.get(module)).get(name)
+        for part in _PARTS:
+            if entries := getattr(table, part, None):
+                found[module, part] = entries.copy()
+    return found
+
+
+def _set_kernel_tables(wanted: dict[tuple[str, str], dict[Any, Any]]) -> None:
+    for module, part in _kernel_tables() | wanted:
+        table = getattr(sys.modules[module], _KERNEL_TABLES[module])
+        setattr(table, part, wanted.get((module, part), {}).copy())
 
 
 class _Knobs(Attributes):
@@ -129,21 +162,31 @@ OPERATOR_TABLES = [
         "torch._decomp.pre_autograd_decomposition_table",
     ),
 ]
-# Graphs name their kernels by place in this table, so it has to last for as long as compiled code does.
+# Graphs name their kernels by place in these tables, so they have to last for as long as compiled code does.
 KERNEL_TABLE = Row(
     "Triton's kernel table",
-    _kernel_table,
-    _set_kernel_table,
+    _kernel_tables,
+    _set_kernel_tables,
     policy=Policy.RESTORE,
-    needs=[f"torch._higher_order_ops.triton_kernel_wrap.kernel_side_table.{name}" for name in _TABLES],
-    api="torch._higher_order_ops.triton_kernel_wrap.kernel_side_table",
+    needs=[f"{_TRITON}.kernel_side_table.{part}" for part in _NEEDED_PARTS],
+    api=f"{_TRITON}.kernel_side_table",
 )
 SETTINGS = [
+    Row(
+        "registered Inductor choices",
+        _registered_choices,
+        lambda wanted: setattr(sys.modules[_CHOICES], _REGISTERED, dict(wanted)),
+        view=labelled("registered Inductor choices"),
+        keyed=True,
+        declaration=True,
+        entry_names="registered Inductor choices[*]",
+        api=f"{_CHOICES}.register_inductor_choices",
+    ),
     Row(
         "Inductor's choices handler",
         _choices,
         _set_choices,
-        excuse=lambda before, after: after is None or after in _made_from_config,
+        excuse=_is_inductors_own,
         needs=["torch._inductor.virtualized.threadlocal", "torch._inductor.virtualized._choices._key"],
         api="torch._inductor.virtualized.V.set_choices_handler",
     ),

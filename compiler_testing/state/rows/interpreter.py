@@ -10,6 +10,7 @@ import multiprocessing
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ..._base.origin import Origin
@@ -29,9 +30,13 @@ def _variable(module: Any, key: str) -> Row:
     return Row(f"{module.__name__}.{key}", lambda: vars(module)[key], functools.partial(setattr, module, key))
 
 
-def _set_filters(filters: list[Any]) -> None:
+#: Gives the list of warning filters in effect. With context-aware warnings, that is not ``warnings.filters``.
+warning_filters: Callable[[], list[Any]] = getattr(warnings, "_get_filters", lambda: vars(warnings)["filters"])
+
+
+def set_warning_filters(filters: list[Any]) -> None:
     warnings.resetwarnings()  # which also makes Python forget what the old ones have suppressed
-    warnings.filters.extend(filters)  # type: ignore[attr-defined]
+    warning_filters().extend(filters)
 
 
 def _as_option(entry: tuple[Any, ...]) -> str:
@@ -101,7 +106,7 @@ SETTINGS = [
         entry_names="sys.std*",
         api="sys.stdout",
     ),
-    ordered(WARNING_FILTERS, lambda: list(warnings.filters), _set_filters, _as_option, api="warnings.filterwarnings"),
+    ordered(WARNING_FILTERS, warning_filters, set_warning_filters, _as_option, api="warnings.filterwarnings"),
     Row("warnings.showwarning", lambda: warnings.showwarning, _set_showwarning),
     RECURSION_LIMIT,
     overrides(

@@ -112,12 +112,12 @@ def _set_default_device(value: tuple[Modes, Any, Any]) -> None:
 
 
 class _DefaultDevice(Row):
-    def leaks(self, before: Any, after: Any) -> list[Leak]:
+    def compare(self, before: Any, after: Any) -> list[Leak]:
         """List the leaks, counting a mode for the CPU.
 
         ``set_default_device("cpu")`` leaves a mode, which changes the graphs that are captured.
         """
-        found = super().leaks(before, after)
+        found = super().compare(before, after)
         if found or before[0] or not after[0]:
             return found
         return [Leak(self.name, self.view(before), "cpu, but by a mode; set_default_device(None) removes it")]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..._torch import Feature, lazy
 from ..row import Row
 from .shapes import native_if_present
 
@@ -37,6 +38,18 @@ _LEGACY: list[tuple[str, str, str, tuple[Any, ...]]] = [
     ("cudnn.allow_tf32", "_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32", (True, False)),
 ]
 _LEGACY_GETTERS = [getter for _, getter, _, _ in _LEGACY]
+# A release that has these can tell a setting that inherits its value from one that was given the same value.
+_STATE = ["torch.backends._get_fp32_precision_state", "torch.backends._set_fp32_precision_state"]
+_STORED = Feature("A float32 precision that a test has set may no longer follow its parent's", _STATE, only_with=_STATE)
+_get_stored, _set_stored = map(lazy, _STATE)
+
+
+class _Precision(NamedTuple):
+    legacy: list[Any]
+    #: In the order of ``_PRECISIONS``, with what each inherits.
+    current: list[str]
+    #: The same without that, where torch tells.
+    stored: dict[str, Any]
 
 
 def _legacy(getter: str) -> Any:
@@ -46,13 +59,13 @@ def _legacy(getter: str) -> Any:
         return _MIXED
 
 
-def _precision() -> tuple[list[Any], list[str]]:
+def _precision() -> _Precision:
     current = list(itertools.starmap(_C._get_fp32_precision_getter, _PRECISIONS.values()))
-    return list(map(_legacy, _LEGACY_GETTERS)), current
+    return _Precision(list(map(_legacy, _LEGACY_GETTERS)), current, _get_stored()() if _STORED.works else {})
 
 
-def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
-    legacy, current = wanted
+def _set_precision(wanted: _Precision) -> None:
+    legacy, current, stored = wanted
 
     def write_current() -> None:
         for key, value in zip(_PRECISIONS.values(), current, strict=True):
@@ -67,10 +80,12 @@ def _set_precision(wanted: tuple[list[Any], list[str]]) -> None:
             if _legacy(getter) != value:
                 getattr(_C, setter)(attempt)
                 write_current()
+    if stored:
+        _set_stored()(stored)
 
 
-def _precision_view(value: tuple[list[Any], list[str]]) -> dict[str, Any]:
-    legacy, current = value
+def _precision_view(value: _Precision) -> dict[str, Any]:
+    legacy, current, _ = value
     # Putting a legacy value back leaves "ieee" where there was "none", which means the same.
     effective = ["ieee" if precision == "none" else precision for precision in current]
     return dict(zip([*(row[0] for row in _LEGACY), *_PRECISIONS], [*legacy, *effective], strict=True))

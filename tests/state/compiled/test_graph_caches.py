@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 from torch._inductor.codecache import FxGraphCache, write
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch._inductor.utils import fresh_cache
 
 from compiler_testing import CompilerTestCase, InductorTestCase, isolated
@@ -118,12 +118,14 @@ def test_each_scope_runs_its_own_ahead_of_time_weights():
 
 
 @pytest.mark.parametrize("how", ["cleared", "from the class", "from the import"])
-def test_changing_the_whole_environment_shares_no_graph_and_is_no_leak(how):
+def test_changing_the_whole_environment_shares_no_graph_and_is_no_leak(how, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # clearing one of the user's own is a leak
     hits, copies = [], {"cleared": {"PATH": os.environ["PATH"]}, "from the import": dict(os.environ)}
+    cleared = os.environ.keys() - {"TORCHINDUCTOR_CACHE_DIR", TAG} if how == "cleared" else []
 
     class T(CompilerTestCase):
         on_leak = "fail"
-        allowed_leaks = [f"os.environ[{name!r}]" for name in os.environ if "CACHE_DIR" not in name] * (how == "cleared")
+        allowed_leaks = [f"os.environ[{name!r}]" for name in cleared]
 
         @classmethod
         def setUpClass(cls):

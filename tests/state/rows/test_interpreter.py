@@ -170,3 +170,22 @@ def test_module_of_torch_that_was_there_before_comes_back():
     with isolated("ignore") as scope:
         del sys.modules["torch.nn.init"]
     assert (sys.modules["torch.nn.init"], names(scope)) == (module, ["sys.modules['torch.*']"])
+
+
+@pytest.mark.spawns
+@pytest.mark.skipif(not hasattr(sys.flags, "context_aware_warnings"), reason="this Python has none")
+def test_filters_with_context_aware_warnings(tmp_path):
+    source = """
+        import unittest, warnings
+        from compiler_testing import CompilerTestCase
+
+        class T(CompilerTestCase):
+            def test_1(self):
+                warnings.simplefilter("error", UserWarning)
+
+            def test_2(self):
+                warnings.warn("harmless", UserWarning)
+
+        unittest.main()
+    """
+    assert "changed warning filters" in script(tmp_path, source, PYTHON_CONTEXT_AWARE_WARNINGS=1)

@@ -8,11 +8,10 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.virtualized import V
 
 from compiler_testing import isolated
-from compiler_testing._torch import exists
+from compiler_testing._torch import exists, resolve
 from tests.helpers import messages, script
 from tests.state.leaks import Choices, start_fake_group
 
@@ -111,7 +110,13 @@ def test_config_keys_added_late_and_modules_imported_twice(tmp_path):
     assert "1 1 1 3" in script(tmp_path, source)
 
 
-def test_tritons_kernel_table_is_as_the_surroundings_left_it():
+@pytest.mark.parametrize(
+    "path", ["triton_kernel_wrap.kernel_side_table", "cutedsl_kernel_wrap.cutedsl_kernel_side_table"]
+)
+def test_kernel_table_is_as_the_surroundings_left_it(path):
+    if not exists(f"torch._higher_order_ops.{path}"):
+        pytest.skip("this torch has no such table")
+    kernel_side_table = resolve(f"torch._higher_order_ops.{path}")
     shared = kernel_side_table.add_kernel(kernel := object())
     indexes = []
     for _ in range(2):
@@ -134,3 +139,15 @@ def test_tritons_knobs():
         "os.environ['TRITON_INTERPRET']",
         "triton.knobs.runtime.interpret",
     ]
+
+
+@pytest.mark.skipif(not exists("torch._inductor.choices.register_inductor_choices"), reason="this torch has none")
+@pytest.mark.parametrize("has_others", [False, True])
+def test_choices_that_are_unregistered_again_are_no_leak(has_others):
+    choices = torch._inductor.choices
+    if has_others:
+        choices.register_inductor_choices("a library's", Choices)
+    with isolated() as scope:
+        choices.register_inductor_choices("mine", Choices)
+        choices.unregister_inductor_choices("mine")
+    assert scope.leaks == []

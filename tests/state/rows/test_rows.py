@@ -29,12 +29,16 @@ ELSEWHERE = {
     "torch.backends.cuda.preferred_rocm_fa_library",
     "tensor sharing strategy",
     "Triton's knobs",
+    "registered Inductor choices",
     "NPU options",
     "NPU deterministic level",
     "NPU sync debug mode",
 }
 # These write other rows too.
-ALSO_REPORTED = {"compiled autograd": ["autograd multithreading"]}
+ALSO_REPORTED = {
+    "compiled autograd": ["autograd multithreading"],
+    "registered Inductor choices": ["Inductor's choices handler"],
+}
 
 
 def is_report_of(case, leak):
@@ -66,6 +70,7 @@ def test_random_leaks_in_nested_scopes(seed):
     groups = {}
     for case in CASES:
         key = "autograd" if any(word in case.row for word in entangled) else case.reported or case.row
+        key = "choices" if "choices" in case.row else key
         groups.setdefault("modes" if "dispatch modes" in case.row else key, []).append(case)
     del groups["modes"][-1]  # nothing can be observed under a pre-dispatch functional mode
     pool = [rng.choice(group) for group in groups.values()]
@@ -127,6 +132,20 @@ def test_precision_is_restored_when_the_two_apis_conflict_at_entry():
         torch.set_float32_matmul_precision("high")
     assert leaks.precision() == before
     assert [leak.name for leak in scope.leaks] == ["float32 precision"]
+
+
+def test_precision_follows_its_parent_again_after_a_test_has_pinned_it():
+    def inherited():
+        with isolated(on_leak="ignore"):
+            torch.backends.fp32_precision = "ieee"
+            return torch.backends.cudnn.conv.fp32_precision
+
+    if not hasattr(torch.backends, "_set_fp32_precision_state"):
+        pytest.skip("this torch cannot unpin it")
+    alone = inherited()
+    with isolated(on_leak="ignore"):
+        torch._C._set_cudnn_allow_tf32(False)
+    assert inherited() == alone
 
 
 def test_modes_of_the_surroundings_survive():
@@ -310,3 +329,37 @@ def test_missing_private_name_costs_one_probe_and_one_warning(tmp_path):
     )
     assert output.count("RuntimeWarning: compiler_testing cannot isolate") == 3
     assert all(name in output for name in ("JIT profiling mode", "graph executor optimize", "bytecode hooks"))
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("attribute", ["env_value_default", "default", "alias", "hide", "user_override"])
+def test_config_entry_that_loses_an_attribute_costs_only_its_row(tmp_path, attribute):
+    source = f"""
+        import sys, unittest, torch, torch._dynamo
+        from torch.utils._config_module import _ConfigEntry
+        from compiler_testing import CompilerTestCase
+
+        def hiding(entry, name):
+            if name == {attribute!r} and sys._getframe(1).f_globals["__name__"].startswith("compiler_testing"):
+                raise AttributeError(name)
+            return object.__getattribute__(entry, name)
+
+        _ConfigEntry.__getattribute__ = hiding
+
+        class T(CompilerTestCase):
+            on_leak = "fail"
+
+            def test_healthy(self):
+                with torch._dynamo.config.patch(verbose=True):
+                    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+
+            def test_leaks(self):
+                torch._dynamo.config.recompile_limit = 3
+                torch.set_warn_always(True)
+
+        unittest.main()
+    """
+    output = script(tmp_path, source, status=1)
+    assert "FAILED (failures=1)" in output
+    assert "test_leaks leaked state:\n  warn always: False -> True" in output
+    assert output.count("cannot isolate 'config modules'") == 1
