@@ -29,7 +29,7 @@ class Server:
         """Start a process, which prints to the file ``output``. Its id is then ``pid``."""
         if self._process is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            self._process = subprocess.Popen([sys.executable, __file__], cwd=os.sep, env=self._env, **pipes)
+            self._process = subprocess.Popen([sys.executable, __file__], env=self._env, **pipes)
         print(json.dumps([args, cwd, env, output]), file=self._process.stdin, flush=True)
         self.pid = int(self._process.stdout.readline())
 
@@ -79,15 +79,15 @@ def _warm_up():
     gc.freeze()
 
 
-def _draw_new_seeds():
-    import numpy
+def _start_afresh():
+    """Redo what the imports have taken from the process: entropy, the directory and the environment."""
     import torch
 
-    from compiler_testing._base import twister
+    from compiler_testing._base import runner, twister
 
     twister.note_unseeded(random.getstate()[1])  # the fork has seeded it
-    numpy.random.seed()
     torch.default_generator.seed()
+    runner.current_runner().__init__()
 
 
 def _run_as_main(args):
@@ -108,7 +108,7 @@ def _be_the_process(args, cwd, env, output):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    _draw_new_seeds()
+    _start_afresh()
     status = 0
     try:
         _run_as_main(args)

@@ -15,6 +15,8 @@ import warnings
 import torch
 import torch._dynamo
 
+_hidden = {}  # the names, by the id of their owner
+
 
 def is_ours(frame):
     return frame.f_globals.get("__name__", "").startswith(("compiler_testing", "pkgutil"))
@@ -39,15 +41,20 @@ def hide(path):
     if isinstance(owner, type):
         return setattr(owner, name, Gone(inspect.getattr_static(owner, name)))
 
+    names = _hidden.setdefault(id(owner), set())
+    names.add(name)
+    if len(names) > 1:
+        return None
+
     class Hiding(type(owner)):
         def __getattribute__(self, key):
-            if key == name and is_ours(sys._getframe(1)):
-                raise AttributeError(path)
+            if key in names and is_ours(sys._getframe(1)):
+                raise AttributeError(f"{parent}.{key}")
             return super().__getattribute__(key)
 
         def __getattr__(self, key):
-            if (key == name and is_ours(sys._getframe(1))) or not hasattr(super(), "__getattr__"):
-                return super().__getattribute__(key if key != name else path)
+            if (key in names and is_ours(sys._getframe(1))) or not hasattr(super(), "__getattr__"):
+                return super().__getattribute__(f"{parent}.{key}" if key in names else key)
             return super().__getattr__(key)
 
     base = threading.local if isinstance(owner, threading.local) else object
@@ -70,10 +77,11 @@ def on_import(paths):
         import_everything()
 
 
-def check_without(path, package):
+def check_without(paths, package):
     from compiler_testing._torch import FEATURES
 
-    hide(path)
+    for path in sorted(paths, key=len, reverse=True):
+        hide(path)
 
     class Healthy(package.CompilerTestCase):
         on_leak = "fail"
@@ -83,8 +91,7 @@ def check_without(path, package):
                 self.assertEqual((torch.ones(1) + 1).item(), 2)
 
         def test_2_compiles(self):
-            if path.startswith(("torch._dynamo", "torch._C._dynamo")):
-                self.assertEqual(torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)).item(), 2)
+            self.assertEqual(torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)).item(), 2)
 
     result = unittest.TestResult()
     with warnings.catch_warnings(record=True) as caught:
@@ -94,30 +101,34 @@ def check_without(path, package):
         with package.isolated("ignore") as scope:
             torch.set_warn_always(True)
         assert [leak.name for leak in scope.leaks] == ["warn always"] and not torch.is_warn_always_enabled()
-        lost = [feature for feature in FEATURES if path in feature.needs and not feature.works]
+        lost = [feature for feature in FEATURES if set(paths) & set(feature.needs) and not feature.works]
     messages = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     assert len(messages) == len(set(messages)), messages
-    is_only_sign = any(feature.only_with and set(feature.only_with) == {path} for feature in lost)
-    assert lost and (is_only_sign or any(path in message for message in messages)), messages
+    for path in paths:
+        own = [feature for feature in lost if path in feature.needs]
+        is_only_sign = any(feature.only_with and set(feature.only_with) <= set(paths) for feature in own)
+        assert own and (is_only_sign or any(path in message for message in messages)), (path, messages)
 
 
-def in_turn(paths):
+def in_turn(groups):
+    """Hide each group of names, which commas part, in a fork of its own."""
     package = import_everything()
+    paths = ",".join(groups).split(",")
     for path in paths:
         pkgutil.resolve_name(path)
     torch.compile(lambda x: x - 1, backend="eager")(torch.ones(1))
     gc.freeze()
     failed = []
-    for path in paths:
+    for group in groups:
         if not (child := os.fork()):
             try:
-                check_without(path, package)
+                check_without(group.split(","), package)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
         if os.waitpid(child, 0)[1]:
-            failed.append(path)
+            failed.append(group)
     assert not failed, failed
     print(len(paths), "names hidden")
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, script
 
 pytestmark = pytest.mark.spawns
 
@@ -42,9 +42,12 @@ def test_guard_policy_script():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the transformers extra")
-def test_gpt2_audit(thorough):
-    """Each switch takes as long as the next, and only one is unsafe."""
-    output = python(EXAMPLES / "audit_gpt2.py", *([] if thorough else ["disable_runtime_state"]), fork=True)
+def test_gpt2_audit(thorough, tmp_path):
+    """Each switch and each layer takes as long as the next, and only one switch is unsafe."""
+    source, switches = (EXAMPLES / "audit_gpt2.py").read_text(), []
+    if not thorough:
+        source, switches = source.replace("n_layer=2", "n_layer=1"), ["disable_runtime_state"]
+    output = script(tmp_path, source, *switches, fork=True)
     rows = re.findall(r"^(disable_\w+) +(serve\D+?) +\d.* (yes|no)$", output, re.MULTILINE)
     assert len(rows) == (8 if thorough else 2)
     assert [row[:2] for row in rows if row[2] == "no"] == [("disable_runtime_state", "serve, then with grad")]

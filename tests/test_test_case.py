@@ -120,6 +120,6 @@ def test_run_tests(tmp_path, needs, status, text):
 
         run_tests(needs={needs})
     """
-    output = script(tmp_path, source, status=status)
+    output = script(tmp_path, source, status=status, fork=True)
     assert text in output
     assert ("needs no_such_module" in output and "needs npu" in output) == (status == 0)

@@ -93,7 +93,8 @@ def test_nothing_private_is_read_on_import():
 
 @pytest.mark.spawns
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.parametrize("half", [0, 1])
-def test_healthy_tests_pass_without_each_name(half):
-    names = sorted(filter(_torch.exists, DECLARED))[half::2]
-    assert f"{len(names)} names hidden" in python("-m", "tests.hiding", "in_turn", *names, cwd=ROOT)
+def test_healthy_tests_pass_without_each_name(thorough):
+    names = sorted(filter(_torch.exists, DECLARED))
+    count = len(names) if thorough else len(names) // 8
+    groups = [",".join(names[start::count]) for start in range(count)]  # names that are far apart
+    assert f"{len(names)} names hidden" in python("-m", "tests.hiding", "in_turn", *groups, cwd=ROOT)

@@ -14,24 +14,11 @@ from typing import NamedTuple
 
 import torch
 
+from . import limits
 from .criteria import Kind
 from .tolerance import rms
 
-# The figures were tuned with benchmarks/calibration, and docs/tolerances.rst lists them.
-# What is always allowed, in roundings of the dtype. Two roundings of one factor can scale a whole tensor.
-_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE = 2.0, 3.0, 2.1
-# Times the worst nudged run. A gradient gets more, as its backward pass may be summed in another way.
-_WORST_FACTOR, _GRADIENTS_FACTOR = 1.3, 1.5
-# Times the median nudged run, for an output with so many elements that its peak varies little from run to run.
-_PEAK_FACTOR, _MANY = 0.9, 512
-# Times the standard deviation of the nudged runs' slopes, for a large tensor.
-_SLOPE_FACTOR = 3.5
-# A result that scatters less than the nudged runs is held to a smaller slope, down to this share.
-_LEAST_SCATTER = 0.45
-# Fewer elements say nothing about scatter, and more are not needed for a slope.
-_FEW, _ENOUGH = 16, 2**16
-# A run with this many times the median's peak has had a threshold tipped, as in the choice of an expert.
-_TIPPED = 2.2
+_ENOUGH = 2**16  # elements to take a slope from
 
 
 class Deviation(NamedTuple):
@@ -76,14 +63,8 @@ def deviation(values: torch.Tensor, baseline: torch.Tensor) -> Deviation:
 
 
 def nearest(from_eager: Deviation, from_reference: Deviation) -> Deviation:
-    """Return the smaller deviation of each kind.
-
-    A result may take after eager or after the float64 run, or lie between the two.
-    """
-    slope = min(from_eager.slope, from_reference.slope, key=abs)
-    if from_eager.slope * from_reference.slope <= 0:
-        slope = 0.0
-    return Deviation(*map(min, from_eager, from_reference))._replace(slope=slope)
+    """Return the smaller deviation of each kind, as a result may take after eager or after the float64 run."""
+    return Deviation(*(min(pair, key=abs) for pair in zip(from_eager, from_reference, strict=True)))
 
 
 @dataclasses.dataclass
@@ -97,29 +78,31 @@ class Suspect:
     #: What each limit is multiplied by.
     slack: float = 1.0
 
-    def _allowed_slope(self, runs: Sequence[Deviation]) -> float:
-        spread = math.sqrt(statistics.fmean(run.slope**2 for run in runs))
-        scatter = statistics.fmean(run.scatter for run in runs)
-        if self.count >= _FEW and self.found.scatter < scatter:
-            spread *= max(self.found.scatter / scatter, _LEAST_SCATTER)
-        for_size = 1 + 6 / math.sqrt(self.count)  # the slope of a few elements has heavier tails
-        return _SLOPE_FACTOR * for_size * (spread + self.unit / 10)
+    def _allowed_slope(self, usual: Sequence[Deviation]) -> float:
+        spread = math.sqrt(statistics.fmean(run.slope**2 for run in usual))
+        scatter = statistics.fmean(run.scatter for run in usual)
+        if self.found.scatter < scatter:
+            spread *= max(self.found.scatter / scatter, limits.LEAST_SCATTER)
+        return limits.SLOPE * (1 + limits.SLOPE_OF_FEW / math.sqrt(self.count)) * spread
+
+    def _allowed_peak(self, usual: Sequence[Deviation], worst: float) -> float:
+        median = statistics.median(run.peak for run in usual)
+        if self.kind == "values" and self.count >= limits.MANY_ELEMENTS and worst <= limits.TIPPED * median:
+            return limits.MEDIAN_PEAK * median  # such a peak varies little from run to run
+        return limits.WORST_RUN_IN_16_BITS * worst
 
     def complaint(self, usual: Sequence[Deviation] = (), rare: Sequence[Deviation] = ()) -> str | None:
         """Say how a result is too far off, or return None.
 
-        ``usual`` are eager's own deviations, and ``rare`` those of runs that were nudged further.
+        ``usual`` are the deviations of nudged runs, and ``rare`` those of runs that were nudged further.
         """
-        is_gradient = self.kind == "gradients"
-        allowed_rms, peak, slope = (least * self.unit for least in (_LEAST_RMS, _LEAST_PEAK, _LEAST_SLOPE))
-        zeroed = max([_LEAST_RMS * self.unit, *(2 * run.zeroed for run in (*usual, *rare))])
+        allowed_rms = zeroed = limits.LEAST_RMS * self.unit
+        peak, slope = limits.LEAST_PEAK * self.unit, limits.LEAST_SLOPE * self.unit
         if usual:
-            median = statistics.median(run.peak for run in usual)
-            worst = max(run.peak for run in (*usual, *rare))
-            is_steady = self.kind == "values" and worst <= _TIPPED * median
-            worst_rms = max(run.rms for run in (usual if is_steady else (*usual, *rare)))
-            allowed_rms = max(allowed_rms, (_GRADIENTS_FACTOR if is_gradient else _WORST_FACTOR) * worst_rms)
-            peak = max(peak, _PEAK_FACTOR * median if is_steady and self.count >= _MANY else _WORST_FACTOR * worst)
+            worst = Deviation(*map(max, zip(*usual, *rare, strict=True)))
+            allowed_rms = max(allowed_rms, limits.WORST_RUN_IN_16_BITS * worst.rms)
+            zeroed = max(zeroed, limits.ZEROED * worst.zeroed)
+            peak = max(peak, self._allowed_peak(usual, worst.peak))
             slope = max(slope, self._allowed_slope(usual))
         allowed_rms, peak, slope, zeroed = (self.slack * limit for limit in (allowed_rms, peak, slope, zeroed))
 
@@ -131,6 +114,6 @@ class Suspect:
             return f"the RMS error is {found.rms:.2%} of the scale, and rounding explains {allowed_rms:.2%}"
         if found.zeroed > zeroed:
             return f"elements that make up {found.zeroed:.2%} of the scale are zero, and rounding explains {zeroed:.2%}"
-        if found.peak > peak and not is_gradient:  # one ReLU that tips changes an element of a gradient wholly
+        if found.peak > peak and self.kind != "gradients":  # one ReLU that tips changes an element of a gradient wholly
             return f"an element is off by {found.peak:.2%}, and rounding explains {peak:.2%}"
         return None

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._base.blocks import Manager
-from . import internals, walk
+from . import internals, limits, walk
 from .precision import coarsest_of, replace_values, shortcut
 from .variations import Variation
 
@@ -35,6 +35,20 @@ class Nudges:
     steps_in_16_bits: float
     #: Whether every gradient is moved too. Those of operations that may use TF32 always are.
     in_backward: bool = False
+
+    @classmethod
+    def usual(cls) -> Nudges:
+        return cls(range(limits.USUAL_RUNS), limits.NUDGE, limits.NUDGE_IN_16_BITS)
+
+    @classmethod
+    def rare(cls) -> Nudges:
+        start = cls.usual().seeds.stop
+        return cls(range(start, start + limits.RARE_RUNS), limits.RARE_NUDGE, limits.RARE_NUDGE_IN_16_BITS)
+
+    @classmethod
+    def more_of_the_usual(cls) -> Nudges:
+        start = cls.rare().seeds.stop
+        return dataclasses.replace(cls.usual(), seeds=range(start, start + limits.MORE_RUNS_IN_16_BITS))
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -92,7 +106,7 @@ class Nudged(Variation, TorchFunctionMode):
         dtype = coarsest_of([values.dtype, self._computes_in])
         exact = values.detach().cpu().to(dtype).to(torch.float64)  # in this order, as MPS has no float64
         digits = exact.frexp().mantissa.abs()
-        is_round = (digits * 16 == (digits * 16).round()) | ~exact.isfinite()
+        is_round = ((digits * 2**limits.ROUND_BITS).frac() == 0) | ~exact.isfinite()
         reach = self._steps(dtype) * exact.abs()
         if _SUMS.search(name) and dtype != torch.float64:
             reach += self._steps(self._inside(name, values)) * exact.abs().nanmedian()
@@ -104,7 +118,7 @@ class Nudged(Variation, TorchFunctionMode):
 
         A device that garbles a copy would pass that off as rounding, so ask the device itself.
         """
-        if not _largest(moved - values) <= _largest(values) / 8:
+        if not _largest(moved - values) <= limits.LARGEST_NUDGE * _largest(values):
             raise ValueError(f"a nudge on {values.device.type} gave other values")
 
     def _moved_gradient(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""The default rule for floats: an error is allowed if it is of the size that rounding gives eager itself."""
+"""The error limit: an error is allowed if it is of the size that rounding gives eager itself."""
 
 from __future__ import annotations
 
@@ -8,17 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from . import limits
 from .closeness import default_tolerances
-
-# How many times eager's error is allowed. Another order of summation alone has given 17 in float32.
-# In 16 bits nearly all error is the rounding of results, which is alike for any implementation.
-_LOOSE, _TIGHT, _TIGHTEST = 48.0, 4.0, 2.0
-# With 16 bits in play, the loose factor holds only until it would allow this share of a tensor's scale.
-_LOOSE_UP_TO = 6.4e-3
-# What assert_close passes, passes, if the error is also below this share of the scale. That admits the
-# approximations of fast functions, such as exp(x) - 1 for expm1.
-_NEGLIGIBLE = 2.5e-4
-_ATOL = 1e-5
 
 
 def rms(values: torch.Tensor) -> float:
@@ -29,11 +20,8 @@ def rms(values: torch.Tensor) -> float:
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
-    """Return the rounding step that a dtype is held to.
-
-    Code in float64 often has a step in float32, which no run of ours can tell.
-    """
-    return max(torch.finfo(dtype).eps / 2, 1e-7 / _LOOSE)
+    """Return the rounding that a dtype is held to."""
+    return max(torch.finfo(dtype).eps / 2, limits.FLOAT64_ROUNDING)
 
 
 class Error(NamedTuple):
@@ -45,14 +33,13 @@ class Error(NamedTuple):
 class Yardstick:
     """Measures one tensor against ``baseline``, wherever that and eager's own values are finite.
 
-    All tensors are flat and wide, and ``dtype`` is the one that they had. ``nil_floor`` is given for a
-    tensor that is zero but for rounding, and so has no scale of its own.
+    All tensors are flat and wide, and ``dtype`` is the one that they had. ``zero_floor`` is the error that is
+    allowed in a tensor that is zero but for rounding, and so has no scale of its own.
     """
 
-    def __init__(
-        self, eager: torch.Tensor, baseline: torch.Tensor, dtype: torch.dtype, nil_floor: float | None
-    ) -> None:
-        self._eager, self._dtype, self._unit, self._nil_floor = eager, dtype, unit_roundoff(dtype), nil_floor
+    def __init__(self, eager: torch.Tensor, baseline: torch.Tensor, dtype: torch.dtype, zero_floor: float = 0) -> None:
+        self._eager, self._dtype, self._unit, self._zero_floor = eager, dtype, unit_roundoff(dtype), zero_floor
+        self._finest = torch.finfo(dtype).tiny * self._unit
         self.baseline = baseline
         self._finite = eager.isfinite() & (baseline.abs() <= torch.finfo(dtype).max)
         self._finite_baseline = baseline[self._finite]
@@ -67,49 +54,46 @@ class Yardstick:
         excess = (errors - self._unit * self._sizes).clamp(min=0)
         return Error(rms(errors), float(excess.max()) if excess.numel() else 0.0)
 
-    def _floor(self) -> float:
+    def _typical_rounding(self) -> float:
         """Return the rounding of a typical element. Huge ones, such as those of a mask, must not hide the rest."""
         sizes = self._sizes[self._sizes > 0]
-        small = float(sizes.kthvalue(sizes.numel() // 10 + 1).values) if sizes.numel() else 0.0
-        typical = self._unit * min(self.scale, 64 * small)
-        finest = torch.finfo(self._dtype).tiny * self._unit
-        return max(typical, min(self._unit * self.scale, _ATOL / _LOOSE), finest)
+        if not sizes.numel():
+            return self._finest
+        small = float(sizes.kthvalue(int(sizes.numel() * limits.SMALL_ELEMENTS) + 1).values)
+        return max(self._unit * min(self.scale, limits.TYPICAL_ELEMENT * small), self._finest)
 
-    def _factor(self, noise: float, is_coarse: bool) -> float:
+    def _factor(self, is_coarse: bool) -> float:
         if self._dtype.itemsize == 1:
-            return _TIGHTEST
-        if self._nil_floor is not None or not is_coarse or not noise:
-            return _LOOSE
-        return min(_LOOSE, max(_TIGHT, _LOOSE_UP_TO * self.scale / noise))
+            return limits.FACTOR_IN_8_BITS
+        return limits.FACTOR_IN_16_BITS if is_coarse else limits.FACTOR
 
     def _agrees_where_not_finite(self, values: torch.Tensor) -> bool:
         got, eager, baseline = (tensor[~self._finite] for tensor in (values, self._eager, self.baseline))
-        options = {"rtol": _TIGHT * self._unit, "atol": 0.0, "equal_nan": True}
+        options = {"rtol": limits.FACTOR_IN_16_BITS * self._unit, "atol": 0.0, "equal_nan": True}
         return bool((got.isclose(eager, **options) | got.isclose(baseline, **options)).all())  # type: ignore[arg-type]
 
     def _is_negligible(self, values: torch.Tensor) -> bool:
         got, eager = values[self._finite], self._eager[self._finite]
         is_close = bool(got.isclose(eager, *default_tolerances(self._dtype)).all())
-        return is_close and rms(got - eager) <= _NEGLIGIBLE * rms(eager)
+        return is_close and rms(got - eager) <= limits.NEGLIGIBLE * rms(eager)
 
     def complaint(
-        self, values: torch.Tensor, usual: Sequence[Error], rare: Sequence[Error], is_coarse: bool
+        self, values: torch.Tensor, is_coarse: bool, usual: Sequence[Error] = (), rare: Sequence[Error] = ()
     ) -> str | None:
         """Say how a result is too far off, or return None.
 
-        ``usual`` are errors that eager makes all the time, and ``rare`` those that it is seen to make at all.
-
-        A rare one is a threshold that rounding tips, as in a ReLU or the choice of an expert.
+        ``usual`` are errors that eager makes all the time, and ``rare`` those that it is seen to make at all, as when
+        rounding tips a ReLU or the choice of an expert.
         """
         errors = self._errors(values)
         if not (self._agrees_where_not_finite(values) and bool(errors.isfinite().all())):
             return "NaN or infinity is in other places"
-        typical = Error(*(statistics.median(column) for column in zip(*usual or [Error(0.0, 0.0)], strict=True)))
-        worst = Error(*map(max, zip(typical, *rare, *usual, strict=True)))
-        noise = typical.rms + self._unit * self.scale
-        factor, nil_floor = self._factor(noise, is_coarse), self._nil_floor or 0.0
-        allowed = max(factor * (noise + torch.finfo(self._dtype).tiny * self._unit), _TIGHTEST * worst.rms, nil_floor)
-        each = max(factor * (typical.peak + self._floor()), _TIGHTEST * worst.peak, nil_floor)
+        median = Error(*(statistics.median(column) for column in zip(*usual or [Error(0.0, 0.0)], strict=True)))
+        worst = Error(*map(max, zip(median, *rare, *usual, strict=True)))
+        factor = self._factor(is_coarse)
+        noise = median.rms + self._unit * self.scale + self._finest
+        allowed = max(factor * noise, limits.WORST_RUN * worst.rms, self._zero_floor)
+        each = max(factor * (median.peak + self._typical_rounding()), limits.WORST_RUN * worst.peak, self._zero_floor)
         too_far = errors > each + factor * self._unit * self._sizes
         if (rms(errors) <= allowed and not too_far.any()) or self._is_negligible(values):
             return None

@@ -69,11 +69,11 @@ def test_accept_rewrites_the_literals_in_the_callers_file(tmp_path):
                 self.assertExpectedInlineMunged(ValueError, fail, """""")
         ''',
     )
-    python("-m", "unittest", cwd=tmp_path, status=1)
-    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1)
+    python("-m", "unittest", cwd=tmp_path, status=1, fork=True)
+    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1, fork=True)
     source = (tmp_path / "test_it.py").read_text()
     assert all(text in source for text in ("l_x_.sin()", "l_x_.cos()", '"""at test_it.py:N"""'))
-    python("-m", "unittest", cwd=tmp_path)
+    python("-m", "unittest", cwd=tmp_path, fork=True)
 
 
 def test_munged_assertion_fails():

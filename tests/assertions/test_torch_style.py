@@ -41,7 +41,7 @@ def test_accepting_a_number_rewrites_the_callers_literal(tmp_path):
         from compiler_testing import CompilerTestCase
         CompilerTestCase().assertExpectedInline(42, '''0''')
     """
-    script(tmp_path, source, EXPECTTEST_ACCEPT=1)
+    script(tmp_path, source, EXPECTTEST_ACCEPT=1, fork=True)
     assert "(42, '''42''')" in (tmp_path / "script.py").read_text()
 
 

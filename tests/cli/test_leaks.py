@@ -43,9 +43,9 @@ SUITE = """
 
 @pytest.mark.spawns
 @pytest.mark.parametrize("runner", [[], ["--pytest"]])
-def test_lists_tests_classes_and_modules_and_outlives_crashes(tmp_path, runner):
+def test_lists_tests_classes_and_modules_and_outlives_crashes(tmp_path, runner, thorough):
     write(tmp_path, test_it=SUITE, library="import torch._dynamo; torch._dynamo.config.verbose = True")
-    output, report = command(tmp_path, "leaks", "--timeout", "8", *runner)
+    output, report = command(tmp_path, "leaks", "--timeout", "8" if thorough else "4", *runner)
     found = [
         (leak["kind"], leak["owner"].replace(".py", "").replace("::", "."), leak["state"]) for leak in report["leaks"]
     ]

@@ -19,7 +19,7 @@ def test_device_tests_pass_on_the_toy_device(folder):
     if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("this torch has no devices in Python")
     options = "-q", "-p", "no:cacheprovider", "-m", "device", "--device", "toy"
-    assert " passed" in python("-m", "pytest", *options, f"tests/{folder}", cwd=ROOT)
+    assert " passed" in python("-m", "pytest", *options, f"tests/{folder}", cwd=ROOT, fork=True)
 
 
 @pytest.fixture

@@ -251,7 +251,7 @@ def test_under_pytest(tmp_path, options):
                 assert torch.is_grad_enabled() and torch.get_default_dtype() == torch.float32
         """,
     )
-    output = python("-m", "pytest", "-pno:randomly", "--log-cli-level=WARNING", *options, cwd=tmp_path)
+    output = python("-m", "pytest", "-pno:randomly", "--log-cli-level=WARNING", *options, cwd=tmp_path, fork=True)
     assert output.count("Running test changed") == output.count("changed grad mode: test_it.Leaky.test_1") == 1
 
 

@@ -68,7 +68,7 @@ def reports(output):
 @pytest.mark.parametrize("bases", [OURS_FIRST, OURS_LAST])
 def test_ranks_of_a_class_are_restored_and_each_leak_is_reported_once(tmp_path, bases):
     suite(tmp_path, CONTINUOUS, bases.format("MultiProcContinuousTest"))
-    assert reports(python("-m", "unittest", "test_it.T", cwd=tmp_path)) == [
+    assert reports(python("-m", "unittest", "test_it.T", cwd=tmp_path, fork=True)) == [
         ("default dtype", "test_1_leaks", "torch.float32 -> torch.float16 on rank 1"),
         ("default dtype", "test_1_leaks", "torch.float32 -> torch.float64 on rank 0"),
         ("grad mode", "test_1_leaks", "True -> False on ranks 0, 1"),
@@ -77,7 +77,7 @@ def test_ranks_of_a_class_are_restored_and_each_leak_is_reported_once(tmp_path, 
 
 def test_without_us_the_leak_breaks_a_later_test_and_the_plugin_says_that_it_cannot_help(tmp_path):
     suite(tmp_path, CONTINUOUS, OURS_FIRST.format("MultiProcContinuousTest"))
-    output = run(tmp_path, "--compiler-isolate", "test_it.py::T", status=1, fork=False, PLAIN=1)
+    output = run(tmp_path, "--compiler-isolate", "test_it.py::T", status=1, PLAIN=1)
     assert "FAILED test_it.py::T::test_3_is_as_alone" in output
     assert "The ranks of T are not isolated" in output
     assert summary(output) == []
@@ -86,12 +86,12 @@ def test_without_us_the_leak_breaks_a_later_test_and_the_plugin_says_that_it_can
 def test_pytests_options_and_the_baseline_reach_the_ranks(tmp_path):
     suite(tmp_path, CONTINUOUS, OURS_FIRST.format("MultiProcContinuousTest"))
     (tmp_path / "pytest.ini").write_text("[pytest]\ncompiler_baseline = known.json")
-    output = run(tmp_path, "--compiler-report=report.json", "test_it.py::T", status=1, fork=False)
+    output = run(tmp_path, "--compiler-report=report.json", "test_it.py::T", status=1)
     assert "1 failed, 2 passed" in output
     assert [leak["ranks"] for leak in json.loads((tmp_path / "report.json").read_text())["leaks"]].count([0, 1]) == 1
-    run(tmp_path, "test_it.py::T::test_1_leaks", fork=False, COMPILER_TESTING_ACCEPT=1)
+    run(tmp_path, "test_it.py::T::test_1_leaks", COMPILER_TESTING_ACCEPT=1)
     assert "grad mode" in (tmp_path / "known.json").read_text()
-    assert summary(run(tmp_path, "test_it.py::T::test_1_leaks", fork=False)) == []
+    assert summary(run(tmp_path, "test_it.py::T::test_1_leaks")) == []
 
 
 SPAWNED = (
@@ -122,7 +122,7 @@ SPAWNED = (
 @pytest.mark.parametrize("bases", [OURS_FIRST, OURS_LAST, "GuardPolicyMixin, GradModeMixin, common.{}"])
 def test_ranks_of_a_test_have_the_policy_and_are_not_blamed_for_their_group(tmp_path, bases):
     suite(tmp_path, SPAWNED, bases.format("MultiProcessTestCase"))
-    output = python("-m", "unittest", "test_it.T", cwd=tmp_path)
+    output = python("-m", "unittest", "test_it.T", cwd=tmp_path, fork=True)
     assert reports(output) == [("grad mode", "test_leaks", "True -> False on rank 1")]
 
 
@@ -133,7 +133,7 @@ def test_own_process_in_a_new_interpreter_still_has_ranks(tmp_path):
     T.own_process = True
     """
     suite(tmp_path, SPAWNED + more, OURS_FIRST.format("MultiProcessTestCase"))
-    output = python("-m", "unittest", "test_it.T.test_leaks", cwd=tmp_path)
+    output = python("-m", "unittest", "test_it.T.test_leaks", cwd=tmp_path, fork=True)
     assert reports(output) == [("grad mode", "test_leaks", "True -> False on rank 1")]
 
 
@@ -194,5 +194,7 @@ def test_process_that_a_test_starts_reuses_kernels_but_no_graph(tmp_path):
             self.assertLessEqual(before.items(), kernels().items())
     """
     write(tmp_path, test_it=HEADER + source)
-    python("-m", "unittest", "test_it.T", cwd=tmp_path)
-    assert "served an earlier graph" in python("-m", "unittest", "test_it.T", cwd=tmp_path, status=1, PLAIN=1)
+    python("-m", "unittest", "test_it.T", cwd=tmp_path, fork=True)
+    assert "served an earlier graph" in python(
+        "-m", "unittest", "test_it.T", cwd=tmp_path, status=1, PLAIN=1, fork=True
+    )

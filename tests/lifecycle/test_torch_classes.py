@@ -64,7 +64,7 @@ def test_device_type_tests_keep_every_fixture_and_override(tmp_path):
     for roots in ([CompilerTestCase], [GradModeMixin], [Torchs, CompilerTestCase]):
         assert calls_under(*roots) == expected, roots
     """
-    assert "Running" not in script(tmp_path, HEADER + source)
+    assert "Running" not in script(tmp_path, HEADER + source, fork=True)
 
 
 def test_torchs_rules_hold_and_its_set_up_is_not_blamed_on_the_test(tmp_path):
@@ -119,7 +119,7 @@ def test_torchs_rules_hold_and_its_set_up_is_not_blamed_on_the_test(tmp_path):
 
     run(Leaky), run(Lone), run(Casting)
     """
-    reports = [line for line in script(tmp_path, HEADER + source).splitlines() if line.startswith("Running")]
+    reports = [line for line in script(tmp_path, HEADER + source, fork=True).splitlines() if line.startswith("Running")]
     assert [report.partition(":")[0] for report in reports] == [
         "Running test changed default dtype",
         "Running test changed grad mode",
@@ -163,4 +163,4 @@ def test_jit_test_case_keeps_its_class_names(tmp_path):
     for bases in ((CompilerTestCase, JitTestCase), (JitTestCase, CompilerTestCase)):
         run(type("T", (Checks, *bases), {}))
     """
-    assert "Running" not in script(tmp_path, HEADER + source)
+    assert "Running" not in script(tmp_path, HEADER + source, fork=True)

@@ -178,18 +178,18 @@ CRASHING = """
 
 
 @pytest.mark.spawns
-@pytest.mark.parametrize("runner", ["unittest", "xdist"])
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
 def test_backend_that_crashes(tmp_path, runner):
-    def counts(status, **env):
+    def counts(status, *options, **env):
         if runner == "unittest":
             output = python("-m", "unittest", cwd=tmp_path, status=status, fork=True, **env)
         else:
-            output = run(tmp_path, "-n1", status=status, **env)
+            output = run(tmp_path, *options, status=status, **env)
         return re.search(r"(?m)^  float32([ \d]+)$", output)[1].split()
 
     write(tmp_path, test_it=CRASHING)
     assert counts(1) == ["0", "1", "2", "0", "0"]
-    counts(0, COMPILER_TESTING_ACCEPT=1)
+    assert counts(0, "-n1", COMPILER_TESTING_ACCEPT=1) == ["0", "1", "0", "2", "0"]
     owners = json.loads((tmp_path / "known.json").read_text())["owners"]
     assert owners == {"test_it.Ops.test_cos_float32": ["values"], "test_it.Ops.test_erf_float32": ["crash"]}
     assert counts(0) == ["0", "1", "0", "2", "0"]

@@ -122,7 +122,7 @@ def test_coverage_has_its_configuration_contexts_and_exclusions(tmp_path, confte
     write(tmp_path, test_it=source, conftest=conftest)
     (tmp_path / ".coveragerc").write_text("[run]\nconcurrency = multiprocessing,thread\n")
     options = "--cov=.", "--cov-context=test", "--cov-report=term-missing"
-    output = run(tmp_path, "--compiler-own-process", *options, fork=False)
+    output = run(tmp_path, "--compiler-own-process", *options)
     assert next(line for line in output.splitlines() if line.startswith("test_it.py")).split()[4:] == ["13"]
     database = sqlite3.connect(tmp_path / ".coverage")
     contexts = database.execute("select context from context").fetchall()
@@ -162,8 +162,8 @@ class B(CompilerTestCase):
         self.assertExpectedInline("b", """""")
 '''
     write(tmp_path, test_it=NO_FORK + source)
-    python("-B", "-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1)
-    python("-B", "-m", "unittest", cwd=tmp_path, COMPILER_TESTING_OWN_PROCESS="off")
+    python("-m", "unittest", cwd=tmp_path, EXPECTTEST_ACCEPT=1, fork=True)
+    python("-m", "unittest", cwd=tmp_path, COMPILER_TESTING_OWN_PROCESS="off", fork=True)
     assert (tmp_path / "test_it.py.bak").read_text() == NO_FORK + source
 
 
@@ -246,7 +246,7 @@ if __name__ == "__main__":
     unittest.main(warnings="error")
 """
     write(tmp_path, test_it=NO_FORK + source)
-    assert "UserWarning: fatal here" in python("test_it.py", cwd=tmp_path, status=1)
+    assert "UserWarning: fatal here" in python("test_it.py", cwd=tmp_path, status=1, fork=True)
 
 
 @pytest.mark.parametrize("runner", ["unittest", "pytest"])

@@ -131,7 +131,7 @@ def test_live_thread_means_a_new_interpreter_and_one_notice(tmp_path):
         unittest.main(argv=["", "T.test_a", "T.test_b", "T.test_leak", "T.test_subtests"])
     """
     write(tmp_path, test_it=SUITE + more)
-    output = python("test_it.py", cwd=tmp_path, status=1)
+    output = python("test_it.py", cwd=tmp_path, status=1, fork=True)
     assert output.count("new interpreter for each test") == output.count("the thread 'server' is running") == 1
     assert "FAILED (failures=1)" in output and "[step] (n=2, text='x')" in output and "changed grad mode" in output
 

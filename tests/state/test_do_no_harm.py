@@ -182,7 +182,7 @@ def test_leak_is_named_once_when_output_is_buffered(tmp_path):
                 torch.set_grad_enabled(False)
     """
     write(tmp_path, test_it=source)
-    output = python("-m", "unittest", "-b", cwd=tmp_path)
+    output = python("-m", "unittest", "-b", cwd=tmp_path, fork=True)
     assert output.count("Running test changed grad mode") == output.count("Running class changed warn always") == 1
 
 

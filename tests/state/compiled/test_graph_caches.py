@@ -170,7 +170,7 @@ def test_forked_child_that_exits_leaves_the_folder_and_reports_nothing(tmp_path)
         os.makedirs(left_open := FxGraphCache._get_tmp_dir())
         print(left_open)
     """
-    output = script(tmp_path, source)
+    output = script(tmp_path, source, fork=True)
     assert "Running" not in output and not os.path.exists(output.splitlines()[-1])
 
 

@@ -102,5 +102,5 @@ def test_numpy_that_does_not_hand_out_its_bit_generator(tmp_path):
         T = type("T", (CompilerTestCase,), {"seed": None, "test": lambda self: numpy.random.rand() and None})
         assert all(T("test").run().wasSuccessful() for _ in range(2))
     """
-    before, _, after = script(tmp_path, source, fork=True).partition("isolated\n")
+    before, _, after = script(tmp_path, source).partition("isolated\n")
     assert (before + after).count("each test gets the same numbers from it") == 1

@@ -68,7 +68,7 @@ def test_real_group_is_destroyed_only_if_it_has_one_rank(tmp_path):
         if not rank:
             print(scope.leaks[0].after, scope.leaks[0].restored, other.wait())
     """
-    output = script(tmp_path, source, GLOO_SOCKET_IFNAME="lo")
+    output = script(tmp_path, source, GLOO_SOCKET_IFNAME="lo", fork=True)
     assert "True False\n" in output and "rank 0 of 2 on gloo False 0\n" in output
 
 
@@ -93,7 +93,7 @@ def test_config_keys_added_late_and_modules_imported_twice(tmp_path):
         "level = 1\ninstall_config_module(sys.modules[__name__])\n"
     )
     source = """
-        import copy, sys
+        import copy, sys, torch._dynamo
         import settings as first
         del sys.modules["settings"]
         import settings as second
