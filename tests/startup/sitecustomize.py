@@ -12,3 +12,4 @@ def freeze_until_dynamo_is_imported(phase, info):
 
 
 gc.callbacks.append(freeze_until_dynamo_is_imported)
+gc.set_threshold(50_000)  # as in tests/__init__.py
