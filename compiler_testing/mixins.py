@@ -56,6 +56,8 @@ class TorchStateMixin(Mixin):
     #: Names of packages or modules whose own state is watched.
     watch_packages: str | Sequence[str] = ()
 
+    _compiler_testing_table = TORCH_STATE
+
     def setUp(self) -> None:
         scope_of(self).save(TORCH_STATE)
         super().setUp()
@@ -66,7 +68,7 @@ class TorchStateMixin(Mixin):
 
     def subTest(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
         subtest, options = super().subTest(*args, **kwargs), scope_of(self).options
-        subtest = explained_subtest(subtest)
+        subtest = explained_subtest(self, subtest)
         if not options.isolate_subtests:
             return subtest
         return isolated_subtest(subtest, partial(subtest_id, self), options)
@@ -117,6 +119,8 @@ class GradModeMixin(Mixin):
     ...         torch.set_grad_enabled(False)  # logs "Running test changed grad mode"
     """
 
+    _compiler_testing_table = GRAD_MODE
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         leave_grad_mode_to_us(cls)
@@ -137,6 +141,8 @@ class ExecutorOptimizeMixin(Mixin):
     ...     def test_leaks(self):
     ...         torch._C._set_graph_executor_optimize(False)  # restored and reported
     """
+
+    _compiler_testing_table = EXECUTOR_OPTIMIZE
 
     def setUp(self) -> None:
         scope_of(self).save(EXECUTOR_OPTIMIZE)

@@ -28,7 +28,8 @@ from .mixins import (
 )
 from .own_process.child import prepare as prepare_to_fork
 from .own_process.with_unittest import run_in_own_process
-from .state.rows.generators import seed_all
+from .state import default_seed
+from .state.rows.generators import SEEDERS
 from .state.scope import Scope
 
 _CONFIG = {
@@ -71,7 +72,7 @@ class CompilerTestCase(
 
     #: "warn", "fail" or "ignore". None takes it from $COMPILER_TESTING_ON_LEAK, else "warn".
     on_leak: str | None = None
-    #: Applied before ``setUpClass``. None leaves the generators as a new process would have them.
+    #: Applied before ``setUpClass``. The default yields to the module's seed. None leaves the generators unseeded.
     seed: int | None = 1234
     #: Names of state that is left alone: not restored, cleared or reported.
     keep_state: str | Sequence[str] = ()
@@ -87,6 +88,11 @@ class CompilerTestCase(
     _exit_stack: contextlib.ExitStack
     _compiler_testing_config = _CONFIG
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "<locals>" not in cls.__qualname__ and any(name.startswith("test") for name in dir(cls)):
+            default_seed.note_class(cls.__module__)
+
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         if not isinstance(cls.seed, int | None):
@@ -96,7 +102,7 @@ class CompilerTestCase(
         if options.own_process and may_fork():
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
-        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", has_seed=cls.seed is not None)
+        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", seed=cls.seed)
         scope.open()
         scope.share(vars(cls).values)
         stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))
@@ -108,8 +114,13 @@ class CompilerTestCase(
             if hasattr(cls._exit_stack, "close"):
                 cls._exit_stack.close()
 
-        if cls.seed is not None:
-            seed_all(cls.seed)
+        if cls.seed is None:
+            return
+        if next(base for base in cls.__mro__ if "seed" in vars(base)) is CompilerTestCase:
+            default_seed.apply(cls.seed, cls.__module__, current_runner().id_of(scope.name))
+        else:
+            for seed_with in SEEDERS.values():
+                seed_with(cls.seed)
 
     def run(self, result: Any = None) -> Any:
         if current_runner().should_fork(self):

@@ -94,7 +94,7 @@ def _fork_server(thorough):
 
 @pytest.fixture(scope="module", autouse=True)
 def _freeze_the_heap():
-    """Each leak starts a search of all objects that are not frozen, and these tests leak thousands of times."""
+    """A leak may start a search of all objects that are not frozen, and these tests leak thousands of times."""
     gc.freeze()
 
 

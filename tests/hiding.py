@@ -78,7 +78,7 @@ def on_import(paths):
 
 
 def check_without(paths, package):
-    from compiler_testing._torch import FEATURES
+    from compiler_testing._torch import FEATURES, exists
 
     for path in sorted(paths, key=len, reverse=True):
         hide(path)
@@ -106,7 +106,7 @@ def check_without(paths, package):
     assert len(messages) == len(set(messages)), messages
     for path in paths:
         own = [feature for feature in lost if path in feature.needs]
-        is_only_sign = any(feature.only_with and set(feature.only_with) <= set(paths) for feature in own)
+        is_only_sign = any(feature.only_with and not any(map(exists, feature.only_with)) for feature in own)
         assert own and (is_only_sign or any(path in message for message in messages)), (path, messages)
 
 

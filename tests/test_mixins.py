@@ -160,6 +160,33 @@ def test_alone_it_restores_in_tear_down_and_sees_what_follows(name, caplog):
     assert (seen, see(), len(messages(caplog))) == ([clean], clean, 2)
 
 
+@pytest.mark.parametrize("has_cleanup", [False, True])
+@pytest.mark.parametrize("body", [lambda: None, lambda: torch.set_grad_enabled(True)])
+def test_alone_it_causes_no_leak_inside_a_tidy_set_up(body, has_cleanup, caplog):
+    class T(ct.GradModeMixin, ct.TorchStateMixin):
+        def setUp(self):
+            self.generator = torch.get_rng_state()
+            torch.manual_seed(3)
+            torch.set_grad_enabled(False)
+            super().setUp()
+
+        def tearDown(self):
+            super().tearDown()
+            torch.set_grad_enabled(True)
+            torch.set_rng_state(self.generator)
+
+        def test(self):
+            body()
+            if has_cleanup:
+                self.addCleanup(int)
+
+    generator = torch.get_rng_state()
+    assert problems(run_classes(T)) == []
+    assert torch.is_grad_enabled()
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert messages(caplog) == []
+
+
 def test_the_leaks_of_all_mixins_are_one_failure():
     def leak_all(_):
         for leak, _ in CASES.values():

@@ -36,18 +36,44 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
                 torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
                 CompilerTestCase().assertEqual(torch.ones(2), [1, 1])
 
-        def functions():
-            from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, trace_rules
-            from torch._inductor import codecache
-            owners = [importlib._bootstrap, convert_frame, guards.CheckFunctionManager, output_graph.OutputGraph,
-                      symbolic_convert, symbolic_convert.InstructionTranslatorBase, trace_rules, codecache.FxGraphCache,
-                      torch._jit_internal, torch.jit._script, torch.jit.annotations]
-            return [{key: value for key, value in vars(owner).items() if callable(value)} for owner in owners]
+        def members():
+            # All that we could patch: in each module, in its classes and in its other objects.
+            found = {}
+            for name, module in list(sys.modules.items()):
+                if module is None or name.startswith(("compiler_testing", "__main__")):
+                    continue
+                for key, value in list(vars(module).items()):
+                    found[name, key] = value
+                    if str(getattr(value, "__module__", "")) == name if type(value) is type else key in HOLDERS:
+                        found |= {(name, key, inner): item for inner, item in getattr(value, "__dict__", {}).items()}
+                    if type(value) is abc.ABCMeta:
+                        found |= {(name, key, inner): item for inner, item in vars(value).items()}
+                    if type(value) is types.FunctionType:
+                        found[name, key, "code"] = value.__code__
+            return found
 
-        torch.compile(lambda x: x - 1, backend="eager")(torch.ones(1))
-        before, environment, finders = functions(), dict(os.environ), list(sys.meta_path)
+        def changed():
+            now = members()
+            return {key for key in now if now[key] is not before.get(key) and callable(now[key])} | {
+                key for key in before if key[-1] in ("code", "_COMPILER_FNS", "_NODE_REGISTRY_LOCK")
+                and now.get(key) is not before[key]
+            }
+
+        import abc, types
+        HOLDERS = "_allowed_callable_ids", "_choices"
         use()
-        assert (functions(), dict(os.environ), sys.meta_path) == (before, environment, finders)
+        before, environment, finders = members(), dict(os.environ), list(sys.meta_path)
+        with isolated(), NpuGuardPolicy(disable_hasattr=True), record_compiles():
+            patched = changed()
+        modules = {key[0] for key in patched}
+        assert modules >= {"os", "logging", "warnings", "signal", "sys", "multiprocessing", "torch.library"}, modules
+        assert changed() == set(), changed()
+        use()  # a compile makes patches of torch's own
+        assert changed() & patched == set()
+        files = [members_now[key].__code__.co_filename for members_now in [members()] for key in changed()
+                 if type(members_now[key]) is types.FunctionType]
+        assert not [file for file in files if file.startswith(compiler_testing.__path__[0])]
+        assert (dict(os.environ), sys.meta_path) == (environment, finders)
         assert "torch.testing._internal.common_utils" not in sys.modules
         """,
     )
@@ -61,8 +87,8 @@ LAYERS = {
         "assertions guards sites comparison recording processes state _torch _base",
     ],
     "state": [
-        "isolated top_level scope failures report restoring leftovers registrations set_up once journal",
-        "imports names packages catalogue",
+        "isolated top_level scope default_seed failures report restoring leftovers registrations set_up journal",
+        "contexts imports names packages catalogue",
         "compiled rows objects generators table row secrets values",
     ],
 }

@@ -4,13 +4,10 @@ import json
 import re
 from typing import NamedTuple
 
-import pytest
-
 from tests import helpers
 from tests.random_suites import Suite
 
 ISOLATE = "--compiler-isolate", "--compiler-report=report.json"
-KNOWN_FAULTS = {("pytest", 6): "the journal takes back a change that its owner has undone"}
 
 
 class Run(NamedTuple):
@@ -24,8 +21,7 @@ class Run(NamedTuple):
 def pytest_generate_tests(metafunc):
     count = metafunc.config.getoption("--suites")
     suites = [*(("pytest", seed) for seed in range(count)), *(("unittest", seed) for seed in range(count // 4))]
-    marks = {suite: pytest.mark.xfail(reason=reason, strict=True) for suite, reason in KNOWN_FAULTS.items()}
-    metafunc.parametrize("runner, seed", [pytest.param(*suite, marks=marks.get(suite, ())) for suite in suites])
+    metafunc.parametrize("runner, seed", suites)
 
 
 def run(suite, folder, *options, **how):

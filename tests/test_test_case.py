@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from compiler_testing import Cache, CompilerTestCase, NpuGuardPolicy, Setting, get_installed_guard_filter
-from tests.helpers import messages, problems, run_classes, script
+from tests.helpers import messages, problems, python, run_classes, script, write
 
 
 def leaky(**members):
@@ -54,10 +54,49 @@ def test_seed(seed):
         draws.append(draw())
 
     members = {"setUpClass": classmethod(record), "test_1": record, "test_2": record}
-    run_classes(type("T", (CompilerTestCase,), members | ({} if seed == 1234 else {"seed": seed})))
+    run_classes(type("T", (CompilerTestCase,), members | {"seed": seed}))
     for generator in (torch.manual_seed, random.seed, numpy.random.seed):
         generator(seed)
     assert draws == [draw(), second := draw(), second]
+
+
+def test_default_seed_gives_each_test_the_same_tensors_and_its_own_names():
+    draws = []
+    members = dict.fromkeys(["test_1", "test_2"], lambda _: draws.append((torch.rand(1).item(), random.random())))
+    for _ in range(2):
+        random.seed(5)  # as an earlier test might, with no isolation
+        run_classes(type("T", (CompilerTestCase,), members | {"__qualname__": "f.<locals>.T"}))
+    torch.manual_seed(1234)
+    assert {number for number, _ in draws} == {torch.rand(1).item()}
+    assert draws[0] != draws[1]
+    assert draws[:2] == draws[2:]
+
+
+SEEDED_MODULE = """
+    import random, numpy, torch
+    from compiler_testing import CompilerTestCase
+
+    def seed(number):
+        torch.manual_seed(number), random.seed(number), numpy.random.seed(number)
+
+    {}
+
+    class T(CompilerTestCase):
+        def test(self):
+            drawn = torch.rand(1).item(), random.random(), numpy.random.rand()
+            seed({})
+            self.assertEqual(drawn[::{step}], (torch.rand(1).item(), random.random(), numpy.random.rand())[::{step}])
+"""
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("runner", [["unittest"], ["pytest"], ["pytest", "--compiler-isolate"]])
+def test_default_seed_yields_to_the_modules_own_and_to_no_other(tmp_path, runner):
+    modules = [("seed(1)", 1), ("seed(1)", 1), ("", 1234), ("def setUpModule(): seed(2)", 2), ("", 1234)]
+    for index, (line, seed) in enumerate(modules):
+        write(tmp_path, **{f"test_{index}": SEEDED_MODULE.format(line, seed, step=1 if line else 2)})
+    output = python("-m", *runner, cwd=tmp_path, fork=True, PYTEST_ADDOPTS="-p no:randomly")
+    assert "5 passed" in output or "Ran 5 tests" in output
 
 
 def test_class_config_patch_changes_three_keys_and_is_undone():

@@ -66,6 +66,8 @@ class Finding:
     called_from: Line | None = None
     #: The ranks that have left it, if it is not in the process of the test's runner.
     ranks: tuple[int, ...] = ()
+    #: Whether one of the test's function fixtures may have left it instead.
+    or_fixture: bool = False
 
     def plain(self) -> dict[str, Any]:
         lines = {name: line and line._asdict() for name in _LINES for line in [getattr(self, name)]}
@@ -90,8 +92,12 @@ class Finding:
         return text
 
     @property
+    def culprit(self) -> str:
+        return f"{self.owner} or one of its fixtures" if self.or_fixture else self.owner
+
+    @property
     def label(self) -> str:
-        return self.owner if self.kind == "test" else f"{self.owner} ({self.kind})"
+        return self.culprit if self.kind == "test" else f"{self.owner} ({self.kind})"
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:

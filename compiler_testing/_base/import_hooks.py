@@ -25,7 +25,9 @@ def _as_importlibs(code: types.CodeType) -> types.CodeType:
 def around_first_imports(on_import: OnImport) -> Patch:
     """Make the patch through which every first import passes."""
 
+    @functools.lru_cache(maxsize=1)
     def wrap(load: Any) -> Any:
+        @functools.wraps(load)
         def load_unlocked(spec: Any) -> Any:
             finish = on_import(spec.name, spec.origin)
             try:
@@ -43,6 +45,7 @@ def after_each_import(on_module: Callable[[object], None]) -> Iterator[Patch]:
     """Make the patches that pass on each module that an import gives, even if it has run before."""
 
     def wrap(original: Any) -> Any:
+        @functools.wraps(original)
         def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
             module = original(name, *args, **kwargs)
             members = getattr(module, "__dict__", {})

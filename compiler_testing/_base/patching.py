@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
@@ -34,41 +33,46 @@ def passing_through(observer: Callable[..., Any]) -> Wrap:
     return wrap
 
 
-def _trampoline(*args: Any, _observe: Any, **kwargs: Any) -> Any:
-    return _observe(*args, **kwargs)
-
-
-def in_place(function: types.FunctionType, observer: Callable[..., Any]) -> Iterator[Patch]:
-    """Like ``passing_through``, but patch the function itself, as test modules may have imported it by name."""
-    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    defaults = {"_observe": passing_through(observer)(original)}
-    yield function, "__kwdefaults__", lambda own: (own or {}) | defaults
-    yield function, "__code__", lambda _: _trampoline.__code__
-
-
 class OpenBlocks(list[B]):
     """The open blocks of one feature, outermost first. Its patches are in place while there is one."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_spared: Callable[[Any], bool] | None = None) -> None:
+        """A value for which ``is_spared`` holds, such as a user's mock, is not patched."""
         super().__init__()
+        self._is_spared = is_spared
         self._applied: list[tuple[Any, str, Any, Any]] = []
         self._lock = threading.RLock()
 
     def enter(self, block: B, patches: Callable[[], Iterable[Patch]]) -> None:
         with self._lock:
             if not self:
+                self._undo()
                 self._apply(list(patches()))
             self.append(block)
 
     def _apply(self, patches: Iterable[Patch]) -> None:
         for owner, name, wrap in patches:
             original = getattr(owner, name)
+            if self._is_spared and self._is_spared(original):
+                continue
             replacement = wrap(original)
             # A static or class method has to come back as one.
-            stored = vars(owner).get(name, _INHERITED if isinstance(owner, type) else original)
-            self._applied.append((owner, name, stored, replacement))
+            self._applied.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
             setattr(owner, name, replacement)
+
+    def _undo(self) -> None:
+        """Take the patches away. One that is under someone else's is inert, and goes once they have put it back."""
+        buried = []
+        for patch in reversed(self._applied):
+            owner, name, original, replacement = patch
+            now = vars(owner).get(name, _INHERITED)
+            if now is replacement and original is _INHERITED:
+                delattr(owner, name)
+            elif now is replacement:
+                setattr(owner, name, original)
+            elif now is not original:
+                buried.append(patch)
+        self._applied = buried[::-1]
 
     def add(self, patches: Iterable[Patch]) -> None:
         """Patch what did not exist when the first block opened, unless that has been done."""
@@ -81,15 +85,8 @@ class OpenBlocks(list[B]):
         with self._lock:
             if block in self:
                 self.remove(block)
-            while self._applied and not self:
-                owner, name, original, replacement = self._applied.pop()
-                # Someone who patched over us keeps their patch; ours is inert with no block open.
-                if getattr(owner, name, None) is not replacement:
-                    continue
-                if original is _INHERITED:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
+            if not self:
+                self._undo()
 
 
 # These live here so that ``state`` can close what a test left open without importing the features.

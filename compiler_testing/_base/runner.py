@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import atexit
 import collections
 import functools
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
 SEED_VARIABLE = "COMPILER_TESTING_SEED"
 WARNING_FILTERS = "warning filters"
+ORDER = "python", "-m", "compiler_testing", "order"
 
 _INHERITED = ("on_leak", "enforces_baseline", "directory", "variables_at_start", "seed")
 
@@ -47,6 +50,8 @@ class Runner:
     default_baseline: str | None = None
     #: Whether a leak that a baseline does not list is a failure. A command only lists it.
     enforces_baseline = True
+    #: Whether each fixture is watched by itself, however often it has been idle.
+    is_thorough = False
     #: The run's seed, where that is not for the environment to give.
     seed: int | None = None
     #: The names of state that the runner itself puts back after each test.
@@ -61,10 +66,12 @@ class Runner:
         self._comparisons: dict[str, Comparison] = {}
         self._has_said: set[str] = set()
         self._operators: list[OperatorResult] = []
-        #: By the name of the state, the latest leak of it that has been undone, oldest first.
+        #: By the name of the state, the latest change that has been undone, and the latest that was left. Oldest first.
         self.undone: dict[str, Finding] = {}
-        #: What other test modules have set at their top level, and the running test does not get.
-        self.lacking: list[Finding] = []
+        self.left: dict[str, Finding] = {}
+        #: What other test modules have set at their top level. The running test lacks what has been restored.
+        self.of_other_modules: list[Finding] = []
+        self.has_run_a_test = False
 
     def variable(self, name: str) -> str:
         """Give one of our environment variables, which is empty if it is not set."""
@@ -94,6 +101,19 @@ class Runner:
 
     def how_to_replay(self) -> str:
         return f"To draw the same random numbers again, set {SEED_VARIABLE}={self.run_seed()}"
+
+    def order_command(self, test: str) -> str:
+        """Give the command that shows whether a test, given by its id, depends on the other tests of this run."""
+        if "unittest" not in sys.orig_argv:
+            test = self.id_of(test)
+            return shlex.join([*ORDER, "--test", test, test.rsplit(".", 2)[0]])
+        parser = argparse.ArgumentParser(add_help=False)
+        parser.add_argument("-s", "--start-directory", action="append", default=[])
+        parser.add_argument("-k", "-p", "--pattern", "-t", "--top-level-directory", "--durations")
+        given, others = parser.parse_known_args(sys.orig_argv[sys.orig_argv.index("unittest") + 1 :])
+        names = [word for word in others if not word.startswith("-")]
+        targets = (given.start_directory or names[1:2]) if names[:1] == ["discover"] else names
+        return shlex.join([*ORDER, "--test", test, *targets])
 
     def id_of(self, owner: str, baseline: str | None = None) -> str:
         """Give the name of an owner that is the same however the run was started, or its id in a baseline."""
@@ -191,7 +211,7 @@ class Runner:
         """Log leaks, and collect them."""
         for found in findings[:MAX_OF_ONE_OWNER]:
             verb, advice = found.leftover or ("changed", ADVICE)
-            message = f"Running {found.kind} {verb} {found.state}: {found.owner} ({found.change})"
+            message = f"Running {found.kind} {verb} {found.state}: {found.culprit} ({found.change})"
             if found.leftover or (found is findings[-1] and not found.where and not found.ranks):
                 message += f"\n  {advice}"
             self.tell(logging.WARNING, message)

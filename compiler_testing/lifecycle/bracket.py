@@ -20,9 +20,11 @@ from typing import Any
 from .._base.blocks import requiring_entry
 from .._base.runner import current_runner
 from ..state import journal
-from ..state.failures import about_undone_state
+from ..state.failures import about_earlier_state
+from ..state.generators import SavedGenerators
 from ..state.rows.config import CONFIG
 from ..state.scope import note_failure, open_scopes
+from ..state.table import Snapshot, Table
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .modules import wrap_module_fixtures
 from .ranks import prepare_class, wrap_test_method
@@ -33,6 +35,9 @@ __unittest = True  # keeps these frames out of unittest's tracebacks
 Cleanup = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
 _brackets: dict[int, _Bracket] = {}  # by id, as test cases compare equal by name
+#: In the same way for each test of a lone mixin, the settings and the generators from before its ``setUp``.
+starts: dict[int, tuple[Snapshot, SavedGenerators]] = {}
+_TABLE = "_compiler_testing_table"
 
 
 def pending_cleanups(test: Any) -> list[Cleanup]:
@@ -174,14 +179,14 @@ def _set_up_for_runner(test: Any) -> None:
 
 
 @contextlib.contextmanager
-def explaining_failure() -> Iterator[None]:
-    """Add to an error of a test's code what was undone before the test, and how to get its random numbers again."""
+def explaining_failure(test: unittest.TestCase) -> Iterator[None]:
+    """Add to an error of a test's code what was changed before the test, and how to get its random numbers again."""
     try:
         yield
     except BaseException as error:
         note_failure()
         if isinstance(error, Exception) and not isinstance(error, unittest.SkipTest):
-            if note := about_undone_state(error):
+            if note := about_earlier_state(error, test.id()):
                 current_runner().add_note(error, note)
             if any(scope.has_reseeded for scope in open_scopes()):
                 current_runner().add_note(error, current_runner().how_to_replay())
@@ -190,7 +195,7 @@ def explaining_failure() -> Iterator[None]:
 
 def _call_set_up(test: Any) -> None:
     try:
-        with explaining_failure():
+        with explaining_failure(test):
             type(test)._callSetUp(test)
     except BaseException:  # unittest goes straight to the cleanups
         _brackets[id(test)].queue_close()
@@ -198,7 +203,7 @@ def _call_set_up(test: Any) -> None:
 
 
 def _call_test_method(test: Any, method: Callable[[], object]) -> None:
-    with explaining_failure(), requiring_entry():
+    with explaining_failure(test), requiring_entry():
         type(test)._callTestMethod(test, method)
 
 
@@ -296,7 +301,7 @@ def _mixins_in_rank(test: Any) -> Iterator[None]:
     bracket.in_rank = True
     try:
         bracket.open()
-        with explaining_failure(), requiring_entry():
+        with explaining_failure(test), requiring_entry():
             yield
     except BaseException:
         bracket.abandon()
@@ -308,6 +313,8 @@ class Mixin(unittest.TestCase):
     """The base of every mixin, and so the end of their stretch of the MRO."""
 
     _compiler_testing_has_mixins = True
+    #: The table that a mixin saves.
+    _compiler_testing_table: Table
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -323,6 +330,18 @@ class Mixin(unittest.TestCase):
     def setUpClass(cls) -> None:
         prepare_class(cls)
         super().setUpClass()
+
+    def run(self, result: Any = None) -> Any:
+        """Note the state ahead of a lone mixin's test, whose ``setUp`` may change it before it calls ``super()``."""
+        if is_bracketed(self):
+            return super().run(result)
+        tables = [vars(base)[_TABLE] for base in type(self).__mro__ if _TABLE in vars(base)]
+        settings = {row: value for table in tables for row, value in table.read().items()}
+        starts[id(self)] = settings, SavedGenerators(row for table in tables for row in table.generators)
+        try:
+            return super().run(result)
+        finally:
+            starts.pop(id(self), None)
 
     def setUp(self) -> None:
         if not (is_bracketed(self) and _brackets[id(self)].in_mixins):

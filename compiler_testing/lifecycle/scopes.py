@@ -24,6 +24,7 @@ from .bracket import (
     is_bracketed,
     is_rank,
     pending_cleanups,
+    starts,
     teardown_is_postponed,
 )
 from .ranks import Ranks
@@ -45,7 +46,7 @@ class MixinScope(Scope):
 
     def __init__(self, test: unittest.TestCase) -> None:
         options = check_names(current_runner().options_for(test), *(scope.options for scope in open_scopes()))
-        super().__init__(test.id(), options, has_seed=getattr(test, "seed", None) is not None)
+        super().__init__(test.id(), options, seed=getattr(test, "seed", None))
         self._test: Any = test
         self._knows_outcome = is_bracketed(test)  # a lone mixin is not told of a failure or a skip
         self._parts: set[object] = set()  # those that have not been asked back
@@ -72,8 +73,11 @@ class MixinScope(Scope):
         if table is TORCH_STATE:
             self._on_close.enter_context(excusing_torchs_fixtures(type(self._test), self))
         super().save(table)
+        if id(self._test) in starts:  # a test that ends as it began has no leak, whatever its mixin has seen
+            self._start, generators = starts[id(self._test)]
+            generators.hand_over(list(self.generators), self.generators)
         if table is TORCH_STATE:
-            self.watch_models(models_of_class(type(self._test)), type(self._test).__module__)
+            self.watch_models(models_of_class(type(self._test)))
 
     def clear(self, table: Table) -> None:
         if table in ALL_TABLES:  # the user's own go with TORCH_STATE
@@ -138,10 +142,10 @@ def _share_code(cls: type[unittest.TestCase], options: Options) -> None:
 
 
 @contextlib.contextmanager
-def explained_subtest(subtest: Any) -> Iterator[None]:
+def explained_subtest(test: unittest.TestCase, subtest: Any) -> Iterator[None]:
     """Run a subtest, whose failure never reaches the bracket."""
     __tracebackhide__ = True
-    with subtest, explaining_failure():
+    with subtest, explaining_failure(test):
         yield
 
 

@@ -1,8 +1,8 @@
-"""The owners that stand for a test's function fixtures in the journal.
+"""The owners that stand for a test's function fixtures and hooks in the journal.
 
-Each change of owner costs a reading of every row, and most fixtures change nothing. So those that have been seen to
-change nothing, and that are given nothing which varies from test to test, share an owner when they follow each other.
-If the state changes all the same, the report names them all, and each has an owner of its own from then on.
+Each change of owner costs a reading of every row, and most fixtures change nothing. So one that has been seen to change
+nothing, and that is given nothing which varies from test to test, runs in the test's own turn. A leak is then reported
+as that of the test or a fixture, and those fixtures have turns of their own from then on.
 """
 
 from __future__ import annotations
@@ -12,15 +12,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import pytest
+
+from .._base.origin import Origin, author
 from .._base.runner import current_runner
 from ..state.journal import Entry, Owner
 from ..state.scope import Scope
 
 FUNCTION_FIXTURE = "function fixture"
+_RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 _GENERATED = ("setup_method", "setup_function")
 
-#: A fixture, and the class of owner that stands for its set-up or its teardown.
-Step = tuple[Any, type[Owner]]
+#: A fixture and the class of owner for its set-up or its teardown, or the hooks and the names of a test's markers.
+Step = tuple[Any, Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,6 +38,13 @@ def name_of(fixturedef: Any) -> str:
     if not place and str(getattr(fixturedef.func, "__module__", "")).endswith("conftest"):
         place = f"{fixturedef.baseid}/conftest.py".removeprefix(".").lstrip("/")
     return f"{place}::{name}".lstrip(":")
+
+
+def has_projects_hooks(item: pytest.Item) -> bool:
+    """Whether a ``conftest.py`` or a plugin of the project's own has a hook around a test."""
+    relay = item.ihook
+    hooks = [hook.function for name in _RUNTEST_HOOKS for hook in getattr(relay, name).get_hookimpls()]
+    return any(author(getattr(hook, "__globals__", {})) in (Origin.TESTS, Origin.USER) for hook in hooks)
 
 
 @dataclasses.dataclass
@@ -53,44 +64,39 @@ class FixtureHistory:
 
 
 class FixtureOwners:
-    """The owners of one test's fixtures."""
+    """The owners of one test's fixtures and hooks."""
 
     def __init__(self, scope: Scope, history: FixtureHistory) -> None:
         self._scope, self._history = scope, history
-        self._steps: dict[Owner, list[Step]] = {}
-        self._shared: Owner | None = None
+        self._watched: dict[Owner, Step] = {}
+        #: The steps of fixtures that have run in the test's own turn.
+        self.unwatched: list[Step] = []
 
-    def make(self, fixturedef: Any, kind: type[Owner]) -> Owner:
-        """Make an owner for one step alone."""
+    def of_fixture(self, fixturedef: Any, kind: type[Owner]) -> Owner:
+        step, runner, baseline = (fixturedef, kind), current_runner(), self._scope.baseline
+        is_idle = self._history.is_idle.get(step) and fixturedef.argname not in self._history.varying
+        needs_name = baseline is not None and (runner.is_accepting or runner.is_listed(baseline, name_of(fixturedef)))
+        if is_idle and not (needs_name or runner.is_thorough):
+            self.unwatched.append(step)
+            return self._scope
         owner = kind(name_of(fixturedef), FUNCTION_FIXTURE, self._scope)
-        self._steps[owner] = [(fixturedef, kind)]
+        self._watched[owner] = step
         return owner
 
-    def _is_for_baseline(self, fixturedef: Any) -> bool:
-        """Whether a baseline lists a fixture, or may be about to. It then needs its own name."""
-        runner, baseline = current_runner(), self._scope.baseline
-        return baseline is not None and (runner.is_accepting or runner.is_listed(baseline, name_of(fixturedef)))
+    def of_hooks(self, item: pytest.Item) -> tuple[Owner, Owner]:
+        """Give the owners of the hooks before a test and after it. An installed plugin goes by a test's markers."""
+        step = "hooks", frozenset(marker.name for marker in item.iter_markers())
+        if self._history.is_idle.get(step) and not (has_projects_hooks(item) or current_runner().is_thorough):
+            return self._scope, self._scope
+        before, after = Owner("hooks"), Owner("hooks")
+        self._watched |= {before: step, after: step}
+        return before, after
 
-    def choose(self, fixturedef: Any, kind: type[Owner]) -> Owner:
-        """Give the owner for a step that directly follows the last one."""
-        is_idle = self._history.is_idle.get((fixturedef, kind)) and fixturedef.argname not in self._history.varying
-        if not is_idle or self._is_for_baseline(fixturedef):
-            self._shared = None
-            return self.make(fixturedef, kind)
-        if self._shared is None or type(self._shared) is not kind:
-            self._shared = self.make(fixturedef, kind)
-        else:
-            self._shared.name = name_of(fixturedef)  # for what it registers
-            self._steps[self._shared].append((fixturedef, kind))
-        return self._shared
-
-    def finish(self, entries: Sequence[Entry]) -> None:
-        """Learn from what the test's scope has booked, and give each shared owner the names of all its fixtures."""
+    def finish(self, entries: Sequence[Entry], has_leaked: bool) -> None:
+        """Learn from what the test's scope has booked, and from whether the test's own turn has had a leak."""
         busy = {entry.owner for entry in entries if not entry.stays}
-        for owner, steps in self._steps.items():
-            if owner in busy:
-                owner.name = " or ".join(name_of(fixturedef) for fixturedef, _ in steps)
-            for fixturedef, kind in steps:
-                if fixturedef.argname not in self._history.varying:
-                    was_idle = self._history.is_idle.get((fixturedef, kind), True)
-                    self._history.is_idle[fixturedef, kind] = was_idle and owner not in busy
+        for owner, step in self._watched.items():
+            is_idle = owner not in busy and not (owner.entries or owner.has_acted)
+            self._history.is_idle[step] = self._history.is_idle.get(step, True) and is_idle
+        if has_leaked:
+            self._history.is_idle |= dict.fromkeys(self.unwatched, False)

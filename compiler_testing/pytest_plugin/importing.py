@@ -21,3 +21,13 @@ def for_good() -> Iterator[None]:
 def bring_back() -> None:
     if not _imported_by_us.keys() <= sys.modules.keys():
         sys.modules.update({name: module for name, module in _imported_by_us.items() if name not in sys.modules})
+
+
+def has_torch() -> bool:
+    """Whether torch has been imported, and no stand-in has taken its place."""
+    return "torch._C" in sys.modules and not is_torch_replaced() and "torch" in sys.modules
+
+
+def is_torch_replaced() -> bool:
+    """Whether ``sys.modules`` has a mock or a stub in the place of torch."""
+    return "torch" in sys.modules and "__builtins__" not in getattr(sys.modules["torch"], "__dict__", ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -12,24 +13,28 @@ import pytest
 from .._base.options import Options, is_ours, isolates_itself
 from ..state import journal
 from ..state.catalogue import DYNAMO_CODE, SHARED_CODE
-from ..state.failures import about_fixtures, about_undone_state
+from ..state.failures import about_earlier_state, about_fixtures
 from ..state.names import check_names, named
 from ..state.scope import Scope, open_scopes, prepare
 from ..state.table import clear
 from . import internals
 from .fixture_users import FixtureUsers
-from .function_fixtures import FixtureHistory
+from .function_fixtures import FixtureHistory, has_projects_hooks
 from .options import class_of, is_isolated, options_for_fixture, options_of_class_or_function, sharing_node
 from .runner import PytestRunner
 from .tests import IsolatedTest
 from .wider_fixtures import WiderFixtures, is_set_up_class, is_set_up_module
 
-_RUNTEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
 
-
-def _has_conftest_hooks(item: pytest.Item) -> bool:
-    hooks = [hook for name in _RUNTEST_HOOKS for hook in getattr(item.ihook, name).get_hookimpls()]
-    return any(hook.plugin_name.endswith("conftest.py") for hook in hooks)
+def _clear_frames(error: BaseException | None) -> None:
+    """Drop the variables of a failure that has been reported. pytest and its plugins keep the error itself."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            _ = frame.f_locals  # before Python 3.13, a frame keeps a copy of its variables until this is read again
+        error = error.__cause__ or error.__context__
 
 
 def _undo_since(patches: Any) -> Callable[[], None]:
@@ -61,6 +66,7 @@ class Isolation:
         self._users = FixtureUsers(collected, self._history)
         self._fixtures = WiderFixtures(self._users)
         self._has_reset = False
+        self._errors: list[BaseException] = []  # those of the latest test
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -112,6 +118,8 @@ class Isolation:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         self._end_test()  # of a test that is run again
+        while self._errors:
+            _clear_frames(self._errors.pop())
         invalid = None
         try:
             if is_isolated(item):
@@ -149,11 +157,13 @@ class Isolation:
         if call.excinfo:
             for scope in open_scopes():
                 scope.has_failed |= scope.is_test
+        if call.excinfo and (self._test or is_ours(class_of(item))):
+            self._errors.append(call.excinfo.value)
         if call.excinfo and self._test:  # whose scope may not have opened
             self._test.note_failure()
         if call.excinfo and report.failed and self._test and hasattr(report.longrepr, "addsection"):
             has_note = isolates_itself(class_of(item))
-            notes = [None if has_note else about_undone_state(call.excinfo.value)]
+            notes = [None if has_note else about_earlier_state(call.excinfo.value, item.nodeid)]
             if unasked := self._fixtures.unasked(internals.fixtures_in_use(item)):
                 notes.append(about_fixtures(unasked))
             for note in filter(None, notes):
@@ -182,7 +192,7 @@ class Isolation:
             return value
         if item and is_set_up_class(fixturedef) and isolates_itself(class_of(item)):
             value = yield  # the class has a scope of its own
-            if test or _has_conftest_hooks(item):  # what happens between its tests is then not the class's doing
+            if test or has_projects_hooks(item):  # what happens between its tests is then not the class's doing
                 turn = journal.begin(journal.SURROUNDINGS)
                 fixturedef.addfinalizer(turn.end)
             return value

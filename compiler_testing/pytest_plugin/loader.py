@@ -17,6 +17,10 @@ from .summary import Summary
 from .top_level import TopLevel
 
 _ISOLATION, _OWN_PROCESS = "compiler-isolation", "compiler-own-process"
+_REPLACED = (
+    "Tests are not isolated, as sys.modules['torch'] holds a stand-in. "
+    "To isolate the others, put the stand-in there in a fixture, as with monkeypatch.setitem."
+)
 
 
 class Loader:
@@ -57,6 +61,9 @@ class Loader:
     def _load_for(self, items: Sequence[pytest.Item]) -> None:
         plugins = self._config.pluginmanager
         items = [item for item in items if is_isolated(item) or isolates_itself(class_of(item))]
+        if items and not plugins.has_plugin(_ISOLATION) and importing.is_torch_replaced():
+            self._runner.notify(_REPLACED)
+            return
         if items and not plugins.has_plugin(_ISOLATION):
             with importing.for_good():
                 from .isolation import Isolation

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import shlex
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from .._base.findings import Finding
 from .._base.operator_table import OperatorResult
 from .._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
 from .._base.origin import Origin, author
-from .._base.runner import WARNING_FILTERS, CompileCost, Runner
+from .._base.runner import ORDER, WARNING_FILTERS, CompileCost, Runner
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
 
@@ -47,8 +49,8 @@ class PytestRunner(Runner):
         self.is_sharing = False
         #: The names of what the running test's module has set at its top level.
         self.top_level: list[str] = []
-        #: Is given a test module's file, the names of its settings, and the findings among them. ``leaks`` sets it.
-        self.on_top_level: Callable[[Path, list[str], list[Finding]], None] = lambda *_: None
+        #: Is given a test module's file, and what its top level has changed. ``leaks`` sets it.
+        self.on_top_level: Callable[[Path, list[Finding]], None] = lambda *_: None
         if config.pluginmanager.has_plugin("warnings"):
             self.own_state = (WARNING_FILTERS,)
         self._is_calling = False
@@ -88,6 +90,17 @@ class PytestRunner(Runner):
         randomly = self._config.getoption("randomly_seed", self.run_seed())
         other = f" --randomly-seed={randomly}" if randomly != self.run_seed() else ""
         return f"To draw the same random numbers again, pass --compiler-seed={self.run_seed()}{other}"
+
+    def order_command(self, test: str) -> str:
+        if self.item is None or self.item.parent is None:
+            return super().order_command(test)
+        file = os.path.relpath(self.item.path, self._config.invocation_params.dir)
+        name = "::".join([file, *self.id_of(self.item.nodeid).split("::", 1)[1:]])
+        folder = str(self._config.invocation_params.dir)
+        targets = [word for word in self._config.args if word != folder]
+        switches = {"--pyargs": self._config.option.pyargs, "--compiler-isolate": self._config.option.compiler_isolate}
+        options = [switch for switch, is_given in switches.items() if is_given]
+        return shlex.join([*ORDER, "--pytest", "--test", name, *targets, *(["--", *options] if options else [])])
 
     def id_of(self, owner: str, baseline: str | None = None) -> str:
         if self.item and self.item.parent and owner == self.item.nodeid:

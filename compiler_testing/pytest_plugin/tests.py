@@ -5,16 +5,17 @@
     each function fixture's set-up      that fixture
     hooks, until the test is called     the hooks, which are never blamed; what they leave is undone in silence
     the test                            the test
-    hooks, until the first teardown     the surroundings, as these may be undoing what was done before the scope
+    hooks, until the first teardown     the hooks; what they do stays, as it may undo what was done before the scope
     each function fixture's teardown    that fixture
     any other finalizer                 the test
 
-The journal reads every row at each change of turn, so there are as few as it takes to name the right owner.
+The journal reads every row at each change of turn, so fixtures and hooks that have been idle get none.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import unittest
@@ -95,12 +96,13 @@ class IsolatedTest:
         """``models`` gives those of the wider fixtures, by name."""
         self._item, self.options, self._history, self._users, self._models = item, options, history, users, models
         self._start: Snapshot = {}
-        self._scope, self._hooks = Scope(item.nodeid, options), Owner("hooks")
+        self._scope = Scope(item.nodeid, options)
         self.has_opened = False
         #: The error of a getter or a clear function of the user's, which is for the set-up to raise.
         self.error: Exception | None = None
         self._is_between_fixtures = False
         self._owners = FixtureOwners(self._scope, history)
+        self._hooks, self._later_hooks = self._owners.of_hooks(item)
         self._fixtures: dict[Any, int] = {}  # with the number of finalizers that each had before its set-up
         self._patches = contextlib.ExitStack()
         # ``item.teardown`` follows the test's fixtures, precedes wider ones, and holds a postponed tearDown.
@@ -119,7 +121,7 @@ class IsolatedTest:
                 self.error = self.error or error
         cls = class_of(self._item)
         shared = self._models() | (models_of_class(cls) if cls and not is_ours(cls) else {})
-        self._scope.watch_models(shared, getattr(getattr(self._item, "module", None), "__name__", ""))
+        self._scope.watch_models(shared)
         assert self._scope.turn is not None
         self._start = self._scope.turn.tables.get(TORCH_STATE, {})
         self._scope.turn.owner = first or self._hooks
@@ -151,13 +153,13 @@ class IsolatedTest:
         was_between, self._is_between_fixtures = self._is_between_fixtures, False
         try:
             if was_between:  # only pytest runs between two fixtures, so the turn can last until the next one
-                owner = self._owners.choose(fixturedef, Owner)
+                owner = self._owners.of_fixture(fixturedef, Owner)
                 self.open(owner)
                 self._hand_to(owner)
                 yield
             else:
                 self.open()
-                with journal.begin(self._owners.make(fixturedef, Owner)):
+                with journal.begin(self._owners.of_fixture(fixturedef, Owner)):
                     yield
         finally:
             self._is_between_fixtures = was_between
@@ -181,7 +183,7 @@ class IsolatedTest:
         item: Any = self._item
         case = getattr(item, "instance", None)
         with contextlib.ExitStack() as stack:
-            stack.callback(self._hand_to, SURROUNDINGS)
+            stack.callback(self._hand_to, self._later_hooks)
             self._hand_to(self._scope)
             if isinstance(case, unittest.TestCase):
                 if not isinstance(case, TorchStateMixin):
@@ -196,14 +198,14 @@ class IsolatedTest:
 
     def start_teardown(self) -> None:
         """Give each finalizer that is to come the right owner. The teardown hooks run before them."""
-        self._hand_to(SURROUNDINGS)
+        self._hand_to(self._later_hooks)
         internals.before_own_finalizers(self._item, functools.partial(self._hand_to, self._scope))
         for fixturedef, earlier in self._fixtures.items():
             if internals.count_finalizers(fixturedef) > earlier:  # a factory may have added some during the test
                 fixturedef.addfinalizer(functools.partial(self._begin_teardown_of, fixturedef))
 
     def _begin_teardown_of(self, fixturedef: Any) -> None:
-        self._hand_to(self._owners.choose(fixturedef, Teardown))
+        self._hand_to(self._owners.of_fixture(fixturedef, Teardown))
 
     def _tear_down(self, teardown: Callable[[], None]) -> None:
         __tracebackhide__ = True
@@ -224,13 +226,15 @@ class IsolatedTest:
         self._scope.has_failed |= failing
         entries, test = self._scope.entries, self._item.nodeid
         restored = self._scope.release()
-        self._owners.finish(entries)
 
         findings = []
         for found in self._scope.findings(restored):
             key = found.owner, found.state, self._scope.on_leak
-            if found.kind != FUNCTION_FIXTURE or self._history.blamed.setdefault(key, test) == test:
+            if found.kind != FUNCTION_FIXTURE:
+                findings.append(dataclasses.replace(found, or_fixture=bool(self._owners.unwatched)))
+            elif self._history.blamed.setdefault(key, test) == test:
                 findings.append(found)
+        self._owners.finish(entries, has_leaked=any(found.or_fixture for found in findings))
         if self._scope.baseline and self._scope.has_shown_all and self._scope.on_leak != "ignore":
             self._users.note_run(self._item, self._scope.baseline)
         leaked = None
@@ -243,6 +247,6 @@ class IsolatedTest:
         """Finish after every hook, or after an interrupt. The hooks have now had every chance to tidy up."""
         with self._patches:
             self.close(failing=True)
-            if self._hooks.entries:
+            if self._hooks is not self._scope and self._hooks.entries:
                 with journal.begin(SURROUNDINGS, watched_tables(self.options.watch_packages)) as turn:
                     restore(turn, self._hooks, except_put_back(turn.read(self._hooks), self._start), self._scope.kept)

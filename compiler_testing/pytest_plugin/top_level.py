@@ -1,12 +1,11 @@
-"""Holding what a test module sets at its top level to that module's own tests.
+"""Holding torch's settings at a test module's top level to that module's own tests.
 
-The first module may set variables that torch reads on import. So torch is not imported ahead of it, and only the
-environment is watched until the module has imported torch itself.
+The first module may set variables that torch reads on import. So torch is not imported ahead of it, and it is watched
+only once it has imported torch itself.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import functools
@@ -33,29 +32,9 @@ if TYPE_CHECKING:
     from ..state.table import Snapshot
     from ..state.top_level import Recording, Settings
 
-_IN_ANY_ORDER = {*sys.stdlib_module_names, "torch", "numpy", "pytest", "compiler_testing"}
-
 
 def _state() -> Any:
     return importlib.import_module("...state.top_level", __name__)
-
-
-def _may_configure_torch(file: Path) -> bool:
-    """Whether a module or something that it imports may have to come before torch."""
-    try:
-        source = file.read_bytes()
-        nodes = list(ast.walk(ast.parse(source)))
-    except (OSError, SyntaxError, ValueError):  # pytest will report it
-        return True
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
-    return b"environ" in source or b"putenv" in source or any(name.split(".")[0] not in _IN_ANY_ORDER for name in names)
-
-
-def _set_environment(wanted: dict[str, str]) -> None:
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - os.environ.items())
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,8 +43,6 @@ class _Running:
 
     file: Path
     name: str
-    #: The environment as it would be without the module's own changes, until there is a recording.
-    environment: dict[str, str]
     recording: Recording | None = None
     #: The other test modules whose settings it has been given.
     given: set[Path] = dataclasses.field(default_factory=set)
@@ -74,17 +51,15 @@ class _Running:
 class TopLevel:
     def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
         self._config, self._runner = config, runner
-        self._packages = tuple(config.getini("compiler_watch_packages"))
         # These do not last from a module's import to its tests, even if it is alone.
         self._undone_by_pytest = (*runner.own_state, "warnings.showwarning", "standard streams")
         self._settings: dict[Path, Settings] = {}
         self._modules: dict[int, Path] = {}  # by id, those that have settings
-        self._undone: dict[Path, list[Finding]] = {}
+        self._changed: dict[Path, list[Finding]] = {}
         self._running: list[_Running] = []
         self._hooks: OpenBlocks[None] = OpenBlocks()
         self._thread: int | None = None  # that of the running modules, unless one is importing a library
         self._after_collection: Snapshot | None = None
-        self._is_loaded = False
         self._current: Path | None = None
         self._in_effect = contextlib.ExitStack()
 
@@ -114,80 +89,53 @@ class TopLevel:
         finally:
             self._thread = thread
 
-    @contextlib.contextmanager
-    def _sparing_environment(self) -> Iterator[None]:
-        """Keep what a block does to the environment from counting as the work of the running modules."""
-        before = dict(os.environ)
-        try:
-            yield
-        finally:
-            for module in self._running:
-                for name in before.keys() - os.environ.keys():
-                    module.environment.pop(name, None)
-                module.environment.update(os.environ.items() - before.items())
-
-    def _load_all(self) -> None:
-        if not self._is_loaded:
-            with self._unhooked(), importing.for_good():
-                importlib.import_module("...state.scope", __name__).prepare()
-            self._is_loaded = True
-
     def _record(self) -> None:
         """Have the journal follow each running module, with as many rows as can be read by now."""
-        with self._unhooked():
-            if not self._is_loaded:
-                with self._sparing_environment(), importing.for_good():
-                    _state().snapshot(self._packages)
-            now = dict(os.environ)
+        if not importing.has_torch():
+            return
+        with self._unhooked(), importing.for_good():
             for module in self._running:
-                if module.recording is None:
-                    _set_environment(module.environment)
-                    module.recording = _state().Recording(module.name, module.file.stem, self._packages)
+                module.recording = module.recording or _state().Recording(module.name, module.file.stem)
                 module.recording.watch_new_rows()
-            _set_environment(now)
 
     @contextlib.contextmanager
     def _importing_library(self) -> Iterator[None]:
         recording = self._running[-1].recording
-        with self._unhooked(), recording.importing_library() if recording else self._sparing_environment():
+        with self._unhooked(), recording.importing_library() if recording else contextlib.nullcontext():
             yield
-        if "torch" in sys.modules and not self._is_loaded:
-            self._record()
+        self._record()
 
     @contextlib.contextmanager
     def _importing_test_module(self, file: Path, options: Callable[[], Options]) -> Iterator[None]:
-        module = _Running(file, self._name(file), dict(os.environ))
+        module, environment = _Running(file, self._name(file)), dict(os.environ)
         self._running.append(module)
         try:
-            if "torch" in sys.modules:
-                self._record()
+            self._record()
             yield
         finally:
-            try:
-                self._finish(module, options)
-            finally:
-                self._running.pop()
+            self._running.pop()
+            # The journal has not seen what came ahead of torch.
+            names = [name for name, text in os.environ.items() if environment.get(name) != text]
+            self._changed[file] = [_variable_set_by(module.name, name, name in environment) for name in names]
+            if module.recording:
+                self._finish(module, module.recording, options)
 
-    def _finish(self, module: _Running, options_of_node: Callable[[], Options]) -> None:
-        self._record()
-        assert module.recording is not None
+    def _finish(self, module: _Running, recording: Recording, options_of_node: Callable[[], Options]) -> None:
         loaded = _loaded_from(module.file)
         options = Options()
         with contextlib.suppress(TypeError, ValueError):  # its tests will report that
             options = options_of_node()
             options = with_classes_of(loaded, options) if loaded else options
-        self._load_all()  # under the module's variables, as it would be if the module were alone
-        self._record()
         options = options.overridden(keep_state=_packages_around(module.name, loaded))
         with self._unhooked():
-            settings = module.recording.finish(options.overridden(keep_state=self._undone_by_pytest))
+            settings = recording.finish(options.overridden(keep_state=self._undone_by_pytest))
         if loaded:
             self._settings[module.file] = settings
             self._modules |= {id(loaded): module.file} if settings else {}
-        if undone := _state().as_findings(module.name, "import", [leak for leak in settings.leaks if leak.restored]):
-            self._undone[module.file] = undone
+        findings = [*self._changed[module.file], *_state().as_findings(module.name, "import", settings.leaks)]
+        self._changed[module.file] = list({found.state: found for found in findings}.values())
         unexcused = _state().unexcused(module.name, settings.leaks, options, is_complete=bool(loaded))
-        self._runner.on_top_level(module.file, [leak.name for leak in settings.leaks], unexcused)
+        self._runner.on_top_level(module.file, unexcused)
 
     def _on_first_import(self, session: pytest.Session, name: str, origin: str | None) -> Callable[[], None]:
         stack, file = contextlib.ExitStack(), Path(origin or "").resolve() if self._thread else None
@@ -220,8 +168,6 @@ class TopLevel:
     @contextlib.contextmanager
     def _collecting_anew(self, module: pytest.Module) -> Iterator[None]:
         internals.import_package_of(module)
-        if not self._is_loaded and not _may_configure_torch(module.path):
-            self._load_all()
         self._hooks.enter(None, functools.partial(self._patches, module.session))
         self._thread = threading.get_ident()
         try:
@@ -239,8 +185,9 @@ class TopLevel:
             if file and (settings := self._settings.get(file)):
                 self._in_effect.enter_context(settings.in_effect(self._name(file), self._after_collection))
             self._current = file
-            self._runner.top_level = [found.state for found in self._undone.get(file, [])] if file else []
-            self._runner.lacking = [found for other, own in self._undone.items() if other != file for found in own]
+            self._runner.top_level = [found.state for found in self._changed.get(file, [])] if file else []
+            others = [own for other, own in self._changed.items() if other != file]
+            self._runner.of_other_modules = [found for own in others for found in own]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -255,15 +202,17 @@ class TopLevel:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if not (self._modules or self._undone):
-            return (yield)
-        if self._after_collection is None:
-            self._after_collection = _state().snapshot(self._packages)
+        if self._modules and self._after_collection is None:
+            self._after_collection = _state().snapshot()
         self._switch_to(item.getparent(pytest.Module))
         return (yield)
 
 
 _resolved = functools.lru_cache(maxsize=1024)(Path.resolve)
+
+
+def _variable_set_by(module: str, name: str, was_set: bool) -> Finding:
+    return Finding(module, "import", f"os.environ[{name!r}]", "<hidden>" if was_set else "<unset>", "<hidden>", False)
 
 
 def _packages_around(path: str, loaded: Any) -> list[str]:

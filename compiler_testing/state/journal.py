@@ -2,7 +2,8 @@
 
 Code runs in turns. A turn belongs to an owner, such as a test, a fixture or a class. Whenever a turn begins or ends,
 the journal reads the rows, and books each change to the owner whose turn it was. To undo an owner's work is to take
-back its changes, last first, except those that someone else has overwritten since and those that an import has to keep.
+back the net effect of its changes, except what someone else has overwritten since, and what an import or a
+library has set up.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from .._base.findings import Line
 from .._base.import_hooks import around_first_imports
 from .._base.patching import OpenBlocks, Patch
 from .._torch import hide_from_dynamo, unseen_by_dynamo
+from .contexts import count_contexts
 from .imports import Import
 from .objects import modules
-from .row import UNSET, Change, Leak, Row
+from .objects.introspection import is_tests_stand_in
+from .row import UNSET, Change, Leak, Policy, Row
 from .rows import config, npu
 from .table import Snapshot, Table, apply, diff
 from .values import same
@@ -35,8 +38,12 @@ class Owner:
     #: Whether this is a test, as opposed to the surroundings that several tests have in common.
     is_test = False
     has_ended = False
-    #: The packages that are put back after it, and that so forget what they have set up.
+    #: Whether it has left something that no row shows, such as a registration.
+    has_acted = False
+    #: The packages that count as the tests' own code in its time.
     packages: tuple[str, ...] = ()
+    #: The list of warning filters that was in effect when its turn began.
+    warning_filters: object = None
 
     def __init__(self, name: str = "", kind: str = "", parent: Owner | None = None) -> None:
         self.name, self.kind, self.parent = name, kind, parent
@@ -49,6 +56,7 @@ class Owner:
         return self.parent or self
 
     def note(self, leak: Leak) -> None:
+        self.has_acted = True
         self.root.noted.append((self, leak))
 
     def may_drop(self, name: str) -> bool:
@@ -70,7 +78,7 @@ SURROUNDINGS = Owner("the surroundings")
 class Entry(NamedTuple):
     change: Change
     owner: Owner
-    #: The import during which it was made, if any.
+    #: The import or the library's set-up that has made it, if any.
     cause: Import | None
 
     @property
@@ -93,9 +101,22 @@ def by_place(entries: Sequence[Entry]) -> dict[tuple[Row, Any], list[Entry]]:
     return groups
 
 
+def _net_effect(entries: list[Entry]) -> list[Entry]:
+    """Drop the entries of one place that their owner has undone itself, by putting back a value that it had found."""
+    net: list[Entry] = []
+    for entry in entries:
+        for index in reversed(range(len(net))):
+            if same(net[index].change.before, entry.change.after):
+                del net[index:]
+                break
+        else:
+            net.append(entry)
+    return net
+
+
 def _take_back(value: Any, entries: list[Entry], stop_at: Sequence[Any] = ()) -> Any:
     """Follow a value back through the entries of one place. Those that have been overwritten play no part."""
-    for entry in reversed(entries):
+    for entry in reversed(_net_effect(entries)):
         if any(same(value, lasting) for lasting in stop_at):
             break
         if same(value, entry.change.after):
@@ -129,6 +150,17 @@ def _without(snapshot: Snapshot, entries: Sequence[Entry]) -> Snapshot:
     return apply(snapshot, undoing)
 
 
+def lasting_changes(owner: Owner, now: Snapshot) -> dict[tuple[Owner, str], list[Change]]:
+    """Give what would undo the work of libraries and of imports other than torch's, by its owner and its module."""
+    entries = [entry for entry in owner.entries if entry.stays and entry.change.row.policy is Policy.REPORT]
+    undoing: dict[tuple[Owner, str], list[Change]] = {}
+    for value, own in _in_effect(now, entries):
+        change, part, cause = own[-1]
+        if cause and not (cause.name and cause.is_torchs):
+            undoing.setdefault((part, cause.name), []).append(Change(*change.place, value, _take_back(value, own)))
+    return undoing
+
+
 class Turn:
     """A time in which changes are booked to ``owner``, except while a later turn lasts. It is a context manager."""
 
@@ -136,15 +168,16 @@ class Turn:
         self.journal, self.owner, self.cause, self.module = journal, owner, cause, module
         #: The tables that are watched for as long as it lasts, each with its state at the start.
         self.tables: dict[Table, Snapshot] = {}
+        self.contexts_at_start = count_contexts()
         self._at_end: tuple[Snapshot, Snapshot] | None = None
 
     def watch(self, table: Table) -> None:
         self.tables.setdefault(table, self.journal.watch(table))
 
     def hand_to(self, owner: Owner) -> None:
-        """Book what follows to another owner. Slow rows get only a glance, unless a test's own turn is ending."""
+        """Book what follows to another owner."""
         if owner is not self.owner and self._at_end is None:
-            self.journal.book(is_quick=not self.owner.is_test)
+            self.journal.book()
             self.owner = owner
 
     def end(self) -> None:
@@ -219,28 +252,38 @@ class Journal:
         if not self.turns:
             _active.leave(self)
 
-    def _changes(self, with_users: bool, is_quick: bool = False) -> Iterator[Change]:
+    def _changes(self, with_users: bool) -> Iterator[Change]:
         """Read the tables, and yield what has changed since they were last read."""
         seen: set[tuple[Row, Any]] = set()  # a row may be the neighbour of another table too
         for table, known in list(self._known.items()):
             if table.is_users and not with_users:
                 continue
-            now = self._now[table] = table.read(is_quick=is_quick)
+            now = self._now[table] = table.read()
             if now is not known:
                 self._known[table] = now if len(now) >= len(known) else known | now
                 changes = [change for change in diff(known, now) if change.place not in seen]
                 seen.update(change.place for change in changes)
                 yield from changes
 
-    def book(self, with_users: bool = True, is_quick: bool = False) -> None:
+    def book(self, with_users: bool = True) -> None:
         """Book what has changed to the owner whose turn it is. The user's getters are not called inside an import."""
         turn = self.turns[-1]
-        for change in self._changes(with_users, is_quick):
+        for change in self._changes(with_users):
             if turn.cause is None or change.row.is_users:
                 self._enter(Entry(change, turn.owner, None))
             else:
                 for needed in change.row.with_prerequisites(change):
                     self._enter(Entry(needed, turn.owner, turn.cause))
+
+    def book_row(self, row: Row, cause: Import | None) -> None:
+        """Book what has changed in one row, as the work of ``cause``."""
+        for table, known in list(self._known.items()):
+            if row in known and self.turns:
+                now = {row: row.read()}
+                for change in diff(known, now):
+                    self._enter(Entry(change, self.turns[-1].owner, cause))
+                self._known[table], self._now[table] = known | now, self._now[table] | now
+                return
 
     def catch_up(self) -> None:
         """Read the tables after a restore, which is nobody's change."""
@@ -277,7 +320,7 @@ class _Local(threading.local):
 
 
 _local = _Local()
-_active: OpenBlocks[Journal] = OpenBlocks()  # those that have a turn
+_active: OpenBlocks[Journal] = OpenBlocks(is_tests_stand_in)  # those that have a turn
 
 
 def begin(owner: Owner, tables: Sequence[Table] = (), module: str | None = None) -> Turn:
@@ -301,6 +344,12 @@ def running_turns() -> list[Turn]:
 def has_own_turn() -> bool:
     """Whether this thread is one that runs tests."""
     return bool(_local.journal.turns)
+
+
+def is_booking() -> bool:
+    """Whether a change would be booked to an owner, and not to an import."""
+    turns = running_turns()
+    return bool(turns) and turns[-1].cause is None
 
 
 def running_owner() -> Owner | None:
@@ -344,6 +393,17 @@ def as_an_import(set_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return set_up(*args, **kwargs)
     finally:
         finish()
+
+
+def for_good(row: Row, setter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the setter of a row that all threads share, whose change has to stay as an import's does."""
+    for journal in list(_active):
+        journal.book_row(row, None)
+    try:
+        return setter(*args, **kwargs)
+    finally:
+        for journal in list(_active):
+            journal.book_row(row, Import())
 
 
 @unseen_by_dynamo

@@ -58,13 +58,14 @@ class Names:
 
 named = functools.lru_cache(maxsize=256)(Names)
 NOTHING = named(())
+_OF_SETTINGS = Names(
+    row.entry_names or row.name for row in ALL_ROWS if row.policy is Policy.REPORT and row not in _OF_OBJECTS
+)
 
 
 def is_torchs_setting(name: str) -> bool:
     """Whether a leak is of a setting that we know, as opposed to an object that a test has put somewhere."""
-    rows = [row for row in ALL_ROWS if row.policy is Policy.REPORT and row not in _OF_OBJECTS]
-    patterns = tuple(row.entry_names or row.name for row in rows)
-    return name in named(patterns) or (name.startswith("torch.") and name in config.key_names())
+    return name in _OF_SETTINGS or (name.startswith("torch.") and name in config.key_names())
 
 
 def _names_of(change: Change) -> list[str]:

@@ -90,9 +90,9 @@ def announce(findings: Sequence[Finding], on_leak: str, baseline: str | None) ->
     if on_leak != "fail" and not (baseline and current_runner().enforces_baseline):
         return None
     lines, listed = [], findings[:MAX_OF_ONE_OWNER]
-    for owner in dict.fromkeys(found.owner for found in listed):
+    for owner in dict.fromkeys(found.culprit for found in listed):
         lines.append(f"{owner} leaked state:")
-        lines += [f"  {found.state}: {found.change}" for found in listed if found.owner == owner]
+        lines += [f"  {found.state}: {found.change}" for found in listed if found.culprit == owner]
     if len(findings) > len(listed):
         lines.append(f"  and {len(findings) - len(listed)} more")
     if baseline:

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import inspect
 from typing import Any
 
-from torch import inference_mode
-
 from .catalogue import in_order
+from .contexts import pin_open_contexts
 from .journal import Entry, Owner, Reading, Turn, by_place
 from .names import NOTHING, Names, except_kept
 from .row import Change, Restored
 from .table import Snapshot, apply, diff, leaks, write
 from .values import same, surely_equal
-
-_GENERATOR_BASED = type(contextlib.contextmanager(lambda: iter(()))())
-
-_pinned: list[Any] = []
 
 
 def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -> Restored:
@@ -30,7 +22,7 @@ def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -
     own = {row for table in turn.tables for row in table.settings}
     spared |= target.keys() - own
     if any(row not in spared for row, _ in leaks(target, now)):
-        _pin_open_contexts()
+        pin_open_contexts(turn.contexts_at_start)
     restored = write(target, now, spared)
     turn.journal.catch_up()
     if not all(leak.restored for leak in restored.leaks):
@@ -48,20 +40,6 @@ def except_put_back(reading: Reading, start: Snapshot) -> Reading:
     changed = {change.place for change in diff(start, reading.now)}
     put_back = [change for change in diff(*reading) if change.row in start and change.place not in changed]
     return Reading(apply(reading.expected, put_back), reading.now)
-
-
-def _is_open(manager: Any) -> bool:
-    if type(manager) is _GENERATOR_BASED:
-        generator = getattr(manager, "gen", None)
-        return inspect.isgenerator(generator) and inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED
-    return type(manager) is inference_mode
-
-
-def _pin_open_contexts() -> None:
-    """Keep open context managers alive, as collecting one later would write old state over a restore."""
-    # The search misses what gc.freeze() has frozen, so those that were found earlier are looked at again.
-    candidates = {id(manager): manager for manager in [*_pinned, *gc.get_referrers(_GENERATOR_BASED, inference_mode)]}
-    _pinned[:] = filter(_is_open, candidates.values())
 
 
 class Teardown(Owner):

@@ -83,8 +83,6 @@ class Row:
     get: Any
     set: Any
     policy: Policy = Policy.REPORT
-    #: For a getter that is slow: one for use between fixtures, which may leave a rare change to the next reading.
-    glance: Callable[[], Any] | None = None
     #: Gives the value as a user knows it. A change that does not show there is undone without a report.
     view: Callable[[Any], Any] = lambda value: value
     #: True for a change, given as (before, after), that is torch's doing and not the test's.

@@ -10,30 +10,31 @@ from os import getpid
 from typing import Any
 
 from .._base.baseline import ACCEPT_VARIABLE
-from .._base.findings import MEMORY, Finding, Line
+from .._base.findings import MEMORY, RECOMPILE_LIMIT, Finding, Line
 from .._base.options import Options
 from .._base.patching import OpenBlocks, Patch
 from .._base.runner import choose_on_leak, current_runner
 from .._torch import load_dynamo
-from . import journal, registrations, set_up
+from . import default_seed, journal, registrations, set_up
 from .catalogue import ALL_TABLES, SHARED_CODE, TORCH_STATE
 from .compiled import graph_caches, kept_code, reset
-from .failures import remember
+from .failures import remember, remember_lasting
 from .generators import SavedGenerators
-from .journal import Excused, Owner, Turn
+from .journal import Entry, Excused, Owner, Turn
 from .leftovers import holders, memory, recompile_limit, tasks
 from .names import named
 from .objects import models
+from .objects.introspection import is_tests_stand_in
 from .packages import package_tables
 from .report import announce, as_finding, as_findings, conclude, unlisted
 from .restoring import culprits, except_put_back, restore
 from .row import Leak, Restored, Row, users_row
-from .rows import inductor, torchscript
+from .rows import inductor, interpreter, torchscript
 from .table import Snapshot, Table, clear, leaks
 
 __unittest = __tracebackhide__ = True  # a leak's failure shows none of these frames
 
-_open: OpenBlocks[Scope] = OpenBlocks()  # those that isolate torch's state
+_open: OpenBlocks[Scope] = OpenBlocks(is_tests_stand_in)  # those that isolate torch's state
 
 
 class Scope(Owner):
@@ -43,11 +44,11 @@ class Scope(Owner):
     """
 
     def __init__(
-        self, name: str, options: Options, kind: str = "test", *, has_seed: bool = False, is_block: bool = False
+        self, name: str, options: Options, kind: str = "test", *, seed: object = None, is_block: bool = False
     ) -> None:
         """Make a scope, which does nothing until a table is saved.
 
-        Unless it ``has_seed`` of its own, generators that nobody has seeded follow from the run's seed. A block lies
+        Generators that nobody has seeded follow from its name and ``seed``, or else from the run's seed. A block lies
         inside a test, so it draws that test's numbers, and restores even what the runner does after each test.
         """
         super().__init__(name, kind)
@@ -85,7 +86,7 @@ class Scope(Owner):
         #: Whether it has been given random numbers that follow from the run's seed.
         self.has_reseeded = False
         self._meter: memory.Meter | None = None
-        self._may_reseed, self._pid = not (has_seed or is_block), getpid()
+        self._seed, self._pid = seed, getpid()
         self._caches: list[Row] = []
         self._start: Snapshot = {}
         self._culprits: dict[str, Owner] = {}
@@ -120,7 +121,9 @@ class Scope(Owner):
         extra = [Table([users_row(state)]) for state in self.options.extra_state]
         # A cache of the user's may be part of a watched package, so it is emptied before that is read.
         errors = []
-        for own in sorted([table, *package_tables(self.options.watch_packages), *extra], key=_has_no_cache):
+        for own in sorted(
+            [table, tasks.RUNNING, *package_tables(self.options.watch_packages), *extra], key=_has_no_cache
+        ):
             try:
                 self.clear(own)
             except RuntimeError as error:
@@ -133,14 +136,18 @@ class Scope(Owner):
             raise errors[0]
 
     def _reseed(self) -> None:
-        if self._may_reseed:
-            seed = functools.partial(current_runner().seed_for, self.name, self.kind)
-            self.has_reseeded = self.generators.reseed(seed)
+        runner = current_runner()
+        if self.is_block:
+            return
+        if self._seed is None:
+            self.has_reseeded = self.generators.reseed(functools.partial(runner.seed_for, self.name, self.kind))
+        else:
+            self.generators.reseed(lambda: f"{self._seed} {runner.id_of(self.name)}")
 
-    def watch_models(self, shared: Mapping[str, Any], test_module: str) -> None:
+    def watch_models(self, shared: Mapping[str, Any]) -> None:
         """Answer for patches of some models, given by name, that other tests use too."""
         if shared:
-            self.watch(models.table_of(shared, test_module))
+            self.watch(models.table_of(shared))
 
     def share(self, objects: Callable[[], Iterable[Any]]) -> None:
         """Answer for the threads, processes and memory that tests add to the objects which this scope gives them."""
@@ -153,6 +160,10 @@ class Scope(Owner):
             if outer.is_test or not self.options.keep_state:
                 break
             outer.kept += self.options.keep_state
+        self._join()
+
+    def _join(self) -> None:
+        self.warning_filters = interpreter.warning_filters()
         _open.enter(self, _patches)
 
     def hide_fixtures_code(self) -> None:
@@ -173,7 +184,12 @@ class Scope(Owner):
         if self.turn is None:
             return Restored()
         reading = except_put_back(self.turn.read(self), self._start)
-        self._culprits |= culprits(self, reading)
+        if self.entries:
+            self._culprits |= culprits(self, reading)
+            remember_lasting(self, reading.now)
+        if self.entries and self.options.keep_state:
+            kept = [leak for _, leak in leaks(*reading) if self.kept.covers(leak.name)]
+            self._remember(kept, is_undone=False)
         return restore(self.turn, self, reading, self.kept)
 
     def _close_inner_scopes(self) -> None:
@@ -204,25 +220,29 @@ class Scope(Owner):
                 found.append(leak)
                 self._culprits[leak.name] = owner
         found = [leak for leak in found if not isinstance(self._culprits.get(leak.name), Excused)]
-        undone = [leak for leak in found if leak.restored and leak.name not in current_runner().own_state]
-        for findings in self._by_owner(undone).values():
-            remember(findings)
+        self._remember([leak for leak in found if leak.restored], is_undone=True)
+        self._remember([leak for leak in found if not leak.restored and leak.name != RECOMPILE_LIMIT], is_undone=False)
         found = self.allowed.without(found)
         self.leaks += found
         self._unreported.leaks += found
         self._unreported.errors += restored.errors
 
-    def _name_leftovers(self) -> None:
+    def _remember(self, found: list[Leak], is_undone: bool) -> None:
+        found = [leak for leak in found if leak.name not in current_runner().own_state]
+        for findings in self._by_owner(found).values():
+            remember(findings, is_undone)
+
+    def _name_leftovers(self, started: list[Entry]) -> None:
         """Look for what is still running or in memory, now that the caches are empty."""
         own = holders.shared.pop(self, tuple)
 
         def passing() -> list[Any]:
             return [*own(), *current_runner().objects_of_test(), *holders.running_cases()]
 
-        tasks.note_survivors(self, passing, self.has_failed)
-        if self._meter:
-            may_name = not self.has_failed and reset.CODE.name not in self.kept
-            for leak in self._meter.finish(current_runner().objects_of_test, may_name):
+        named_ones = [entry for entry in started if entry.owner.kind and not isinstance(entry.owner, Excused)]
+        tasks.note_survivors(named_ones, passing, self.has_failed)
+        if self._meter and not self.has_failed:  # its traceback holds its memory until the next test starts
+            for leak in self._meter.finish(current_runner().objects_of_test, reset.CODE.name not in self.kept):
                 self.note(leak)
                 _restart_meters()
         if self.noted:
@@ -233,8 +253,10 @@ class Scope(Owner):
         if self.has_ended:
             return Restored()
         self.has_ended = True
+        current_runner().has_run_a_test |= self.is_test and not self.is_block
+        started: list[Entry] = []
         with self._on_close as stack:
-            stack.callback(self._name_leftovers)
+            stack.callback(self._name_leftovers, started)
             stack.callback(_open.leave, self)
             stack.callback(self._leave_journal)
             stack.callback(self.restore_all)
@@ -242,6 +264,7 @@ class Scope(Owner):
             kept_code.show(self)
             if self.turn:
                 self.turn.end()  # first, so that the restore has no need to read again
+            started += tasks.take_started(self)
         return self._unreported if getpid() == self._pid else Restored()  # a forked child leaves it to its parent
 
     def _leave_journal(self) -> None:
@@ -334,8 +357,10 @@ class FixtureScope(Scope):
         """Begin a turn, unless one is going on. The scopes that the fixture holds open come back inside it."""
         if self.turn is not None or self.has_ended:
             return
-        _open.enter(self, _patches)
-        for table in watched_tables(self.options.watch_packages):
+        self._join()
+        if graph_caches.FOLDER.works and graph_caches.FOLDER.name not in self.kept:
+            self._on_close.enter_context(graph_caches.redirected())
+        for table in [*watched_tables(self.options.watch_packages), tasks.RUNNING]:
             self.watch(table)
         self._move_held(to_top=True)
 
@@ -344,16 +369,26 @@ class FixtureScope(Scope):
         self._held, turn = self._inner_scopes(), self.turn
         self._leave_journal()
         if turn:
-            made = [leak for row, leak in leaks(*turn.read(self)) if not row.declaration]
+            reading = turn.read(self)
+            remember_lasting(self, reading.now)
+            made = [leak for row, leak in leaks(*reading) if not row.declaration]
             self.settings = self.kept.without(self.allowed.without(made))
         self._move_held(to_top=False)
+        self._on_close.close()
         _open.leave(self)
         self.generators.restore(SavedGenerators(TORCH_STATE.generators).unseeded())  # tests get their own numbers
         self.moved = self.generators.moved()
+        if self.kind == "module":
+            default_seed.seeded_by_set_up[:] = self.moved
         for scope in _open:
             if scope not in self._held:
                 scope.generators.save_again(self.moved)
         _restart_meters()
+
+    def release(self) -> Restored:
+        if self.kind == "module":
+            default_seed.seeded_by_set_up.clear()
+        return super().release()
 
     def _move_held(self, to_top: bool) -> None:
         held = [scope for scope in _open if scope in self._held]
@@ -414,7 +449,7 @@ def _patches() -> list[Patch]:
     load_dynamo()
     features = [recompile_limit.HITS, reset.FIRST_COMPILE, inductor.OWN_CHOICES, *torchscript.CLASS_NAMES]
     patches = [patch for feature in features for patch in feature.patches]
-    return [*patches, *registrations.patches(), *set_up.patches(), *tasks.patches()]
+    return [*patches, *registrations.patches(), *set_up.patches()]
 
 
 def prepare() -> None:

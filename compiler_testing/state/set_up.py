@@ -1,6 +1,6 @@
-"""Set-up that torch and libraries do on first use. It will not be done again, so it stays, as an import's work does.
+"""What a library sets up when a test calls it. It may never do so again, so that stays, as an import's work does.
 
-The journal cannot tell who has made a change. So the setters that such code calls are patched, to look at their caller.
+The journal sees what has changed, but not who has changed it. So the setters of this state look at their caller.
 """
 
 from __future__ import annotations
@@ -12,120 +12,129 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .._base.origin import Origin, author, callers, user_frame
-from .._base.patching import Patch, Wrap, in_place
-from .._torch import Feature, lazy, resolve, unseen_by_dynamo
+from .._base.origin import Origin, author, callers
+from .._base.patching import Patch, Wrap, passing_through
+from .._torch import Feature, lazy, unseen_by_dynamo
 from . import journal
-from .once import is_remembered_by, runs_once
+from .row import Row
+from .rows import eager, graph_rules, interpreter, loggers, process
 
-_SETTERS: list[tuple[Any, str]] = [
-    (os._Environ, "__setitem__"),
-    (logging.Logger, "setLevel"),
-    (logging.RootLogger, "addHandler"),
-    (logging, "disable"),
-    (warnings, "_add_filter"),
-    (signal, "signal"),
-    (multiprocessing, "set_start_method"),
-    (torch.multiprocessing, "set_start_method"),
-]
 _is_compiling = torch.compiler.is_dynamo_compiling
+_LOGGERS_ROWS = {"level": loggers.LEVELS, "disabled": loggers.LEVELS, "handlers": loggers.ROOT_HANDLERS}
 
 
-def _is_in_a_turn() -> bool:
-    """Whether a change would be booked to an owner, and not to an import."""
-    turns = journal.running_turns()
-    return bool(turns) and turns[-1].cause is None
+def is_watched(module: object) -> bool:
+    """Whether a module, given by name, is in the ``watch_packages`` of an owner that is running."""
+    packages = [package for turn in journal.running_turns() for package in turn.owner.root.packages]
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
-def observing(observer: Callable[..., Any]) -> Wrap:
-    """Like ``passing_through``, for a function that compiled code may call, and only while changes are booked."""
+def is_called_by_library(passed_over: Sequence[Origin] = (Origin.STANDARD_LIBRARY, Origin.TORCH)) -> bool:
+    """Whether the nearest caller, other than the authors that are ``passed_over``, is outside the tests."""
+    for frame in callers():
+        found, module = author(frame.f_globals), frame.f_globals.get("__name__")
+        if found in passed_over:
+            continue
+        if module == "torch._logging._internal":  # the levels of torch's logs are one of torch's settings
+            return False
+        return found not in (Origin.TESTS, Origin.RUNNER) and not is_watched(module)
+    return False
 
-    @functools.lru_cache(maxsize=16)
+
+def _set(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a setter of the interpreter's state. For that state, torch is a library like any other."""
+    if is_called_by_library(passed_over=[Origin.STANDARD_LIBRARY]):
+        return journal.for_good(row, original, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def add_name(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that registers something with torch."""
+    if is_called_by_library():
+        return journal.for_good(row, original, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _set_field_of_logger(original: Any, logger: logging.Logger, field: str, value: Any) -> Any:
+    if field in _LOGGERS_ROWS and vars(logger).get(field, value) != value:
+        return _set(_LOGGERS_ROWS[field], original, logger, field, value)
+    return original(logger, field, value)
+
+
+def _add_filter(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Add a warning filter. Libraries add thousands inside ``catch_warnings``, whose list is dropped anyway."""
+    owner = journal.running_owner()
+    if owner and owner.root.warning_filters is interpreter.warning_filters():
+        return _set(interpreter.FILTERS, original, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _observing(observer: Callable[..., Any], *rows: Row) -> Wrap:
+    """Like ``passing_through``, for a function that compiled code may call. ``observer`` gets the rows first."""
+
+    @functools.lru_cache(maxsize=1)
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or not _is_in_a_turn():
+            if _is_compiling() or not journal.is_booking():
                 return original(*args, **kwargs)
-            return observer(original, *args, **kwargs)
+            return observer(*rows, original, *args, **kwargs)
 
         return observed
 
     return wrap
 
 
-unseen_by_dynamo(observing(print)(print))  # all such wrappers have the same code
+unseen_by_dynamo(_observing(print)(print))  # all such wrappers have the same code
 
-
-def _set(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if runs_once():
-        return journal.as_an_import(original, *args, **kwargs)
-    return original(*args, **kwargs)
-
-
-def _set_recursion_limit(original: Any, limit: int) -> None:
-    """Inductor raises the limit whenever it compiles. That is undone, but it is not the test's leak."""
-    owner = journal.running_owner()
-    if owner and author(next(callers()).f_globals) is Origin.TORCH:
-        with journal.begin(journal.Excused(parent=owner.root)):
-            original(limit)
-    else:
-        _set(original, limit)
-
-
-@unseen_by_dynamo
-def add_name(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a registration. That of a library is in nobody's way, so it stays whether or not the library remembers."""
-    frame = user_frame()
-    if _is_in_a_turn() and frame and is_remembered_by(frame):
-        return journal.as_an_import(original, *args, **kwargs)
-    return original(*args, **kwargs)
-
+_SETTERS: list[Patch] = [
+    (type(os.environ), "setdefault", _observing(_set, process.ENVIRONMENT)),
+    (logging.Logger, "__setattr__", _observing(_set_field_of_logger)),
+    (logging.RootLogger, "addHandler", _observing(_set, loggers.ROOT_HANDLERS)),
+    (logging.RootLogger, "removeHandler", _observing(_set, loggers.ROOT_HANDLERS)),
+    (logging, "disable", _observing(_set, loggers.DISABLED_LEVEL)),
+    (warnings, "_add_filter", _observing(_add_filter)),
+    (signal, "signal", _observing(_set, interpreter.SIGNAL_HANDLERS)),
+    (multiprocessing, "set_start_method", _observing(_set, interpreter.START_METHOD)),
+    (torch.multiprocessing, "set_start_method", _observing(_set, interpreter.START_METHOD)),
+    (sys, "setrecursionlimit", _observing(_set, interpreter.RECURSION_LIMIT)),
+]
 
 _LAZY_LIBRARIES = "torch._dynamo.trace_rules._lazy_module_init"
+_INIT_LAZY_LIBRARY = "torch._dynamo.trace_rules._maybe_init_lazy_module"
 _lazy_libraries = lazy(_LAZY_LIBRARIES)
 
 
-def _crediting_lazy_registrations(init_lazy_module: Any) -> Any:
-    """Treat what Dynamo registers on demand as an import.
-
-    Dynamo allows some libraries, such as einops, into graphs once: when it first meets them.
-    """
-
-    def init(obj: object) -> None:
-        module = getattr(obj, "__module__", None)
-        if isinstance(module, str) and module.partition(".")[0] in _lazy_libraries():
-            journal.as_an_import(init_lazy_module, obj)
-
-    return init
+def _init_lazy_library(original: Any, obj: object) -> None:
+    """Treat it as an import when Dynamo first meets a library such as einops, and allows it into graphs."""
+    module = getattr(obj, "__module__", None)
+    if isinstance(module, str) and module.partition(".")[0] in _lazy_libraries():
+        journal.as_an_import(original, obj)
 
 
-_WRAPS = {"torch._dynamo.trace_rules._maybe_init_lazy_module": _crediting_lazy_registrations}
-_LAZY_REGISTRATIONS = Feature(
-    "A first use of einops may be called a leak", [_LAZY_LIBRARIES], _WRAPS, only_with=[_LAZY_LIBRARIES, *_WRAPS]
-)
 _UNDONE = "What a library registers on first use is undone"
-_NAMES = [
-    Feature(_UNDONE, ["torch._weights_only_unpickler._add_safe_globals"]),
-    Feature(_UNDONE, ["torch._weights_only_unpickler._remove_safe_globals"]),  # or a tidy library's would stay
-    Feature(_UNDONE, ["torch._dynamo.decorators.allow_in_graph"]),
+_ADDERS = {
+    "torch._weights_only_unpickler._add_safe_globals": eager.SAFE_GLOBALS,
+    "torch._weights_only_unpickler._remove_safe_globals": eager.SAFE_GLOBALS,  # or a tidy library's would stay
+    "torch._dynamo.trace_rules._allowed_callable_ids.add": graph_rules.ALLOWED,
+}
+_FEATURES = [
+    *(Feature(_UNDONE, wraps={path: _observing(add_name, row)}) for path, row in _ADDERS.items()),
+    Feature(
+        "A first use of einops may be called a leak",
+        [_LAZY_LIBRARIES],
+        {_INIT_LAZY_LIBRARY: passing_through(_init_lazy_library)},
+        only_with=[_LAZY_LIBRARIES, _INIT_LAZY_LIBRARY],
+    ),
 ]
 
 
-def setter_patches() -> Iterator[Patch]:
-    """Yield those of the patches that need no Dynamo."""
-    wrap = observing(_set)
-    yield from ((owner, name, wrap) for owner, name in _SETTERS if hasattr(owner, name))
-    yield sys, "setrecursionlimit", observing(_set_recursion_limit)
-
-
 def patches() -> Iterator[Patch]:
-    yield from _LAZY_REGISTRATIONS.patches
-    yield from setter_patches()
-    for feature in _NAMES:
-        if feature.works:
-            yield from in_place(resolve(feature.needs[0]), add_name)
+    yield from (patch for patch in _SETTERS if hasattr(*patch[:2]))
+    for feature in _FEATURES:
+        yield from feature.patches

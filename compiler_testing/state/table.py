@@ -46,21 +46,17 @@ class Table:
     def _getters(self) -> dict[Row, Any]:
         return {row: row.read for row in [*self.settings, *self.neighbours] if row.works}
 
-    @functools.cached_property
-    def _glances(self) -> list[Any]:
-        return [row.glance or read for row, read in self._getters.items()]
-
     def load(self) -> list[Row]:
         """Look up what each row needs, and list those that work."""
         return self._with_policy(*Policy)
 
-    def read(self, strict: bool = False, is_quick: bool = False) -> Snapshot:
+    def read(self, strict: bool = False) -> Snapshot:
         """Read the settings. While nothing changes, the result is the same object, which is quick to compare.
 
         A row whose getter raises is left out, or with ``strict`` is an error.
         """
         try:
-            values = list(map(_call, self._glances if is_quick else self._getters.values()))
+            values = list(map(_call, self._getters.values()))
         except Exception:
             return self._read_each(strict)
         earlier, snapshot = self._latest
@@ -134,11 +130,13 @@ def write(target: Snapshot, seen: Snapshot, spared: Collection[Row] = ()) -> Res
     found = {leak.name: leak for row, leak in leaks(target, seen) if row not in spared}
     for row, wanted in target.items():
         names: list[str] = []
-        with restored.catching(row, "getter"):
+        try:
             now = row.read()
-            if same(now, wanted) or (row in spared and same(now, seen.get(row))):
+            if surely_equal(now, wanted) or same(now, wanted) or (row in spared and same(now, seen.get(row))):
                 continue
             names = [leak.name for leak in row.leaks(wanted, now) if leak.name in found]
+        except Exception as error:
+            restored.note_error(row, "getter", error)
         left = set(names)
         if row.set is not None:
             with restored.catching(row, "setter"):

@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from compiler_testing._torch import unseen_by_dynamo
+
 aten, C = torch.ops.aten, torch._C
 CPU_KEY = C.DispatchKeySet(C.DispatchKey.CPU)
 #: float64 is "raise", as on MPS, or "demote", as on an NPU. ``wrong`` has functions to use in place of kernels.
@@ -69,6 +71,7 @@ def _on_host(value):
     return empty.set_(storage, value.storage_offset(), value.shape, value.stride())
 
 
+@unseen_by_dynamo  # as the kernels of a real device are
 def _run(op, *args, **kwargs):
     given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
     hosts = {id(tensor): _on_host(tensor) for tensor in given}

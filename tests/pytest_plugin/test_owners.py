@@ -254,9 +254,76 @@ def test_fixture_that_was_idle_is_still_named(tmp_path):
         "default dtype",
         "    test_it.py::by_parameter (function fixture): torch.float32 -> torch.float64",
         "warn always",
-        "    test_it.py::idle or test_it.py::from_its_second_use (function fixture): False -> True",
+        "    test_it.py::test_steady[1] or one of its fixtures: False -> True",
         "    test_it.py::from_its_second_use (function fixture): False -> True",
     ]
+
+
+@pytest.mark.parametrize("line", ["logging.getLogger('mylib').disabled = True", "torch._utils._type = lambda: 0"])
+def test_fixture_is_named_for_a_plain_assignment(tmp_path, line):
+    fixture = f"import logging, pytest, torch\n@pytest.fixture\ndef quiet(): {line}\n"
+    write(tmp_path, test_it=fixture + "def test_first(): pass\ndef test_empty(quiet): pass")
+    assert summary(run(tmp_path, "--compiler-isolate"))[1].startswith("    test_it.py::quiet (function fixture)")
+
+
+def test_tidy_fixtures_that_end_out_of_turn_leave_nothing(tmp_path):
+    source = """
+        import pytest, torch
+
+        @pytest.fixture(scope="class")
+        def inference():
+            with torch.no_grad():
+                yield
+
+        @pytest.fixture
+        def training():
+            with torch.enable_grad():
+                yield
+
+        def test_both(inference, training): pass
+        def test_later(): assert torch.is_grad_enabled()
+    """
+    write(tmp_path, test_it=source)
+    assert "2 passed" in run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail")
+
+
+def test_model_of_a_test_that_has_failed_is_freed_before_the_next(tmp_path):
+    source = """
+        import gc, weakref, pytest, torch
+        gc.disable()
+        tables = []
+
+        @pytest.mark.parametrize("n", range(2))
+        def test(n):
+            assert all(table() is None for table in tables)
+            model = torch.nn.Module()
+            model.table, model.cycle = torch.ones(40_000_000), [model]
+            tables.append(weakref.ref(model.table))
+            assert n
+    """
+    write(tmp_path, test_it=source)
+    assert "1 failed, 1 passed" in run(tmp_path, "--compiler-isolate", status=1)
+
+
+def test_wider_fixture_is_not_served_a_graph_from_disk(tmp_path):
+    source = """
+        import pytest, torch
+        from torch._dynamo.utils import counters
+
+        def compile():
+            torch._dynamo.reset()
+            counters.clear()
+            torch.compile(lambda x: x.view(-1))(torch.ones(2, 2))
+            return counters["inductor"]["fxgraph_cache_hit"]
+
+        HITS = compile(), compile()  # outside isolation, as in an earlier run
+        hits = pytest.fixture(compile, name="hits", scope="module")
+
+        def test(hits):
+            assert (HITS[1], hits) == (1, 0)
+    """
+    write(tmp_path, test_it=source)
+    assert "1 passed" in run(tmp_path, "--compiler-isolate")
 
 
 def test_broken_getter_is_an_error_of_its_own_test_alone(tmp_path):

@@ -1,4 +1,4 @@
-"""What a test module sets at its top level holds for its own tests alone."""
+"""torch's settings at a test module's top level hold for its own tests alone."""
 
 import pytest
 
@@ -8,28 +8,25 @@ from tests.pytest_plugin.helpers import run
 pytestmark = pytest.mark.spawns
 
 SETS = """
-    import os
-    os.environ["MODE"] = "fast"
-    import random, torch
+    import torch
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 3
-    torch.sin = torch.cos
 
     def check():
-        assert (os.getenv("MODE"), torch.get_default_dtype()) == ("fast", torch.float64)
-        assert (torch.initial_seed(), torch._dynamo.config.recompile_limit, torch.sin) == (0, 3, torch.cos)
+        assert torch.get_default_dtype() == torch.float64
+        assert (torch.initial_seed(), torch._dynamo.config.recompile_limit) == (0, 3)
 
     def test():
         check()
 """
 PLAIN = """
-    import os, torch
+    import torch
     DTYPE = torch.ones(1).dtype
 
     def test():
-        assert (os.getenv("MODE"), DTYPE, torch.get_default_dtype()) == (None, torch.float32, torch.float32)
-        assert torch.initial_seed() != 0 and torch._dynamo.config.recompile_limit == 8 and torch.sin is not torch.cos
+        assert (DTYPE, torch.get_default_dtype()) == (torch.float32, torch.float32)
+        assert torch.initial_seed() != 0 and torch._dynamo.config.recompile_limit == 8
 """
 
 
@@ -46,7 +43,7 @@ def test_holds_for_its_own_tests_in_silence(tmp_path, options, fork):
     write(tmp_path, test_a=SETS, test_b=PLAIN, test_c=SETS)
     output = run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail", *options, fork=fork)
     assert "3 passed" in output
-    assert "leak" not in output
+    assert "state leaks" not in output
 
 
 @pytest.mark.parametrize("importer", ["test_a", "test_z"])
@@ -99,10 +96,36 @@ def test_first_module_configures_torch_as_it_does_without_the_plugin(tmp_path):
     assert "1 passed" in run(tmp_path, "--compiler-isolate", fork=False)
 
 
-def test_first_module_that_never_imports_torch(tmp_path):
-    sets = "import logging\nlogging.disable(20)\ndef test(): assert logging.root.manager.disable == 20"
-    write(tmp_path, test_a=sets, test_b="import logging\ndef test(): assert logging.root.manager.disable == 0")
-    assert "2 passed" in run(tmp_path, "--compiler-isolate", fork=False)
+def test_modules_that_make_the_same_stub_and_variable_share_them(tmp_path):
+    source = """
+        import os, sys, tempfile, torch
+        from unittest import mock
+        sys.modules.setdefault("vendor", mock.Mock())
+        os.environ.setdefault("MY_HOME", tempfile.mkdtemp(dir="."))
+        import vendor, project
+
+        def test():
+            assert (project.vendor, project.HOME) == (vendor, os.environ["MY_HOME"])
+    """
+    write(tmp_path, project="import os, vendor\nHOME = os.environ['MY_HOME']", test_a=source, test_b=source)
+    assert "2 passed" in run(tmp_path, "--compiler-isolate", "--compiler-on-leak=fail")
+
+
+def test_failure_is_told_what_other_modules_have_left_also_ahead_of_torch(tmp_path):
+    write(tmp_path, test_a="import os\nos.environ['MODE'] = '1'", test_b="import torch\ntorch.sin = torch.cos")
+    write(tmp_path, test_c="def test(): assert False")
+    output = run(tmp_path, "--compiler-isolate", status=1, fork=False)
+    assert "os.environ['MODE']: <unset> -> <hidden>, by test_a.py (import)" in output
+    assert "by test_b.py (import)" in output
+
+
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_module_that_mocks_torch_keeps_its_outcome_and_the_run_says_so(tmp_path, first):
+    mocks = "import sys\nfrom unittest import mock\nsys.modules['torch'] = mock.MagicMock()\nimport packaging.tags"
+    write(tmp_path, test_a=f"{first}\n{mocks}\ndef test(): pass", test_b="import torch\ndef test(): pass")
+    output = run(tmp_path, "--compiler-isolate", fork=False)
+    assert "2 passed" in output
+    assert "Tests are not isolated, as sys.modules['torch'] holds a stand-in" in output
 
 
 def test_reaches_its_fixtures_parameters_and_skips_and_a_session_fixture_overrides_it(tmp_path):

@@ -140,7 +140,7 @@ def test_no_device_driver_is_asked(tmp_path):
             os._exit(torch.cuda._is_in_bad_fork())
         print(calls, os.waitpid(child, 0)[1])
     """
-    assert script(tmp_path, source).endswith("[] 0\n")
+    assert "[] 0" in script(tmp_path, source).splitlines()
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
-"""What a library sets up once stays. What it would set again is undone."""
+"""Who has made a change decides whether it stays. How their code is spelt does not."""
 
 import logging
+import logging.config
+import multiprocessing
 import os
 import signal
 import sys
 import textwrap
+import threading
 import warnings
 
 import pytest
@@ -13,123 +16,129 @@ import torch
 from compiler_testing import isolated
 from tests.helpers import names
 
-SET = 'os.environ["MYLIB_HOME"] = "models"'
-REMEMBERS = {
-    "flag": "done = False\ndef start():\n    global done\n    if not done:\n        {}\n        done = True",
-    "early return": "done = False\ndef start():\n    global done\n    if done:\n        return\n"
-    "    done = True\n    {}",
-    "cache": "@functools.lru_cache(maxsize=None)\ndef start():\n    {}",
-    "helper": "def apply():\n    {}\n@functools.cache\ndef start():\n    apply()",
-    "set": "seen = set()\ndef start():\n    if 'home' not in seen:\n        seen.add('home')\n        {}",
-    "dict": "state = dict()\ndef start():\n    if not state.get('on'):\n        state['on'] = 1\n        {}",
-    "class": "class A:\n    on = 0\n    @classmethod\n    def start(cls):\n        if not cls.on:\n"
-    "            cls.on = 1\n            {}\nstart = A.start",
-    "singleton": "class A:\n    on = 0\n    def start(self):\n        if not self.on:\n"
-    "            self.on = 1\n            {}\na = A()\nstart = a.start",
-    "getter": "done = False\ndef is_on():\n    return done\ndef start():\n    global done\n    if not is_on():\n"
-    "        done = True\n        {}",
-    "except": "made = dict()\ndef start():\n    try:\n        return made[0]\n    except KeyError:\n"
-    "        made[0] = 1\n        {}",
-    "property": "class A:\n    @functools.cached_property\n    def home(self):\n        {}\n"
-    "a = A()\ndef start():\n    a.home",
-    "closure": "def once(f):\n    ran = False\n    def run():\n        nonlocal ran\n        if not ran:\n"
-    "            ran = True\n            f()\n    return run\ndef apply():\n    {}\nstart = once(apply)",
-}
-FORGETS = {
+IMPORTS = "import logging.config, multiprocessing, os, signal, sys, warnings, torch\n"
+SPELLINGS = {
     "each call": "def start():\n    {}",
-    "check of the variable": "def start():\n    if 'MYLIB_HOME' not in os.environ:\n        {}",
-    "global with no check": "def start():\n    global mode\n    mode = 1\n    {}",
-    "check of something else": "log = None\ndef start():\n    global log\n    if log is None:\n"
-    "        log = []\n    {}",
-    "property of a new object": "class A:\n    @functools.cached_property\n    def home(self):\n        {}\n"
-    "def start():\n    A().home",
-    "new object": "class A:\n    def __init__(self):\n        self.low = 1\n"
-    "        if self.low:\n            {}\nstart = A",
+    "once": "done = False\ndef start():\n    global done\n    if not done:\n        done = True\n        {}",
 }
-IMPORTS = "import functools, logging, os, signal, sys, warnings, torch\n"
+DEFAULT = "os.environ.setdefault('MYLIB_HOME', 'models')"
+ASSIGNMENT = "os.environ['MYLIB_HOME'] = 'models'"
+log = logging.getLogger("mylib")
+#: What stays if a library does it, and how to see that.
+SET_UP = {
+    DEFAULT: lambda: os.environ.get("MYLIB_HOME"),
+    "logging.getLogger('mylib').setLevel(5)": lambda: log.level,
+    "logging.getLogger('mylib').disabled = True": lambda: log.disabled,
+    "logging.config.dictConfig(dict(version=1))": lambda: log.disabled,
+    "logging.root.addHandler(logging.NullHandler())": lambda: list(logging.root.handlers),
+    "logging.disable(20)": lambda: logging.root.manager.disable,
+    "warnings.simplefilter('ignore', BytesWarning, 3)": lambda: warnings.filters[0],
+    "signal.signal(signal.SIGTERM, start)": lambda: signal.getsignal(signal.SIGTERM),
+    "torch.multiprocessing.set_start_method('spawn', True)": lambda: multiprocessing.get_start_method(allow_none=True),
+    "sys.setrecursionlimit(7000)": sys.getrecursionlimit,
+}
 
 
 @pytest.fixture(autouse=True)
-def _forget_the_variable():
+def _undo_what_stays():
+    """The journal goes by the net effect, so this is no leak of these tests."""
+    loggers = [logger for logger in logging.root.manager.loggerDict.values() if isinstance(logger, logging.Logger)]
+    fields = [(logger, logger.level, logger.disabled) for logger in loggers]
+    handlers, on_term, limit = list(logging.root.handlers), signal.getsignal(signal.SIGTERM), sys.getrecursionlimit()
+    method = multiprocessing.get_start_method(allow_none=True)
     yield
+    for logger, level, logger.disabled in fields:
+        logger.setLevel(level)
+    logging.root.handlers[:] = [handler for handler in logging.root.handlers if handler in handlers]
+    logging.disable(0)
     os.environ.pop("MYLIB_HOME", None)
+    signal.signal(signal.SIGTERM, on_term)
+    sys.setrecursionlimit(limit)
+    multiprocessing.set_start_method(method, force=True)
 
 
-@pytest.mark.parametrize("how", REMEMBERS)
-def test_variable_that_a_library_remembers_stays(library, how):
-    lib = library(IMPORTS + REMEMBERS[how].format(SET))
-    for _ in range(2):
-        with isolated() as scope:
-            lib.start()
-            assert os.environ["MYLIB_HOME"] == "models"
-        assert scope.leaks == []
+def starting(line, spelling="each call"):
+    return IMPORTS + SPELLINGS[spelling].format(line)
 
 
-@pytest.mark.parametrize("how", FORGETS)
-def test_variable_that_a_library_would_set_again_is_undone(library, how):
-    lib = library(IMPORTS + FORGETS[how].format(SET))
-    with isolated("ignore") as scope:
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("line", SET_UP)
+def test_set_up_by_a_library_stays_in_silence(library, line, spelling):
+    lib, before = library(starting(line, spelling)), SET_UP[line]()
+    with isolated() as scope:
         lib.start()
-    assert ("MYLIB_HOME" in os.environ, names(scope)) == (False, ["os.environ['MYLIB_HOME']"])
+    assert SET_UP[line]() != before
+    assert scope.leaks == []
 
 
-def test_set_up_in_the_tests_is_undone():
-    module = {"os": os}
-    exec(REMEMBERS["flag"].format(SET), module)
+@pytest.mark.parametrize("line", SET_UP)
+def test_same_change_by_the_tests_is_undone_and_named(line):
+    module, before = {}, SET_UP[line]()
+    exec(starting(line, "once"), module)
     with isolated("ignore") as scope:
         module["start"]()
-    assert names(scope) == ["os.environ['MYLIB_HOME']"]
+    assert SET_UP[line]() == before
+    assert scope.leaks
 
 
-def test_watched_package_forgets_so_its_variable_is_undone(library):
-    lib = library(IMPORTS + REMEMBERS["flag"].format(SET))
-    with isolated("ignore", watch_packages=lib.__name__):
+@pytest.mark.parametrize("line", SET_UP)
+def test_watched_package_counts_as_the_tests(library, line):
+    lib, before = library(starting(line)), SET_UP[line]()
+    with isolated("ignore", watch_packages=lib.__name__) as scope:
         lib.start()
-    assert ("MYLIB_HOME" in os.environ, lib.done) == (False, False)
+    assert SET_UP[line]() == before
+    assert scope.leaks
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "line, name",
+    [
+        (ASSIGNMENT, "os.environ['MYLIB_HOME']"),
+        ("torch.set_default_dtype(torch.float64)", "default dtype"),
+        ("sys.path.append('/mylib')", "sys.path"),
+        ("torch._logging.set_logs(graph_breaks=True)", "torch._logging.set_logs"),
+    ],
+)
+def test_any_other_change_by_a_library_is_undone_and_named(library, line, name, spelling):
+    lib = library(starting(line, spelling))
+    with isolated("ignore") as scope:
+        lib.start()
+    assert [(leak.name, leak.restored) for leak in scope.leaks] == [(name, True)]
 
 
 def test_later_change_by_the_test_goes_back_to_the_librarys_value(library):
-    lib = library(IMPORTS + REMEMBERS["flag"].format(SET))
+    lib = library(starting(DEFAULT))
     with isolated("ignore") as scope:
         lib.start()
         os.environ["MYLIB_HOME"] = "mine"
     assert (os.environ["MYLIB_HOME"], len(scope.leaks)) == ("models", 1)
 
 
-@pytest.mark.parametrize(
-    "line, see",
-    [
-        ("logging.getLogger('mylib').setLevel(5)", lambda: logging.getLogger("mylib").level),
-        ("warnings.simplefilter('ignore', BytesWarning, 3)", lambda: warnings.filters[0]),
-        ("signal.signal(signal.SIGTERM, start)", lambda: signal.getsignal(signal.SIGTERM)),
-        ("sys.setrecursionlimit(7000)", sys.getrecursionlimit),
-    ],
-)
-def test_setting_of_the_interpreter_that_is_made_once_stays(library, line, see):
-    lib, before = library(IMPORTS + REMEMBERS["flag"].format(line)), see()
-    handler, limit = signal.getsignal(signal.SIGTERM), sys.getrecursionlimit()
-    with isolated() as scope:
+def test_librarys_value_stays_after_the_test_has_set_it_aside(library):
+    lib = library(starting(DEFAULT))
+    with isolated() as scope, pytest.MonkeyPatch.context() as patch:
         lib.start()
-    after = see()
-    signal.signal(signal.SIGTERM, handler)
-    sys.setrecursionlimit(limit)
-    assert after != before
-    assert scope.leaks == []
+        patch.delenv("MYLIB_HOME")
+        with isolated():
+            pass
+    assert (os.environ["MYLIB_HOME"], scope.leaks) == ("models", [])
 
 
-def test_logger_that_is_set_up_if_it_has_no_handler(library):
-    lib = library("""
-        import logging
-        def logger():
-            log = logging.getLogger(__name__)
-            if not log.handlers:
-                log.addHandler(logging.NullHandler())
-                log.setLevel(logging.INFO)
-            return log
-    """)
+def test_set_up_on_another_thread_stays(library):
+    thread = threading.Thread(target=library(starting("logging.getLogger('mylib').setLevel(5)")).start)
     with isolated() as scope:
-        lib.logger()
-    assert (lib.logger().level, scope.leaks) == (logging.INFO, [])
+        thread.start()
+        thread.join()
+    assert (log.level, scope.leaks) == (5, [])
+
+
+def test_filter_that_a_library_takes_back_hides_none_of_the_tests(library):
+    lib = library(starting("with warnings.catch_warnings(): warnings.simplefilter('ignore', BytesWarning, 3)"))
+    with isolated("ignore") as scope:
+        lib.start()
+        warnings.simplefilter("ignore", BytesWarning, 3)
+    assert names(scope) == ["warning filters"]
 
 
 ADDS = textwrap.dedent("""
@@ -148,6 +157,12 @@ ADDS = textwrap.dedent("""
     def safe_global():
         torch.serialization.add_safe_globals([Settings])
 
+    def opaque(x):
+        return x
+
+    def allow():
+        torch.compiler.allow_in_graph(opaque)
+
     def tidy():
         with torch.serialization.safe_globals([Settings]):
             pass
@@ -158,6 +173,7 @@ ADDS = textwrap.dedent("""
     "name, is_there",
     [
         ("backend", lambda lib: lib.__name__ in torch.compiler.list_backends()),
+        ("allow", lambda lib: id(lib.opaque) in torch._dynamo.trace_rules._allowed_callable_ids),
         ("method", lambda lib: hasattr(torch.Tensor, "doubled")),
         ("safe_global", lambda lib: lib.Settings in torch.serialization.get_safe_globals()),
     ],
@@ -196,13 +212,23 @@ def test_backend_of_a_library_is_dropped_when_it_collides(library):
         lib.backend()
         with pytest.raises(AssertionError, match="duplicate"):
             lib.backend()
-    assert (names(first), names(second)) == ([f"registered backends[{lib.__name__!r}]"], [])
+    assert (names(first), names(second)) == ([], [])
+    assert lib.__name__ in torch.compiler.list_backends()
+
+
+def test_asking_for_a_librarys_backend_does_not_drop_it(library):
+    lib = library(ADDS)
+    with isolated():
+        lib.backend()
+    with isolated():
+        assert torch.compile(lambda x: x + 1, backend=lib.__name__)(torch.ones(1)) == 2
     assert lib.__name__ in torch.compiler.list_backends()
 
 
 def test_patched_setters_cost_compiled_code_no_more_frames():
     def fn(x):
-        os.environ["MYLIB_MODE"] = "fast"
+        os.environ.setdefault("MYLIB_MODE", "fast")
+        log.setLevel(5)
         return x + 1
 
     torch.compile(fn, backend="eager")(torch.ones(1))

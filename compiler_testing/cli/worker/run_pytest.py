@@ -56,6 +56,7 @@ class _Reporter:
     def pytest_sessionstart(self) -> None:
         if isinstance(runner := current_runner(), PytestRunner):
             runner.on_top_level, runner.enforces_baseline = self._on_top_level, not self.session.isolates
+            runner.is_thorough = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -86,8 +87,7 @@ class _Reporter:
             self.session.send(protocol.CannotLoad("\n".join(self.problems) or unknown))
         return self.stop_reason
 
-    def _on_top_level(self, file: Path, names: list[str], findings: list[Finding]) -> None:
-        self.session.top_level_settings += names
+    def _on_top_level(self, file: Path, findings: list[Finding]) -> None:
         if self.session.isolates:
             owner = os.path.relpath(file, self.session.directory)
             self.session.leaked(dataclasses.replace(found, owner=owner) for found in findings)

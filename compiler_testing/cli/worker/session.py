@@ -50,8 +50,6 @@ class Session:
     def __init__(self, child: Child, job: Job) -> None:
         self.directory = os.getcwd()
         self.last_test: str | None = None
-        #: The names of what test modules have set, which the plugin may have undone since.
-        self.top_level_settings: list[str] = []
         #: Whether this is a fork of the server, to which the end of the runner's session belongs.
         self.is_served = False
         self._for_good, self._loading = contextlib.ExitStack(), contextlib.ExitStack()
@@ -134,7 +132,6 @@ class Session:
         from ...state.secrets import is_torch_variable
 
         changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
-        changed |= {name.removeprefix("os.environ['").removesuffix("']") for name in self.top_level_settings}
         if not sys.modules["torch"].backends.cuda.is_built():
             changed = {name for name in changed if not name.startswith(_CUDAS_PREFIXES)}
         return min(filter(is_torch_variable, changed.difference(_NOT_THE_SUITES)), default=None)

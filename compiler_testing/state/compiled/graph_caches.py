@@ -18,6 +18,7 @@ from typing import Any
 
 from ..._base.patching import OpenBlocks, Patch, passing_through
 from ..._torch import Feature, lazy
+from ..objects.introspection import is_tests_stand_in
 from ..row import Policy, Row
 from ..rows.process import CACHE_VARIABLE, OUR_TAG, TAG_VARIABLE, default_cache_dir
 
@@ -63,7 +64,7 @@ class _Folder:
                 rmtree(folder, ignore_errors=True)
 
 
-_blocks: OpenBlocks[_Block] = OpenBlocks()
+_blocks: OpenBlocks[_Block] = OpenBlocks(is_tests_stand_in)
 _folder: _Folder | None = None
 
 
@@ -74,7 +75,7 @@ def _in_our_folder(original: Any, *args: Any) -> Any:
 
 def _in_our_folder_as_a_method(original: Any) -> Any:
     """Wrap a static or class method, which is called on the class alone."""
-    return functools.partial(_in_our_folder, original)
+    return functools.update_wrapper(functools.partial(_in_our_folder, original), original)
 
 
 def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
@@ -89,12 +90,8 @@ def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
 
 def _sharing_with_children(serialize: Any) -> Any:
     """Take the tag away from a test that saves cache artifacts, so that a child which loads them has the same keys."""
-
-    def without_tag() -> Any:
-        _set_tag(None)
-        return serialize()
-
-    return without_tag
+    _set_tag(None)
+    return serialize()
 
 
 # What AOTInductor has built lasts until the process ends, as a later test may still be given its path.
@@ -109,7 +106,7 @@ _PRECOMPILED = "torch._dynamo.package.DiskDynamoCache.path_prefix"
 _CACHES = [
     Feature(
         "A process that a test starts cannot use the test's cache artifacts",
-        wraps={"torch.compiler._cache.CacheArtifactManager.serialize": _sharing_with_children},
+        wraps={"torch.compiler._cache.CacheArtifactManager.serialize": passing_through(_sharing_with_children)},
     ),
     _cache("Inductor graphs", "torch._inductor.codecache.FxGraphCache._get_tmp_dir", _in_our_folder_as_a_method),
     _cache(
@@ -161,6 +158,8 @@ def redirected() -> Iterator[None]:
     """Keep the graph caches in our folder. The outermost block removes it."""
     block, tag = _Block(), os.environ.get(TAG_VARIABLE, "")
     _blocks.enter(block, patches)
+    if _folder is None:
+        _use(_Folder())
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._base.patching import patched
+from ..._base.patching import passing_through, patched
 from ..._torch import Feature, lazy
 from ..objects.introspection import namespace
 from ..row import Policy, Row
@@ -111,16 +111,13 @@ def resume_shared_code() -> None:
         _finish_wrapping()
 
 
-def _before_each_frame(increment_frame: Any) -> Any:
-    def before_frame() -> None:
-        _finish_wrapping()
-        increment_frame()
-
-    return before_frame
+def _before_each_frame(increment_frame: Any) -> None:
+    _finish_wrapping()
+    increment_frame()
 
 
 FIRST_COMPILE = Feature(
     "A function that is wrapped in one test is compiled with distribution validation on in the next",
     [_FIRST_PATCH],
-    {"torch._dynamo.convert_frame.increment_frame": _before_each_frame},
+    {"torch._dynamo.convert_frame.increment_frame": passing_through(_before_each_frame)},
 )

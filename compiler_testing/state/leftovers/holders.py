@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..._base.origin import Origin, author, callers
+from ..._base.origin import LIBRARIES, Origin, author, callers
 from ..._torch import without_modes
 from ..journal import Owner
 from ..objects.introspection import is_a, namespace
@@ -60,9 +60,6 @@ class Survey:
                 is_function = type(value) is types.FunctionType
                 queue.extend(value.__closure__ or () if is_function else gc.get_referents(value))
         return sizes
-
-    def has_reached(self, value: Any) -> bool:
-        return id(value) in self._objects
 
     def other_tensors(self) -> Sizes:
         """Add up the tensors that have not been counted, whatever holds them."""
@@ -116,7 +113,22 @@ def on_the_stack() -> Iterator[Any]:
 shared: dict[Owner, Callable[[], Iterable[Any]]] = {}
 
 
-def holds(roots: Iterable[Any], value: Any) -> bool:
-    survey = Survey()
-    survey.reachable_from(roots)
-    return survey.has_reached(value)
+def of_libraries(watched: Collection[str]) -> Iterator[Any]:
+    """Yield the variables of the libraries that are not among some packages, and those of Inductor's workers."""
+    prefixes = tuple(f"{package}." for package in watched)
+    yield from (value for name, value in variables(LIBRARIES) if not name.startswith(prefixes))
+    yield from namespace(sys.modules.get("torch._inductor.async_compile")).values()
+
+
+def held_by(roots: Iterable[Any]) -> dict[int, Any]:
+    """Give by id all that some objects lead to, other than through a class, a module or a runner."""
+    held = {id(members): members for members in map(namespace, list(sys.modules.values()))}  # functions lead to these
+    is_entered: dict[type, bool] = {}
+    level = list(roots)
+    while level:
+        new = {id(value): value for value in level if id(value) not in held}
+        held |= new
+        for kind, value in dict(zip(map(type, new.values()), new.values(), strict=True)).items():
+            is_entered[kind] = not (is_a(value, _NOT_ENTERED) or _is_runners(value))
+        level = gc.get_referents(*(value for value in new.values() if is_entered[type(value)]))
+    return held

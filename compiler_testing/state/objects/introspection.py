@@ -160,6 +160,19 @@ def _wrapped(value: Any) -> Any:
     return _wrapped(value.fget) if is_a(value, property) else value
 
 
+_real: dict[int, Any] = {}  # by id, so that each test does not judge them again
+
+
+def is_tests_stand_in(value: Any) -> bool:
+    """Whether something that we would patch is a mock, or a function of the tests."""
+    if id(value) in _real or type(value) is types.BuiltinFunctionType:
+        return False
+    is_tests = definer(value) is Origin.TESTS
+    if not is_tests and type(value) is types.FunctionType:
+        _real[id(value)] = value
+    return is_tests
+
+
 def definer(value: Any) -> Origin:
     """Say whose code has defined a function, a class or the class of an object. A mock is of the tests."""
     value = _wrapped(value)

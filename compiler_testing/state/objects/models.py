@@ -1,137 +1,95 @@
 """Patches of a model that several tests share, such as one that ``setUpClass`` has built.
 
-A model changes itself too, and often along with its weights, which are not restored. So only what the tests' own code
-has put there is undone: a value that it defines, or an attribute that it assigns by name.
+A patch is a change to a method, a hook or a submodule. A model's other attributes are not watched, but they are put
+back along with a patch, as whoever has made that may have noted it there.
 """
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
-import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch.nn import Module
 
-from ..._base.origin import LIBRARIES, Origin, author
+from ..._base.origin import Origin
 from ..row import UNSET
 from ..table import Table
-from .container_row import ContainerRow
+from .container_row import Changes, ContainerRow
 from .containers import Container, UnversionedAttributes
-from .introspection import definer, dict_version, has_namespace, is_a, namespace, versions_follow_attributes
+from .introspection import definer, dict_version, is_a, namespace, versions_follow_attributes
 
 NAMES = "shared model *"
-_MEMBERS = ("_modules", "_parameters", "_buffers")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_COMPILED = "_compiled_call_impl"
+_TENSORS = ("_parameters", "_buffers")
+_CLASS = "__class__"
 _MAX_ITEMS = 100
-_SETTERS = {"setattr", "delattr", "patch", "add_module", "set_submodule"}
-_SETTERS |= {"register_module", "register_buffer", "register_parameter"}
-_ANY_INDEX = "[]"
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """Collect the attributes and keys that some code assigns or deletes. With a setter, any string may be one."""
-    names = set()
-    for before, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            names.add(step.argval)
-        elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            is_key = before.opname == "LOAD_CONST" and isinstance(before.argval, str)
-            names.add(before.argval if is_key else _ANY_INDEX)
-    for constant in code.co_consts:
-        if isinstance(constant, str) and not _SETTERS.isdisjoint(code.co_names):
-            names.add(constant)
-        elif isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
-    return frozenset(names)
-
-
-def _functions(members: Mapping[str, Any]) -> Iterator[types.FunctionType]:
-    """Yield the functions of a test module and of its classes, but not those of its models."""
-    for value in list(members.values()):
-        is_model = is_a(value, type) and issubclass(value, Module)
-        classes = value.__mro__ if is_a(value, type) and not is_model else ()
-        for function in [value, *(item for cls in classes for item in vars(cls).values())]:
-            while type(function) is types.FunctionType:
-                if author(function.__globals__) is Origin.TESTS:
-                    yield function
-                function = vars(function).get("__wrapped__")
-
-
-class _Patches(ContainerRow):
-    def __init__(self, test_module: str) -> None:
-        super().__init__()
-        self._test_module = test_module
-
-    @functools.cached_property
-    def _assigned(self) -> set[str]:
-        functions = _functions(namespace(sys.modules.get(self._test_module)))
-        return {name for function in functions for name in _names_in(function.__code__)}
-
-    def is_patch(self, key: Any, new: Any) -> bool:
-        is_tests_code = callable(new) and not is_a(new, Module) and definer(new) is Origin.TESTS
-        return is_tests_code or key in self._assigned
 
 
 class _Part(Container):
     """A dict of a module's submodules, parameters, buffers or hooks."""
 
-    def __init__(self, patches: _Patches, label: str, entries: Any, kind: str) -> None:
-        super().__init__(label, entries)
-        self._patches, self._kind = patches, kind
+    def __init__(self, module: Container, entries: Any, kind: str) -> None:
+        super().__init__(module.label, entries)
+        self.module, self._kind = module, kind
 
     def name(self, key: Any) -> str:
-        return f"{self.label}.{self._kind if self._kind in _HOOKS else key}"
+        return f"{self.label}.{self._kind if self._kind.endswith('hooks') else key}"
 
-    def stays(self, key: Any, old: Any, new: Any) -> bool:
-        if super().stays(key, old, new):
-            return True
-        if self._kind == "_modules" and str(key).isdigit():  # an item of a Sequential or a ModuleList
-            return old is not UNSET and not self._patches.is_patch(_ANY_INDEX, new)
-        return not self._patches.is_patch(key, new)
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        if self._kind.endswith("hooks") and new is UNSET:
+            return definer(old) is Origin.TORCH  # a lazy module drops its hook when it has made its weights
+        return self._kind in _TENSORS
 
 
 class _Attributes(UnversionedAttributes):
-    """The attributes of a module, or of an object that it holds, such as its config."""
+    """The attributes of a module, and its class."""
 
-    def __init__(self, patches: _Patches, label: str, owner: Any) -> None:
+    def __init__(self, label: str, owner: Any) -> None:
         super().__init__(label, owner)
-        self._patches, self.has_version = patches, versions_follow_attributes()
+        self.has_version = versions_follow_attributes()
 
-    def stays(self, key: Any, old: Any, new: Any) -> bool:
-        if key in ("training", _COMPILED) or self._patches.is_patch(key, new):
-            return Container.stays(self, key, old, new)
-        return True
+    def read(self) -> dict[Any, Any]:
+        return super().read() | {_CLASS: type(self.owner)}
+
+    def write(self, key: Any, value: Any) -> None:
+        if key == _CLASS:
+            object.__setattr__(self.owner, key, value)
+        else:
+            super().write(key, value)
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
-        return key == "training" or super().is_quiet(key, old, new)  # each test chooses its mode, and that is healthy
+        is_method = key != _CLASS and (callable(old) or callable(new))
+        return not is_method or super().is_quiet(key, old, new)
 
 
-def _is_plain_object(value: Any) -> bool:
-    return not callable(value) and has_namespace(value) and definer(value) in (Origin.TESTS, *LIBRARIES)
+class _Model(ContainerRow):
+    def watch(self, label: str, module: Any, seen: set[int]) -> None:
+        if id(module) in seen:
+            return
+        seen.add(id(module))
+        own, attributes = namespace(module), _Attributes(label, module)
+        self.add(attributes)
+        for key, value in list(own.items()):
+            if is_a(value, dict) and (key in ("_modules", *_TENSORS) or str(key).endswith("hooks")):
+                self.add(_Part(attributes, value, key))
+        for key, child in list(own["_modules"].items()) if is_a(own.get("_modules"), dict) else ():
+            if child is not None:
+                self.watch(f"{label}.{key}", child, seen)
 
+    def follow(self, container: Container) -> None:
+        if isinstance(container, _Part):  # a parametrization comes with a new class, which no dict shows
+            container.module.look()
+            self._changed[container.module] = None
 
-def _containers(patches: _Patches, label: str, module: Any, seen: set[int]) -> Iterator[Container]:
-    if id(module) in seen:
-        return
-    seen.add(id(module))
-    own = namespace(module)
-    yield _Attributes(patches, label, module)
-    for key, value in list(own.items()):
-        if key in (*_MEMBERS, *_HOOKS) and is_a(value, dict):
-            yield _Part(patches, label, value, key)
-        elif id(value) not in seen and _is_plain_object(value):
-            seen.add(id(value))
-            yield _Attributes(patches, f"{label}.{key}", value)
-    for key, child in list(own["_modules"].items()) if is_a(own.get("_modules"), dict) else ():
-        if child is not None:
-            yield from _containers(patches, f"{label}.{key}", child, seen)
+    def get(self) -> Changes:
+        """Give all changes if one is a patch, and otherwise those of the training mode, which each test chooses."""
+        changes = super().get()
+        for (container, key), now in changes.items():
+            if not container.is_quiet(key, container.value(key, None), now.value):
+                return changes
+        return {place: now for place, now in changes.items() if place[1] == "training"}
 
 
 def models_in(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,10 +120,11 @@ def models_of_class(cls: type) -> dict[str, Any]:
     return {f"{cls.__qualname__}.{name}": model for name, model in found.items()}
 
 
-def table_of(models: Mapping[str, Any], test_module: str) -> Table:
+def table_of(models: Mapping[str, Any]) -> Table:
     """Make the table for one test. None is kept for the next, as it would keep the models alive."""
-    patches, seen = _Patches(test_module), set[int]()
-    for name, model in models.items():
-        for container in _containers(patches, NAMES.replace("*", name), model, seen):
-            patches.add(container)
-    return Table([patches.row("shared models")])
+    rows, seen = [], set[int]()
+    for name, module in models.items():
+        model = _Model()
+        model.watch(NAMES.replace("*", name), module, seen)
+        rows.append(model.row("shared models"))
+    return Table(rows)

@@ -143,7 +143,6 @@ class _OtherNamespaces(_Torch):
         super().__init__()
         self._names: set[str] = set()
         self._module_count = 0
-        self._patches_seen: list[Any] = []
 
     def _discover_modules(self) -> None:
         self._module_count = len(sys.modules)
@@ -170,13 +169,8 @@ class _OtherNamespaces(_Torch):
                             container.first[earlier.attribute] = earlier.temp_original
                 self.look_again(container)
 
-    def glance(self) -> Changes:
-        """Read only if a ``mock.patch`` has been started or stopped."""
-        return self._value if _started_patches == self._patches_seen else self.get()
-
     def discover(self) -> None:
         _main.discover()
-        self._patches_seen = list(_started_patches)
         if len(sys.modules) != self._module_count:
             self._discover_modules()
         if _started_patches:
@@ -198,4 +192,4 @@ def may_be_a_patch(pattern: str) -> bool:
 
 _main, _others = _MainNamespaces(), _OtherNamespaces()
 MONKEYPATCHES = _main.row("monkeypatches of torch", api="unittest.mock.patch")
-ELSEWHERE = _others.row(MONKEYPATCHES.name, glance=_others.glance, api=MONKEYPATCHES.api)
+ELSEWHERE = _others.row(MONKEYPATCHES.name, api=MONKEYPATCHES.api)

@@ -11,4 +11,4 @@ from . import backends, operators, types
 
 
 def patches() -> list[Patch]:
-    return [*operators.OPERATORS.patches, *types.patches(), *backends.patches()]
+    return [*operators.OPERATORS.patches, *types.patches(), *backends.BACKENDS.patches]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import linecache
-import re
 import sys
 from typing import NamedTuple
 
 from ..._base.findings import Line
-from ..._base.origin import Origin, author, is_library_file, user_frame
+from ..._base.origin import user_frame
 from ..._base.runner import current_runner
 from ..imports import Import
 from ..journal import Owner, running_owner, running_turns
 from ..row import UNSET, Described, Leak
+from ..set_up import is_called_by_library
 
 _IN_THE_WAY = Described("left registered, in the way of a later test")
 _reported: set[tuple[str, str]] = set()
@@ -27,14 +26,17 @@ class Claim(NamedTuple):
     runners_name: str
     file: str
     line: int
+    is_librarys: bool
 
     def owner_has_ended(self, name: str) -> bool:
         """Whether nothing needs the registration any longer."""
         return self.owner.root.may_drop(name) and not (self.cause and self.cause.stays)
 
     def blame(self, name: str) -> None:
-        """Report that it was in the way. A fixture is named only once."""
+        """Report that it was in the way. A fixture is named only once, and nobody for the work of a library."""
         owner = self.owner
+        if self.is_librarys:
+            return
         if owner.parent is None or (owner.name, name) not in _reported:
             _reported.add((owner.name, name))
             where = Line(self.file, self.line, linecache.getline(self.file, self.line).strip())
@@ -46,39 +48,8 @@ def claim() -> Claim | None:
     owner, frame = running_owner(), user_frame() or sys._getframe()
     if owner is None or not owner.root.is_test:
         return None
+    owner.has_acted = True
     name = current_runner().name_of(owner.name, owner.kind)
-    return Claim(owner, running_turns()[-1].cause, name, frame.f_code.co_filename, frame.f_lineno)
-
-
-_CATCHES = re.compile(r"\b(RuntimeError|ValueError|Exception|BaseException)\b")
-_EXPECTS = re.compile(r"(suppress|raises|assertRaises\w*)\(")
-_FRAMES = 3  # further out, a handler is a runner's or a decorator's
-
-
-def _spans(body: list[ast.stmt], line: int) -> bool:
-    return body[0].lineno <= line <= (body[-1].end_lineno or 0)
-
-
-def _catches(node: ast.AST, line: int) -> bool:
-    if isinstance(node, ast.With) and _spans(node.body, line):
-        managers = [ast.unparse(item.context_expr) for item in node.items]
-        return any(_EXPECTS.search(text) and _CATCHES.search(text) for text in managers)
-    if isinstance(node, ast.Try) and _spans(node.body, line):
-        handlers = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
-        return any(handler.type is None or _CATCHES.search(ast.unparse(handler.type)) for handler in handlers)
-    return False
-
-
-def expects_a_collision() -> bool:
-    """Whether the caller catches the error. Such code works as it is, and may go on using the earlier registration."""
-    frame = user_frame()
-    for _ in range(_FRAMES):
-        if frame is None or is_library_file(frame.f_code.co_filename):
-            break
-        if author(frame.f_globals) is Origin.RUNNER or frame.f_globals.get("__package__") == "asyncio":
-            break
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-        if any(_catches(node, frame.f_lineno) for node in ast.walk(tree)):
-            return True
-        frame = frame.f_back
-    return False
+    return Claim(
+        owner, running_turns()[-1].cause, name, frame.f_code.co_filename, frame.f_lineno, is_called_by_library()
+    )

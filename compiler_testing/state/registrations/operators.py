@@ -13,7 +13,7 @@ from ..._base.origin import Origin, author, callers
 from ..._base.patching import passing_through
 from ..._torch import Feature, resolve
 from ..rows import kernels
-from .claims import Claim, claim, expects_a_collision
+from .claims import Claim, claim
 
 _LIBRARY = "torch.library.Library"
 _SIGNATURES = "torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE"
@@ -29,15 +29,18 @@ class _Made:
     serves: set[str] = dataclasses.field(default_factory=set)
 
 
-class _OpInSharedLibrary(NamedTuple):
-    """A test's operator in a library that has to stay. It cannot be dropped, but the same one can take it over."""
+class _Definition(NamedTuple):
+    """An operator that the same one takes over, as its ``Library`` has to stay or a library may still hold it."""
 
     claim: Claim
     schema: str
-    is_taken_over: bool
+    library: weakref.ref[Any]
+    is_taken_over: bool = False
 
 
-_in_shared: weakref.WeakKeyDictionary[Any, dict[str, _OpInSharedLibrary]] = weakref.WeakKeyDictionary()
+_to_take_over: dict[str, _Definition] = {}
+# For each library that has taken an operator over, the one that defines it.
+_defined_in: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 # By the library's handle in C++, so that one that is collected is forgotten.
 _made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
 # Who has defined each operator, with all its overloads.
@@ -80,7 +83,7 @@ def _making_room(register: Callable[[], Any], name: str, is_in_the_way: Callable
         return register()
     except RuntimeError as error:
         is_collision = any(text in str(error) for text in ("already", "multiple times", "Only a single"))
-        if not is_collision or expects_a_collision() or not _drop(name, is_in_the_way):
+        if not is_collision or not _drop(name, is_in_the_way):
             raise
     return register()
 
@@ -110,24 +113,34 @@ def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any)
     if not isinstance(schema, str):
         return original(library, schema, *args, **kwargs)
     name, found = _qualified(library, schema), claim()
-    shared = _in_shared.get(library, {}).get(name)
-    if shared and shared.schema == schema and shared.claim.owner_has_ended(_label(name)) and not expects_a_collision():
-        shared.claim.blame(_label(name))
+    earlier = _definition(name)
+    if earlier and earlier.schema == schema and earlier.claim.owner_has_ended(_label(name)):
+        earlier.claim.blame(_label(name))
+        _to_take_over[name] = earlier._replace(claim=found or earlier.claim, is_taken_over=True)
+        if earlier.library() is not library:
+            _defined_in.setdefault(library, []).append(earlier.library())
         result = name.partition("::")[2].partition(".")[0]
     else:
-        shared = None
         result = _making_room(lambda: original(library, schema, *args, **kwargs), name, lambda m: name in m.defines)
+        _to_take_over.pop(name, None)
+        if made := _note(library):
+            made.defines.add(name)
+        if found and (found.is_librarys or not made):
+            _to_take_over[name] = _Definition(found, schema, weakref.ref(library))
     if found:
         _definers[name.partition(".")[0]] = found
-    if made := _note(library):
-        made.defines.add(name)
-    elif found:
-        _in_shared.setdefault(library, {})[name] = _OpInSharedLibrary(found, schema, is_taken_over=shared is not None)
     return result
 
 
+def _definition(name: str) -> _Definition | None:
+    """Find an operator that may be taken over, unless its library has been destroyed."""
+    found = _to_take_over.get(name)
+    return found if found and getattr(found.library(), "m", None) is not None else None
+
+
 def _is_taken_over(name: str) -> bool:
-    return any(name in ops and ops[name].is_taken_over for ops in _in_shared.values())
+    found = _definition(name)
+    return found is not None and found.is_taken_over
 
 
 def _serves_only(name: str) -> Callable[[_Made], bool]:

@@ -7,14 +7,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ..._base.patching import Patch, in_place, passing_through
+from ..._base.patching import Patch, passing_through
 from ..._torch import Feature, lazy, unseen_by_dynamo
 from ..rows.shapes import describe
-from .claims import Claim, claim, expects_a_collision
+from .claims import Claim, claim
 
 _PYTREE, _WITH_OPTREE = "torch.utils._pytree", "torch.utils._cxx_pytree"
 _REGISTRIES = ("SUPPORTED_NODES", "CONSTANT_NODES", "SUPPORTED_SERIALIZED_TYPES", "SERIALIZED_TYPE_TO_PYTHON_TYPE")
-_OTHER_NAMES = ("_cxx_pytree_pending_imports", "register_pytree_node", "_private_register_pytree_node")
 _REGISTER_OPAQUE = "torch._C._register_opaque_type"
 _pytree = lazy(_PYTREE)
 
@@ -40,25 +39,46 @@ def _deregister(cls: type) -> None:
         optree.unregister_pytree_node(cls, namespace="torch")
 
 
-@unseen_by_dynamo
-def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(cls, type):
-        return original(cls, *args, **kwargs)
-    earlier, node = _nodes.get(cls, (None, 0))
+def _make_room_for(cls: Any) -> None:
+    earlier, node = _nodes.get(cls, (None, 0)) if isinstance(cls, type) else (None, 0)
     label = f"registered pytree node {describe(cls)}"
-    if (
-        earlier
-        and node == id(_pytree().SUPPORTED_NODES.get(cls))
-        and earlier.owner_has_ended(label)
-        and not expects_a_collision()
-    ):
+    if earlier and node == id(_pytree().SUPPORTED_NODES.get(cls)) and earlier.owner_has_ended(label):
         _deregister(cls)
         earlier.blame(label)
+
+
+class _RegistryLock:
+    """Wraps the lock of pytree's tables. Users import ``register_pytree_node`` by name, so that cannot be patched."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+
+    @unseen_by_dynamo
+    def __enter__(self) -> None:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "register_pytree_node":
+            _make_room_for(caller.f_locals.get("cls"))
+        self._lock.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.__exit__(*error)
+
+
+@unseen_by_dynamo
+def _register_node(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    _make_room_for(cls)
     result = original(cls, *args, **kwargs)
+    if not isinstance(cls, type):
+        return result
     _nodes.pop(cls, None)
     if found := claim():
         _nodes[cls] = found, id(_pytree().SUPPORTED_NODES.get(cls))
     return result
+
+
+def _register_with_optree(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    _make_room_for(cls)
+    return original(cls, *args, **kwargs)
 
 
 def _register_opaque(original: Any, name: str) -> None:
@@ -67,7 +87,7 @@ def _register_opaque(original: Any, name: str) -> None:
     try:
         original(name)
     except RuntimeError:
-        if name not in _opaque or not _opaque[name].owner_has_ended(label) or expects_a_collision():
+        if name not in _opaque or not _opaque[name].owner_has_ended(label):
             raise
         _opaque[name].blame(label)
     _opaque.pop(name, None)
@@ -76,7 +96,12 @@ def _register_opaque(original: Any, name: str) -> None:
 
 
 _NODES = Feature(
-    "Two tests that register one pytree node may collide", [f"{_PYTREE}.{name}" for name in _REGISTRIES + _OTHER_NAMES]
+    "Two tests that register one pytree node may collide",
+    [f"{_PYTREE}.{name}" for name in (*_REGISTRIES, "_cxx_pytree_pending_imports")],
+    {
+        f"{_PYTREE}._NODE_REGISTRY_LOCK": _RegistryLock,
+        f"{_PYTREE}._private_register_pytree_node": passing_through(_register_node),
+    },
 )
 _OPAQUE_TYPES = Feature(
     "Two tests that register one opaque type may collide",
@@ -86,8 +111,7 @@ _OPAQUE_TYPES = Feature(
 
 
 def patches() -> Iterator[Patch]:
-    if _NODES.works:
-        for module in filter(None, [_pytree(), sys.modules.get(_WITH_OPTREE)]):
-            yield from in_place(module.register_pytree_node, _register_node)
-        yield from in_place(_pytree()._private_register_pytree_node, _register_node)
+    yield from _NODES.patches
+    if _NODES.works and hasattr(sys.modules.get(_WITH_OPTREE), "_private_register_pytree_node"):
+        yield sys.modules[_WITH_OPTREE], "_private_register_pytree_node", passing_through(_register_with_optree)
     yield from _OPAQUE_TYPES.patches

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..._base.patching import Patch
+from ..._base.patching import Patch, passing_through
 from ..._torch import lazy
 from ..row import Leak, Row, differing
 from ..values import CONTAINERS, Held, detached_copy, refill, same, surely_equal
@@ -177,20 +177,19 @@ CONFIG = _ConfigRow(
 )
 
 
+@passing_through
+def _noticing_deletion(delete: Any, module: Any, key: str) -> None:
+    _overrides.forget()
+    delete(module, key)
+
+
 def patches() -> Iterator[Patch]:
     """Notice when a key is deleted. That may not show in the context, and looking at every key would be slow."""
     if not CONFIG.feature.works:
         return
 
-    def noticed(delete: Any) -> Any:
-        def delete_key(module: Any, key: str) -> None:
-            _overrides.forget()
-            delete(module, key)
-
-        return delete_key
-
     _overrides.notice_deleted_keys()
-    yield _internals().ConfigModule, "__delattr__", noticed
+    yield _internals().ConfigModule, "__delattr__", _noticing_deletion
 
 
 def key_names() -> list[str]:

@@ -68,6 +68,12 @@ def _set_parametrization_cache(depth: int) -> None:
     parametrize._cache = {}
 
 
+SAFE_GLOBALS = members(
+    "safe globals",
+    "torch._weights_only_unpickler._marked_safe_globals_set",
+    declaration=True,
+    api="torch.serialization.add_safe_globals",
+)
 SETTINGS = [
     *(
         mapping(f"module {kind} hooks", f"{_MODULE}._global_{kind}_hooks", api=_REGISTER.format(word))
@@ -151,12 +157,7 @@ SETTINGS = [
         needs=["torch.nn.utils.parametrize._cache_enabled", "torch.nn.utils.parametrize._cache"],
         api="torch.nn.utils.parametrize.cached",
     ),
-    members(
-        "safe globals",
-        "torch._weights_only_unpickler._marked_safe_globals_set",
-        declaration=True,
-        api="torch.serialization.add_safe_globals",
-    ),
+    SAFE_GLOBALS,
     attribute("hub directory", "torch.hub._hub_dir", api="torch.hub.set_dir"),
     attribute(
         "tensor sharing strategy",

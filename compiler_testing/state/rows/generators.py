@@ -116,13 +116,6 @@ def _numpy() -> _NumPy | None:
     return _NumPy(numpy.random) if numpy and hasattr(vars(numpy).get("ndarray"), "__array_ufunc__") else None
 
 
-def seed_all(number: int) -> None:
-    torch.manual_seed(number)
-    seed(number)
-    if numpy := _numpy():
-        numpy.seed(number % 2**32)
-
-
 def _if_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *value: _numpy() and method(_numpy(), *value)
 
@@ -131,37 +124,37 @@ def _generator(name: str, get: Any, put: Any, is_unseeded: Any, reseed: Any, api
     return Row(name, get, put, Policy.RESEED, is_unseeded=is_unseeded, reseed=reseed, api=api)
 
 
-GENERATORS = [
-    _generator(
-        "torch's CPU generator",
-        _get_torch,
-        _set_torch,
-        lambda value: value.is_unseeded,
-        _reseed_torch,
-        "torch.manual_seed",
-    ),
-    _generator(
-        "Python's random module",
-        getstate,
-        setstate,
-        lambda value: twister.is_unseeded(value[1]),
-        _reseed_python,
-        "random.seed",
-    ),
-    _generator(
-        "NumPy's global generator",
-        _if_numpy(_NumPy.get),
-        _if_numpy(_NumPy.set),
-        _if_numpy(_NumPy.is_unseeded),
-        _if_numpy(_NumPy.reseed),
-        "numpy.random.seed",
-    ),
-    _generator(
-        "each accelerator's generators",
-        device_generators.get,
-        device_generators.put,
-        lambda _: _get_torch().is_unseeded,
-        device_generators.reseed,
-        "torch.cuda.manual_seed_all",
-    ),
-]
+TORCH = _generator(
+    "torch's CPU generator", _get_torch, _set_torch, lambda value: value.is_unseeded, _reseed_torch, "torch.manual_seed"
+)
+PYTHON = _generator(
+    "Python's random module",
+    getstate,
+    setstate,
+    lambda value: twister.is_unseeded(value[1]),
+    _reseed_python,
+    "random.seed",
+)
+NUMPY = _generator(
+    "NumPy's global generator",
+    _if_numpy(_NumPy.get),
+    _if_numpy(_NumPy.set),
+    _if_numpy(_NumPy.is_unseeded),
+    _if_numpy(_NumPy.reseed),
+    "numpy.random.seed",
+)
+DEVICES = _generator(
+    "each accelerator's generators",
+    device_generators.get,
+    device_generators.put,
+    lambda _: _get_torch().is_unseeded,
+    device_generators.reseed,
+    "torch.cuda.manual_seed_all",
+)
+GENERATORS = [TORCH, PYTHON, NUMPY, DEVICES]
+#: What gives each generator a seed that has been chosen. torch's seeds the accelerators too.
+SEEDERS: dict[Row, Callable[[int], object]] = {
+    TORCH: lambda number: torch.manual_seed(number),
+    PYTHON: seed,
+    NUMPY: _if_numpy(lambda numpy, number: numpy.seed(number % 2**32)),
+}

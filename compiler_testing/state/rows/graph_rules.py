@@ -127,24 +127,26 @@ def _registration(name: str, get: Any, put: Any, view: Any, api: str, needs: lis
     return Row(name, get, put, view=view, keyed=True, declaration=True, needs=needs, entry_names=name + entry, api=api)
 
 
+BACKENDS = _registration(
+    "registered backends",
+    lambda: _registry()._COMPILER_FNS.copy(),
+    _set_backends,
+    view=lambda backends: labelled("registered backends")(_own_backends(backends)),
+    entry="[*]",
+    needs=["backends.registry._COMPILER_FNS", "backends.registry._BACKENDS"],
+    api="torch._dynamo.register_backend",
+)
+ALLOWED = _registration(
+    "allow_in_graph",
+    _ids(_allowed),
+    _set_allowed,
+    view=_allowed_view,
+    needs=["trace_rules._allowed_callable_ids", "trace_rules._nonstrict_trace_callable_ids", _RULE_MAP],
+    api="torch.compiler.allow_in_graph",
+)
 SETTINGS = [
-    _registration(
-        "registered backends",
-        lambda: _registry()._COMPILER_FNS.copy(),
-        _set_backends,
-        view=lambda backends: labelled("registered backends")(_own_backends(backends)),
-        entry="[*]",
-        needs=["backends.registry._COMPILER_FNS", "backends.registry._BACKENDS"],
-        api="torch._dynamo.register_backend",
-    ),
-    _registration(
-        "allow_in_graph",
-        _ids(_allowed),
-        _set_allowed,
-        view=_allowed_view,
-        needs=["trace_rules._allowed_callable_ids", "trace_rules._nonstrict_trace_callable_ids", _RULE_MAP],
-        api="torch.compiler.allow_in_graph",
-    ),
+    BACKENDS,
+    ALLOWED,
     _registration(
         "disallow_in_graph",
         _ids(_disallowed),

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from ..._base.origin import LIBRARIES, Origin
+from ..._base.patching import passing_through
 from ..._torch import Feature, lazy, resolve
 from ..objects.container_row import ContainerRow
 from ..objects.containers import Attributes, Container, Items
@@ -51,17 +52,13 @@ def _noting_own_handler(make: Any) -> Any:
 
     Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that.
     """
-
-    def make_handler() -> Any:
-        _made_from_config.add(handler := make())
-        return handler
-
-    return make_handler
+    _made_from_config.add(handler := make())
+    return handler
 
 
 OWN_CHOICES = Feature(
     "The choices handler that Inductor makes for itself may be called a leak",
-    wraps={"torch._inductor.virtualized._choices._default": _noting_own_handler},
+    wraps={"torch._inductor.virtualized._choices._default": passing_through(_noting_own_handler)},
 )
 
 
@@ -74,7 +71,9 @@ def _is_inductors_own(before: Any, after: Any) -> bool:
     """Whether Inductor has made a new handler, from its config or after a tidy ``register_inductor_choices``."""
     if after is None or after in _made_from_config:
         return True
-    return type(after).__module__ == _CHOICES or (type(after) is type(before) and bool(_registered_choices()))
+    registered = _registered_choices().values()
+    is_registered = type(after) in registered or (type(after) is type(before) and bool(registered))
+    return is_registered or type(after).__module__ == _CHOICES
 
 
 def _kernel_tables() -> dict[tuple[str, str], dict[Any, Any]]:

@@ -90,6 +90,24 @@ _DEFAULT_START_METHOD = multiprocessing.get_all_start_methods()[0]
 
 ARGUMENTS = Row("sys.argv", lambda: list(sys.argv), lambda words: setattr(sys, "argv", list(words)))
 RECURSION_LIMIT = Row("recursion limit", sys.getrecursionlimit, sys.setrecursionlimit, api="sys.setrecursionlimit")
+FILTERS = ordered(WARNING_FILTERS, warning_filters, set_warning_filters, _as_option, api="warnings.filterwarnings")
+SIGNAL_HANDLERS = overrides(
+    "signal handlers",
+    _SIGNALS,
+    lambda: list(map(_signal.getsignal, _SIGNALS)),
+    lambda number, handler: _set_handler(number, handler if callable(handler) else signal.Handlers(handler)),
+    _is_own_handler,
+    entry_names="handler of SIG*",
+    api="signal.signal",
+)
+# Starting a process fixes the method as the default. That is undone too, so that the next test can choose.
+START_METHOD = Row(
+    "start method",
+    functools.partial(multiprocessing.get_start_method, allow_none=True),
+    _set_start_method,
+    view=lambda method: method or _DEFAULT_START_METHOD,
+    api="multiprocessing.set_start_method",
+)
 SETTINGS = [
     ordered("sys.path", lambda: sys.path, lambda entries: refill(sys.path, entries), declaration=True),
     _import_hooks("meta_path"),
@@ -106,31 +124,16 @@ SETTINGS = [
         entry_names="sys.std*",
         api="sys.stdout",
     ),
-    ordered(WARNING_FILTERS, warning_filters, set_warning_filters, _as_option, api="warnings.filterwarnings"),
+    FILTERS,
     Row("warnings.showwarning", lambda: warnings.showwarning, _set_showwarning),
     RECURSION_LIMIT,
-    overrides(
-        "signal handlers",
-        _SIGNALS,
-        lambda: list(map(_signal.getsignal, _SIGNALS)),
-        lambda number, handler: _set_handler(number, handler if callable(handler) else signal.Handlers(handler)),
-        _is_own_handler,
-        entry_names="handler of SIG*",
-        api="signal.signal",
-    ),
+    SIGNAL_HANDLERS,
     Row(
         "locale",
         functools.partial(_setlocale, locale.LC_ALL),
         functools.partial(_setlocale, locale.LC_ALL),
         api="locale.setlocale",
     ),
-    # Starting a process fixes the method as the default. That is undone too, so that the next test can choose.
-    Row(
-        "start method",
-        functools.partial(multiprocessing.get_start_method, allow_none=True),
-        _set_start_method,
-        view=lambda method: method or _DEFAULT_START_METHOD,
-        api="multiprocessing.set_start_method",
-    ),
+    START_METHOD,
     Row("NumPy's error mode", lambda: _numpy()[0](), lambda modes: _numpy()[1](**modes), api="numpy.seterr"),
 ]

@@ -19,7 +19,6 @@ _DEFAULTS: dict[str, Any] = {
     "filters": [],
 }
 _known = logging.root.manager.loggerDict
-_MARK = -1234  # a level that nobody asks about
 _set_level = logging.Logger.setLevel
 
 #: By a logger's name and a field, what is not the default. So making a logger is no change.
@@ -100,20 +99,6 @@ class _Loggers:
         return Row(name, self.get, self.set, view=self.view, keyed=True, **options)
 
 
-class _Levels(_Loggers):
-    """There are hundreds of loggers. Setting the level of any empties the root's cache, in which we leave a mark."""
-
-    def __init__(self) -> None:
-        super().__init__(("level", "disabled"), list)
-
-    def get(self) -> Values:
-        logging.root.isEnabledFor(_MARK)
-        return super().get()
-
-    def glance(self) -> Values:
-        return self._latest[1] if _MARK in getattr(logging.root, "_cache", ()) else self.get()
-
-
 class PackageLoggers(_Loggers):
     """The other fields of the loggers that a package holds, which may become more, or that are named after it."""
 
@@ -128,16 +113,11 @@ class PackageLoggers(_Loggers):
         return [name for name in names if name in self._held or f"{name}.".startswith(f"{self._package}.")]
 
 
-_levels = _Levels()
-SETTINGS = [
-    _levels.row(
-        "levels of loggers",
-        glance=_levels.glance,
-        entry_names="logging.getLogger('*').*",
-        api="logging.Logger.setLevel",
-    ),
-    _Loggers(("handlers",), lambda names: ["root"]).row(
-        "handlers of the root logger", entry_names="logging.getLogger('root').handlers", api="logging.basicConfig"
-    ),
-    Row("logging.disable", lambda: logging.root.manager.disable, logging.disable),
-]
+LEVELS = _Loggers(("level", "disabled"), list).row(
+    "levels of loggers", entry_names="logging.getLogger('*').*", api="logging.Logger.setLevel"
+)
+ROOT_HANDLERS = _Loggers(("handlers",), lambda names: ["root"]).row(
+    "handlers of the root logger", entry_names="logging.getLogger('root').handlers", api="logging.basicConfig"
+)
+DISABLED_LEVEL = Row("logging.disable", lambda: logging.root.manager.disable, logging.disable)
+SETTINGS = [LEVELS, ROOT_HANDLERS, DISABLED_LEVEL]

@@ -136,17 +136,18 @@ def _set_group(wanted: _Group | None) -> None:
         _c10d().destroy_process_group()
 
 
+ENVIRONMENT = Row(
+    "os.environ",
+    _environment,
+    _set_environment,
+    view=_view,
+    keyed=True,
+    entry_names="os.environ['*']",
+    api="os.environ",
+)
 SETTINGS = [
     Row("object behind os.environ", _stand_in, _set_stand_in, view=_stand_in_view, api="os.environ"),
-    Row(
-        "os.environ",
-        _environment,
-        _set_environment,
-        view=_view,
-        keyed=True,
-        entry_names="os.environ['*']",
-        api="os.environ",
-    ),
+    ENVIRONMENT,
     Row("working directory", _directory, _set_directory, api="os.chdir"),
     Row(
         "default process group",

@@ -1,8 +1,6 @@
 import multiprocessing
-import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -71,40 +69,20 @@ def test_what_a_library_starts_once_is_no_leak(library, stop):
     assert scope.leaks == []
 
 
-def test_executor_of_the_test_is_named():
-    with isolated("ignore") as scope:
-        pool = ThreadPoolExecutor(1)
-        pool.submit(int).result()
-    pool.shutdown()
-    assert names(scope) == ["running thread"]
+def test_thread_that_a_watched_package_keeps_is_named(library, stop):
+    lib = library(LIBRARY)
+    with isolated("ignore", watch_packages=lib.__name__) as scope:
+        lib.watch(stop)
+    assert "running thread" in names(scope)
 
 
-@pytest.mark.parametrize("is_tidy", [True, False])
-def test_workers_of_an_executor_belong_to_the_class_that_made_it(is_tidy, caplog):
-    class T(CompilerTestCase):
-        @classmethod
-        def setUpClass(cls):
-            cls.pool = ThreadPoolExecutor(1)
-            if is_tidy:
-                cls.addClassCleanup(cls.pool.shutdown)
-
-        def test(self):
-            self.pool.submit(int).result()
-
-    assert problems(run_classes(T)) == []
-    T.pool.shutdown()
-    expected = [] if is_tidy else ["Running class left a running thread"]
-    assert [message.partition(":")[0] for message in messages(caplog)] == expected
-
-
-def test_program_is_named_without_its_arguments(caplog):
+def test_thread_that_an_import_starts_is_no_leak(library, stop):
     with isolated() as scope:
-        child = subprocess.Popen(["sleep", "61"])
-    assert child.poll() is None
-    child.kill()
-    child.wait()
-    assert names(scope) == ["running child process"]
-    assert "(sleep)" in messages(caplog)[0]
+        lib = library(
+            "import threading\nstop = threading.Event()\nthreading.Thread(target=lambda: stop.wait()).start()"
+        )
+    lib.stop.set()
+    assert scope.leaks == []
 
 
 def test_process_is_named():

@@ -1,45 +1,32 @@
 import unittest
-from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 
 from compiler_testing import CompilerTestCase
 from tests.helpers import messages, problems, run_classes
-
-
-class Config:
-    scale = 1
 
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
-        self.config, self.offset, self.calls = Config(), 0, 0
+        self.offset, self.calls = 0, 0
 
     def forward(self, x):
         self.calls += 1
-        return self.layers(x) * self.config.scale + self.offset
+        return self.layers(x) + self.offset
 
 
 def set_offset(model):
     model.offset = 5
 
 
-def set_scale(model):
-    model.config.scale = 5
-
-
 def replace_layer(model):
     model.layers[0] = nn.Identity()
-
-
-def replace_bias(model):
-    model.layers[0].bias = nn.Parameter(torch.ones(2))
 
 
 def compile_forward(model):
@@ -50,11 +37,8 @@ PATCHES = {
     "model.forward": compile_forward,
     "model.layers.0.forward": lambda model: mock.patch.object(model.layers[0], "forward", torch.sin).__enter__(),
     "model.layers._forward_hooks": lambda model: model.layers.register_forward_hook(lambda *call: call[2] + 1),
-    "model.offset": set_offset,
-    "model.config.scale": set_scale,
     "model.layers.0": replace_layer,
     "model.layers.2": lambda model: model.layers.append(nn.Tanh()),
-    "model.layers.0.bias": replace_bias,
 }
 
 
@@ -100,13 +84,13 @@ def test_model_that_the_class_gets_later_is_watched(placeholder, caplog):
         type(self).model = Net()
 
     def test_2(self):
-        set_offset(self.model)
+        replace_layer(self.model)
 
     cls = type("T", (CompilerTestCase,), {"test_1": test_1, "test_2": test_2, **placeholder})
     assert problems(run_classes(cls)) == []
-    assert cls.model.offset == 0
+    assert isinstance(cls.model.layers[0], nn.Linear)
     assert [message.partition(":")[0] for message in messages(caplog)] == [
-        "Running test changed shared model T.model.offset"
+        "Running test changed shared model T.model.layers.0"
     ]
 
 
@@ -126,30 +110,34 @@ def test_lazy_module_stays_initialised(caplog):
     assert (before, messages(caplog)) == (after, [])
 
 
-def test_hook_that_a_library_adds_stays(library, caplog):
-    lib = library("def observe(model): model.register_forward_hook(lambda *call: call[2] + 1)")
-    before, after = results(CompilerTestCase, lib.observe)
+def test_plain_attribute_is_not_watched(caplog):
+    before, after = results(CompilerTestCase, set_offset)
     assert before != after
     assert messages(caplog) == []
 
 
-def test_submodule_that_a_library_replaces_stays_with_the_rest_of_its_change(library, caplog):
+def test_hook_that_a_library_adds_is_undone_with_its_note_of_that(library, caplog):
     lib = library("""
-        import torch
-        def widen(model):
-            model.head = torch.nn.Linear(2, 3)
-            model.width = 3
+        def observe(model):
+            model.register_forward_hook(lambda *call: call[2] + 1)
+            model.is_observed = True
     """)
-    model = nn.Sequential(OrderedDict(head=nn.Linear(2, 2)))
-    results(CompilerTestCase, lib.widen, lambda: model)
-    assert (model.head.out_features, model.width, messages(caplog)) == (3, 3, [])
+    model = Net().eval()
+    before, after = results(CompilerTestCase, lib.observe, lambda: model)
+    assert before == after
+    assert not hasattr(model, "is_observed")
+    assert [message.partition(":")[0] for message in messages(caplog)] == [
+        "Running test changed shared model T.model._forward_hooks"
+    ]
 
 
-def test_name_that_a_test_only_reads_is_no_patch(caplog):
-    def prune_and_look(model):
-        prune.l1_unstructured(model, "weight", 0.5)
-        assert "weight_mask" in model.state_dict()
-
-    before, after = results(CompilerTestCase, prune_and_look, lambda: nn.Linear(2, 2))
-    assert before != after
-    assert messages(caplog) == []
+@pytest.mark.parametrize(
+    "change", [lambda model: prune.l1_unstructured(model, "weight", 0.5), parametrizations.orthogonal]
+)
+def test_patch_that_moves_a_weight_is_undone_whole(change):
+    model = nn.Linear(2, 2, bias=False)
+    weight = model.weight
+    results(CompilerTestCase, change, lambda: model)
+    assert type(model) is nn.Linear
+    assert list(model.state_dict()) == ["weight"]
+    assert model.weight is weight

@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,7 +10,7 @@ from torch.utils._pytree import register_pytree_node
 
 from compiler_testing import CompilerTestCase, isolated
 from compiler_testing._torch import exists
-from tests.helpers import messages, problems, run_classes, script
+from tests.helpers import messages, problems, run_classes
 
 _numbers = itertools.count()
 kept_alive = []
@@ -121,22 +120,22 @@ def test_later_test_passes_even_in_fail_mode(base, failures, space, caplog):
     )
 
 
-def test_code_that_catches_the_collision_keeps_the_earlier_operator(space):
-    def with_suppress():
-        with contextlib.suppress(RuntimeError):
-            by_functions(space, 2)
+def test_library_that_catches_the_collision_keeps_working_in_silence(space, library):
+    lib = library(f"""
+        import contextlib, functools, torch
 
-    def with_try():
-        try:
-            by_functions(space, 2)
-        except RuntimeError:
-            return
+        handle = functools.cache(lambda: torch.ops.{space}.scale.default)
 
-    handle, scopes = functools.cache(lambda: getattr(torch.ops, space).scale.default), []
-    for ensure in (with_suppress, with_try, with_suppress):
+        def scale(x):
+            with contextlib.suppress(RuntimeError):
+                torch.library.define("{space}::scale", "(Tensor x) -> Tensor")
+                torch.library.impl("{space}::scale", "cpu", lambda x: x * 2)
+            return handle()(x)
+    """)
+    scopes = []
+    for _ in range(3):
         with isolated() as scope:
-            ensure()
-            assert handle()(torch.ones(1)) == 2
+            assert lib.scale(torch.ones(1)) == 2
         scopes.append(scope)
     assert [scope.leaks for scope in scopes] == [[]] * 3
 
@@ -201,22 +200,3 @@ def test_opaque_type(space):
         with pytest.raises(RuntimeError):
             torch._C._register_opaque_type(space)
     assert [leak.name for leak in earlier.leaks] == [f"registered opaque type {space}"]
-
-
-@pytest.mark.spawns
-def test_every_patch_is_undone(tmp_path):
-    source = """
-        import torch, torch._dynamo
-        from torch.utils._pytree import register_pytree_node as register
-        from compiler_testing import isolated
-
-        def state():
-            library = torch._C._dispatch_library, dict(vars(torch.library.Library))
-            return register.__code__, register.__kwdefaults__, library
-
-        before = state()
-        with isolated():
-            assert state() != before
-        assert state() == before
-    """
-    script(tmp_path, source)

@@ -136,12 +136,12 @@ def test_arguments_may_be_secrets(caplog):
     assert "sys.argv" in caplog.text
 
 
-def test_limit_that_inductor_raises_is_undone_in_silence():
+def test_limit_that_inductor_raises_stays_in_silence():
     sys.setrecursionlimit(1500)
     with isolated() as scope:
         torch.compile(lambda x: x.view(1, -1))(torch.ones(2))
-        assert sys.getrecursionlimit() > 1500
-    assert (scope.leaks, sys.getrecursionlimit()) == ([], 1500)
+    assert scope.leaks == []
+    assert sys.getrecursionlimit() > 1500
 
 
 @pytest.mark.spawns
