@@ -59,7 +59,14 @@ def child():
     torch.compile(lambda x: x + 1)(torch.ones(1))
     ours, torchs = pkgutil.resolve_name(OURS), pkgutil.resolve_name(TORCHS)
     run(ours, 10), run(torchs, 10)
-    against_torch = [(run(ours, 1000), run(torchs, 1000)) for _ in range(9)]
+
+    class Leaking(ours):
+        allowed_leaks = "torch.backends.cudnn.deterministic"
+
+        def setUp(self):
+            torch._C._set_cudnn_deterministic(True)  # torch's class has frozen the public flag
+
+    against_torch = [(run(ours, 1000), run(torchs, 1000), run(Leaking, 1000)) for _ in range(9)]
     # A short round is more often undisturbed, so a suite of 10,000 is compared with ten of 1,000.
     at_scale = [(run(ours, 10_000), statistics.mean(run(ours, 1000) for _ in range(10))) for _ in range(5)]
     print(json.dumps([*fastest(against_torch), *fastest(at_scale), held(ours, 1000), held(ours, 10_000)]))
@@ -126,9 +133,10 @@ def watching():
 
 
 def measure():
-    ours, torchs, in_one_suite, in_ten_suites, small, large = json.loads(timed("-m", __name__)[1])
+    ours, torchs, leaking, in_one_suite, in_ten_suites, small, large = json.loads(timed("-m", __name__)[1])
     yield "Empty test, against torch._dynamo's class", ours, torchs, "ms", None
     yield "  under pytest, with its own time", *under_pytest(), "ms", None
+    yield "Leaking test, against a clean one", leaking, ours, "ms", 2
     yield "Eight idle fixtures, against no plugin", *idle_fixtures(), "ms", 3.5
     watched, plain = json.loads(timed("-m", __name__, "watching")[1])
     yield "Added by watching transformers, against 10 ms", watched - plain, 10, "ms", 1.0

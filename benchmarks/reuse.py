@@ -1,4 +1,4 @@
-"""Twenty tests of one compiled model that a module fixture makes, whole process, from empty caches."""
+"""Twenty tests of one compiled model that a module fixture makes, whole process, first run and repeat."""
 
 import statistics
 import tempfile
@@ -23,14 +23,20 @@ MODES = [[*ISOLATED, "-o", "compiler_reuse_compiled=true"], ISOLATED, []]
 
 
 def seconds(options):
+    """The time of a run from empty caches, and that of the next."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_model.py").write_text(SOURCE)
         env = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
-        return timed("-m", "pytest", "-q", "-pno:randomly", *options, cwd=folder, **env)[0]
+        return [timed("-m", "pytest", "-q", "-pno:randomly", *options, cwd=folder, **env)[0] for _ in range(2)]
 
 
 def measure():
     seconds([])  # Inductor's precompiled header is made once for the machine
-    shared, unshared, plain = map(statistics.median, zip(*[map(seconds, MODES) for _ in range(3)], strict=True))
+    rounds = [[time for options in MODES for time in seconds(options)] for _ in range(3)]
+    shared, shared_again, unshared, unshared_again, plain, plain_again = map(
+        statistics.median, zip(*rounds, strict=True)
+    )
     yield "One model, reuse_compiled, against no isolation", shared, plain, "s", 1.15
     yield "  without reuse_compiled", unshared, plain, "s", None
+    yield "  repeat run, reuse_compiled", shared_again, plain_again, "s", None
+    yield "  repeat run, without reuse_compiled", unshared_again, plain_again, "s", None

@@ -27,7 +27,6 @@ def around_first_imports(on_import: OnImport) -> Patch:
 
     @functools.lru_cache(maxsize=1)
     def wrap(load: Any) -> Any:
-        @functools.wraps(load)
         def load_unlocked(spec: Any) -> Any:
             finish = on_import(spec.name, spec.origin)
             try:
@@ -36,7 +35,7 @@ def around_first_imports(on_import: OnImport) -> Patch:
                 finish()
 
         load_unlocked.__code__ = _as_importlibs(load_unlocked.__code__)
-        return load_unlocked
+        return functools.wraps(load)(load_unlocked)
 
     return importlib._bootstrap, "_load_unlocked", wrap
 
@@ -45,7 +44,6 @@ def after_each_import(on_module: Callable[[object], None]) -> Iterator[Patch]:
     """Make the patches that pass on each module that an import gives, even if it has run before."""
 
     def wrap(original: Any) -> Any:
-        @functools.wraps(original)
         def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
             module = original(name, *args, **kwargs)
             members = getattr(module, "__dict__", {})
@@ -55,7 +53,7 @@ def after_each_import(on_module: Callable[[object], None]) -> Iterator[Patch]:
             return module
 
         import_module.__code__ = _as_importlibs(import_module.__code__)
-        return import_module
+        return functools.wraps(original)(import_module)
 
     yield builtins, "__import__", wrap
     yield importlib._bootstrap, "_gcd_import", wrap

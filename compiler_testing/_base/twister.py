@@ -11,6 +11,7 @@ import collections
 import functools
 import hashlib
 import random
+import struct
 
 Words = tuple[int, ...]
 
@@ -28,7 +29,12 @@ _judged: collections.deque[Words] = collections.deque(maxlen=64)
 def derive(text: str, bits: int) -> int:
     """Give the seed that follows from a text. It has exactly so many bits, like one from the system."""
     digest = hashlib.shake_256(text.encode(errors="backslashreplace")).digest(bits // 8 + 1)
-    return int.from_bytes(digest, "big") % (1 << bits) | 1 << (bits - 1)
+    return int.from_bytes(digest, "big") & ((1 << bits) - 1) | 1 << (bits - 1)
+
+
+def words_for(text: str) -> Words:
+    """Give a whole state that follows from a text."""
+    return struct.unpack(f"<{_SIZE}I", derive(text, KEY_BITS).to_bytes(KEY_BITS // 8, "little"))
 
 
 def _spread(word: int) -> int:

@@ -40,6 +40,11 @@ def name_of(fixturedef: Any) -> str:
     return f"{place}::{name}".lstrip(":")
 
 
+def _is_pytests(fixturedef: Any) -> bool:
+    """Whether a fixture is built in. Those that pytest makes from ``setup_method`` and its like have private names."""
+    return str(fixturedef.func.__module__).startswith("_pytest.") and not fixturedef.argname.startswith("_")
+
+
 def has_projects_hooks(item: pytest.Item) -> bool:
     """Whether a ``conftest.py`` or a plugin of the project's own has a hook around a test."""
     relay = item.ihook
@@ -69,7 +74,7 @@ class FixtureOwners:
     def __init__(self, scope: Scope, history: FixtureHistory) -> None:
         self._scope, self._history = scope, history
         self._watched: dict[Owner, Step] = {}
-        #: The steps of fixtures that have run in the test's own turn.
+        #: The steps of fixtures that have run in the test's own turn, and that could leak.
         self.unwatched: list[Step] = []
 
     def of_fixture(self, fixturedef: Any, kind: type[Owner]) -> Owner:
@@ -77,7 +82,7 @@ class FixtureOwners:
         is_idle = self._history.is_idle.get(step) and fixturedef.argname not in self._history.varying
         needs_name = baseline is not None and (runner.is_accepting or runner.is_listed(baseline, name_of(fixturedef)))
         if is_idle and not (needs_name or runner.is_thorough):
-            self.unwatched.append(step)
+            self.unwatched += [] if _is_pytests(fixturedef) else [step]
             return self._scope
         owner = kind(name_of(fixturedef), FUNCTION_FIXTURE, self._scope)
         self._watched[owner] = step
@@ -96,7 +101,7 @@ class FixtureOwners:
         """Learn from what the test's scope has booked, and from whether the test's own turn has had a leak."""
         busy = {entry.owner for entry in entries if not entry.stays}
         for owner, step in self._watched.items():
-            is_idle = owner not in busy and not (owner.entries or owner.has_acted)
+            is_idle = not (owner in busy or owner.entries or owner.has_acted or (has_leaked and owner.parent))
             self._history.is_idle[step] = self._history.is_idle.get(step, True) and is_idle
         if has_leaked:
             self._history.is_idle |= dict.fromkeys(self.unwatched, False)

@@ -234,7 +234,7 @@ class IsolatedTest:
                 findings.append(dataclasses.replace(found, or_fixture=bool(self._owners.unwatched)))
             elif self._history.blamed.setdefault(key, test) == test:
                 findings.append(found)
-        self._owners.finish(entries, has_leaked=any(found.or_fixture for found in findings))
+        self._owners.finish(entries, has_leaked=any(found.kind == "test" for found in findings))
         if self._scope.baseline and self._scope.has_shown_all and self._scope.on_leak != "ignore":
             self._users.note_run(self._item, self._scope.baseline)
         leaked = None

@@ -5,45 +5,44 @@ unittest has no hook around a module's import. So what its top level has seeded 
 
 from __future__ import annotations
 
+import torch
+
 from .generators import SavedGenerators
 from .row import Row
-from .rows.generators import GENERATORS, PYTHON, SEEDERS
+from .rows.generators import GENERATORS, PYTHON, SEEDERS, TORCH
 
 #: The generators that the running ``setUpModule`` has seeded.
 seeded_by_set_up: list[Row] = []
 _seeded_by_top_level: dict[str, SavedGenerators] = {}
+_SEED_AT_IMPORT = torch.default_generator.initial_seed()
+# The latest test module, the generators as it found them, and the generators as of its latest class.
+_module = ""
+_found: SavedGenerators | None = None
+_latest: SavedGenerators | None = None
 
 
 def _read() -> SavedGenerators:
     return SavedGenerators(row for row in GENERATORS if row.works)
 
 
-class _Imports:
-    """The generators as the module that is being imported found them, and as of its latest class."""
-
-    def __init__(self) -> None:
-        self.module = ""
-        self.before = self.latest = _read()
-
-
-_imports = _Imports()
-
-
 def note_import() -> None:
     """Take the generators as they are now for what the next test module finds."""
-    _imports.module, _imports.latest = "", _read()
+    global _module, _latest
+    _module, _latest = "", _read()
 
 
 def note_class(module: str) -> None:
     """Note the generators that a module has seeded by the time that it defines a test class."""
-    if module != _imports.module:
-        _imports.module, _imports.before = module, _imports.latest
-    _imports.latest, seeded = _read(), _read()
+    global _module, _found, _latest
+    if module != _module:
+        _module, _found = module, _latest
+    _latest, seeded = _read(), _read()
     seeded.forget(seeded.unseeded())
-    if set(seeded).intersection(_imports.before.moved()):  # the others may have been given the same seed as before
-        _seeded_by_top_level[module] = seeded
-    else:
-        _seeded_by_top_level.pop(module, None)
+    if _found is None:
+        has_seeded = TORCH not in seeded or torch.default_generator.initial_seed() != _SEED_AT_IMPORT
+    else:  # one is enough, as the others may have been given the same seed as before
+        has_seeded = bool(set(seeded).intersection(_found.moved()))
+    _seeded_by_top_level[module] = seeded if has_seeded else SavedGenerators()
 
 
 def apply(seed: int, module: str, owner: str) -> None:

@@ -69,6 +69,8 @@ class Scope(Owner):
         self.packages = options.watch_packages
         self.kept = named(options.keep_state)
         self.allowed = named(options.allowed_leaks + (() if is_block else runner.own_state))
+        if self.is_test and not is_block:
+            self.kept += runner.own_state
         self.shares_code = options.reuse_compiled and self.is_test
         if self.shares_code:
             self.kept += [row.name for row in SHARED_CODE.rows]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -121,14 +122,15 @@ def leaks(before: Snapshot, after: Snapshot) -> list[tuple[Row, Leak]]:
 def write(target: Snapshot, seen: Snapshot, spared: Collection[Row] = ()) -> Restored:
     """Write ``target``, in its order, wherever it differs, and return the leaks that ``seen`` showed.
 
-    One setter can undo or disturb the state of a later row, so each row is read again in its turn. A leak counts only
-    if it is both in ``seen`` and still there. A row that is ``spared`` is written only if it has been disturbed.
+    One setter can undo or disturb the state of a later row, so from the first change on each row is read again. A leak
+    counts only if it is both in ``seen`` and still there. A row that is ``spared`` is written only if it has
+    been disturbed.
     """
     restored = Restored()
     if surely_equal(target, seen):
         return restored
     found = {leak.name: leak for row, leak in leaks(target, seen) if row not in spared}
-    for row, wanted in target.items():
+    for row, wanted in itertools.dropwhile(lambda item: item[1] is seen.get(item[0], UNSET), target.items()):
         names: list[str] = []
         try:
             now = row.read()

@@ -108,7 +108,7 @@ def test_has_the_outcomes_and_tracebacks_of_one_process_but_not_its_hidden_state
     for heading in ("ERROR: test_error", "FAIL: test_subtests"):
         ours, usual = (re.search(rf"(?s){heading}.*?(?=\n=====|\n-+\nRan)", text)[0] for text in (own, shared))
         assert (
-            re.split("Stdout:|compiler_testing undid|To draw the same", usual.partition("Traceback")[2])[0].strip()
+            re.split("Stdout:|compiler_testing undid|To draw|To learn", usual.partition("Traceback")[2])[0].strip()
             in ours
         )
     assert "failures=1, errors=1, skipped=1, expected failures=1" in own

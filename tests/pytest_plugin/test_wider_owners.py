@@ -95,7 +95,7 @@ def test_failure_says_what_was_undone_and_a_fixtures_model_is_watched(tmp_path):
     """
     write(tmp_path, test_it=HEAD + source)
     output = run(tmp_path, "--compiler-isolate", status=1)
-    assert "keep_state=['shared model model.forward']" in output
+    assert "before this test:\n  shared model model.forward: " in output
     assert summary(output)[0] == "shared model model.forward"
 
 

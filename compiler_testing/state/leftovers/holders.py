@@ -82,10 +82,13 @@ def _subclasses(cls: Any) -> Iterator[type]:
             yield from _subclasses(subclass)
 
 
-def variables(authors: Collection[Origin]) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the value of each global and class attribute in the modules of some authors."""
+def variables(authors: Collection[Origin], start: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each global and class attribute in the modules of some authors.
+
+    Only modules whose names begin with ``start`` count.
+    """
     for name, module in list(sys.modules.items()):
-        members = namespace(module)
+        members = namespace(module) if name.startswith(start) else {}
         if "__file__" not in members or author(members) not in authors:
             continue
         for key, value in list(members.items()):
@@ -113,10 +116,10 @@ def on_the_stack() -> Iterator[Any]:
 shared: dict[Owner, Callable[[], Iterable[Any]]] = {}
 
 
-def of_libraries(watched: Collection[str]) -> Iterator[Any]:
+def of_libraries(start: str, watched: Collection[str]) -> Iterator[Any]:
     """Yield the variables of the libraries that are not among some packages, and those of Inductor's workers."""
     prefixes = tuple(f"{package}." for package in watched)
-    yield from (value for name, value in variables(LIBRARIES) if not name.startswith(prefixes))
+    yield from (value for name, value in variables(LIBRARIES, start) if not name.startswith(prefixes))
     yield from namespace(sys.modules.get("torch._inductor.async_compile")).values()
 
 

@@ -66,7 +66,8 @@ class _Heap:
     def __init__(self) -> None:
         self._floor = Sizes()  # the least in use since the last collection
         self._counted_at, self._held = Sizes(), dict[str, Sizes]()
-        self._in_libraries: dict[str, Sizes] = {}
+        self._large_in_libraries: set[str] = set()
+        self._elsewhere: Sizes | None = None  # the tensors that no test holds, as of the last search of the heap
 
     def tidy(self, in_use_by_test: Callable[[], Iterable[Any]] = tuple) -> Sizes:
         """Collect garbage if memory has grown, and give what is in use then."""
@@ -89,36 +90,41 @@ class _Heap:
         return held | {_FIXTURES: survey.reachable_from(value for get in shared.values() for value in get())}
 
     def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
-        """Give the size of the live buffers by the tests' variable that holds them, and under "" that of the rest."""
+        """Give the size of the live buffers by the tests' variable that holds them."""
         if not self._held or in_use["cpu"] - self._counted_at["cpu"] not in _DRIFT:
-            survey = Survey()
-            self._counted_at, self._held = in_use, self._count(survey) | {"": survey.other_tensors()}
+            self._counted_at, self._held = in_use, self._count(Survey())
         return self._held
 
-    def _first_uses(self, survey: Survey) -> Sizes:
-        """Add up the variables of libraries that hold much for the first time. A list only ever gathers things."""
-        total = Sizes()
+    def _in_libraries(self) -> tuple[Sizes, Sizes]:
+        """Add up the libraries' variables that hold much for the first time, and their lists, which only gather."""
+        survey, first_uses, lists = Survey(), Sizes(), Sizes()
+        self._count(survey)
         for name, value in variables(LIBRARIES):
-            if name not in self._in_libraries and not is_a(value, (list, set, collections.deque)):
-                sizes = survey.reachable_from([value])
-                if sizes.total() >= MUCH // 4:
-                    self._in_libraries[name] = sizes
-                    total += sizes
-        return total
+            sizes = survey.reachable_from([value])
+            if is_a(value, (list, set, collections.deque)):
+                lists += sizes
+            elif sizes.total() >= MUCH // 4 and name not in self._large_in_libraries:
+                self._large_in_libraries.add(name)
+                first_uses += sizes
+        return first_uses, lists
 
     def explain(self, grown: Sizes, before: dict[str, Sizes], in_use_by_test: Iterable[Any]) -> list[Leak]:
         """Name as much of a growth as is in buffers that will stay, and that are not a library's first."""
         survey = Survey()
         held = self._count(survey)
-        passing = survey.reachable_from(in_use_by_test)
-        left = grown - passing
-        if _much(left):
-            others = Survey()
-            buffers = sum(self._count(others).values(), others.other_tensors()) - sum(before.values(), passing)
-            left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
+        left = grown - survey.reachable_from(in_use_by_test)
         left -= held.pop(_FIXTURES) - before[_FIXTURES]  # that goes when they end
+        if not _much(left):
+            return []
+        in_tests = sum(held.values(), before[_FIXTURES]) - sum(before.values(), Sizes())
+        earlier, self._elsewhere = self._elsewhere, survey.other_tensors()
+        buffers = in_tests + (self._elsewhere - (earlier or Sizes()))
+        left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
         if _much(left):
-            left -= self._first_uses(survey)
+            first_uses, lists = self._in_libraries()
+            left -= first_uses
+            if earlier is None:  # any other tensor may be as old as the process
+                left["cpu"] = min(left["cpu"], in_tests["cpu"] + lists["cpu"])
         leaks = []
         for device in _much(left):
             growths = {name: sizes[device] - before.get(name, Sizes())[device] for name, sizes in held.items()}

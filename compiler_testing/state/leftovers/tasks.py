@@ -94,6 +94,14 @@ def _except_loaders_workers(entries: list[Entry], passing: Iterable[Any], has_fa
     return [entry for entry in entries if entry.change.key not in workers]
 
 
+def _except_kept(entries: list[Entry], start: str) -> list[Entry]:
+    """Leave out the tasks that a library keeps, in a module whose name has a certain start."""
+    if not (entries := _still_running(entries)):
+        return []
+    held = holders.held_by(holders.of_libraries(start, entries[0].owner.root.packages))
+    return [entry for entry in entries if not _is_in(held, entry)]
+
+
 def note_survivors(started: list[Entry], passing: Callable[[], Iterable[Any]], has_failed: bool) -> None:
     """Give the owners of some tasks a leak for those that go on running, and that no library keeps for itself.
 
@@ -106,9 +114,9 @@ def note_survivors(started: list[Entry], passing: Callable[[], Iterable[Any]], h
         if not (running := _still_running(running)):
             return
         sleep(seconds)
-    held = holders.held_by(holders.of_libraries(running[0].owner.root.packages))
-    running = [entry for entry in _still_running(running) if not _is_in(held, entry)]
-    del held
+    # The library that a task runs is the most likely to keep it, and all libraries take long to search.
+    running = _except_kept(running, str(getattr(_work_of(running[0].change.after), "__module__", "")).partition(".")[0])
+    running = _except_kept(running, "")
     if running:
         gc.collect()  # a loader or a pool in a cycle stops its workers only now
         sleep(_LONG_WAIT)

@@ -112,6 +112,9 @@ class Container:
 
     def look(self) -> None:
         now, first = self.read(), self.first
+        if len(now) == len(first) and all(map(operator.is_, now.values(), first.values())) and list(now) == list(first):
+            self.changes = {}  # as after a patch that has been undone
+            return
         is_changed = map(operator.is_not, now.values(), map(first.get, now, itertools.repeat(UNSET)))
         keys = [*itertools.compress(now, is_changed), *itertools.filterfalse(now.__contains__, first)]
         self.changes = {}

@@ -106,7 +106,10 @@ class _NumPy:
 
     def reseed(self, text: str) -> None:
         kind: Any = type(self._get_bits())
-        self._set_bits(kind(twister.derive(text, bits=128)))
+        if kind.__name__ == "MT19937":  # making a new one would take a tenth of an empty test's time
+            self._set_state(("MT19937", twister.words_for(text), 624))
+        else:
+            self._set_bits(kind(twister.derive(text, bits=128)))
 
 
 @functools.cache
