@@ -14,7 +14,7 @@ import expecttest
 
 from ._base.options import may_fork
 from ._base.runner import current_runner
-from ._torch import exists, load_dynamo, patched_config, resolve
+from ._torch import exists, patched_config, resolve
 from .assertions.methods import CompileAssertions
 from .lifecycle.bracket import Bracketed
 from .lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
@@ -30,7 +30,7 @@ from .own_process.child import prepare as prepare_to_fork
 from .own_process.with_unittest import run_in_own_process
 from .state import default_seed
 from .state.rows.generators import SEEDERS
-from .state.scope import Scope
+from .state.scope import Scope, prepare
 
 _CONFIG = {
     "torch._dynamo.config.suppress_errors": False,
@@ -98,7 +98,7 @@ class CompilerTestCase(
         if not isinstance(cls.seed, int | None):
             raise TypeError(f"{cls.__name__}.seed is {cls.seed!r}; set it to an int, or to None.")
         options = current_runner().options_for_class(cls)
-        load_dynamo()
+        prepare()
         if options.own_process and may_fork():
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system

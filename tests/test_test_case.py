@@ -92,9 +92,9 @@ SEEDED_MODULE = """
 @pytest.mark.spawns
 @pytest.mark.parametrize("runner", [["unittest"], ["pytest"], ["pytest", "--compiler-isolate"]])
 def test_default_seed_yields_to_the_modules_own_and_to_no_other(tmp_path, runner):
-    modules = [("seed(1)", 1), ("seed(1)", 1), ("", 1234), ("def setUpModule(): seed(2)", 2), ("", 1234)]
+    modules = [("seed(1)", 1), ("seed(1)", 1), ("torch.rand(1)", 1234), ("def setUpModule(): seed(1)", 1), ("", 1234)]
     for index, (line, seed) in enumerate(modules):
-        write(tmp_path, **{f"test_{index}": SEEDED_MODULE.format(line, seed, step=1 if line else 2)})
+        write(tmp_path, **{f"test_{index}": SEEDED_MODULE.format(line, seed, step=2 if seed == 1234 else 1)})
     output = python("-m", *runner, cwd=tmp_path, fork=True, PYTEST_ADDOPTS="-p no:randomly")
     assert "5 passed" in output or "Ran 5 tests" in output
 

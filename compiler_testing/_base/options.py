@@ -88,6 +88,11 @@ class Options:
         return dataclasses.replace(self, **changes) if changes else self
 
 
+def getenv(name: str, default: str = "") -> str:
+    """Read an environment variable, in a way that a mock of ``os.environ.get`` does not answer."""
+    return os.environ[name] if name in os.environ else default  # noqa: SIM401
+
+
 def parse_switch(variable: str, text: str | None) -> bool | None:
     """Read the value of an environment variable as on or off, or as None if it is unset or empty."""
     word = (text or "").strip().lower()
@@ -98,7 +103,7 @@ def parse_switch(variable: str, text: str | None) -> bool | None:
 
 def may_fork() -> bool:
     """Whether ``own_process`` is heeded. It can be turned off, as for a debugger."""
-    text = os.environ.get(OWN_PROCESS_VARIABLE)
+    text = getenv(OWN_PROCESS_VARIABLE)
     is_on = parse_switch(OWN_PROCESS_VARIABLE, text)
     if is_on:
         raise ValueError(

@@ -36,8 +36,8 @@ def passing_through(observer: Callable[..., Any]) -> Wrap:
 class OpenBlocks(list[B]):
     """The open blocks of one feature, outermost first. Its patches are in place while there is one."""
 
-    def __init__(self, is_spared: Callable[[Any], bool] | None = None) -> None:
-        """A value for which ``is_spared`` holds, such as a user's mock, is not patched."""
+    def __init__(self, is_spared: Callable[[Any], bool] = lambda value: False) -> None:
+        """A value for which ``is_spared`` holds, such as a user's mock, is left alone when the first block opens."""
         super().__init__()
         self._is_spared = is_spared
         self._applied: list[tuple[Any, str, Any, Any]] = []
@@ -47,14 +47,12 @@ class OpenBlocks(list[B]):
         with self._lock:
             if not self:
                 self._undo()
-                self._apply(list(patches()))
+                self._apply([patch for patch in patches() if not self._is_spared(getattr(*patch[:2]))])
             self.append(block)
 
     def _apply(self, patches: Iterable[Patch]) -> None:
         for owner, name, wrap in patches:
             original = getattr(owner, name)
-            if self._is_spared and self._is_spared(original):
-                continue
             replacement = wrap(original)
             # A static or class method has to come back as one.
             self._applied.append((owner, name, vars(owner).get(name, _INHERITED), replacement))

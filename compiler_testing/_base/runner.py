@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .baseline import ACCEPT_VARIABLE, Comparison, Observation
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
 from .operator_table import OperatorResult, table
-from .options import Options, attributes_of, check_on_leak, may_fork, parse_switch
+from .options import Options, attributes_of, check_on_leak, getenv, may_fork, parse_switch
 from .origin import stable_name
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
@@ -69,13 +69,14 @@ class Runner:
         #: By the name of the state, the latest change that has been undone, and the latest that was left. Oldest first.
         self.undone: dict[str, Finding] = {}
         self.left: dict[str, Finding] = {}
-        #: What other test modules have set at their top level. The running test lacks what has been restored.
-        self.of_other_modules: list[Finding] = []
+        #: The same two for the top levels of the other test modules.
+        self.undone_for_others: list[Finding] = []
+        self.left_by_others: list[Finding] = []
         self.has_run_a_test = False
 
     def variable(self, name: str) -> str:
         """Give one of our environment variables, which is empty if it is not set."""
-        return os.environ.get(name, self.variables_at_start.get(name, "")).strip()
+        return getenv(name, self.variables_at_start.get(name, "")).strip()
 
     def inheritance(self) -> dict[str, Any]:
         """Give the attributes that the runner of a child process has to share."""

@@ -12,6 +12,7 @@ WORST_RUN = 2  # times the error of the worst nudged run, in which a threshold s
 FLOAT64_ROUNDING = 2.1e-9  # such code often has a step in float32, which no run of ours can tell
 SMALL_ELEMENTS = 0.1  # the quantile that stands for a small element
 TYPICAL_ELEMENT = 64  # times a small one, at most, so that a mask's huge values do not hide the rest
+HUGE_ELEMENT = 1e4  # times a small one; the errors of such elements excuse none in the rest
 NEGLIGIBLE = 2.5e-4  # of the scale; it admits fast functions, such as exp(x) - 1 for expm1
 
 # A tensor that is zero but for rounding

@@ -28,6 +28,11 @@ class Error(NamedTuple):
     rms: float
     #: The most by which one element exceeds its own rounding.
     peak: float
+    #: The same without the huge elements, such as those of a mask.
+    peak_of_rest: float
+
+
+_NO_ERROR = Error(0.0, 0.0, 0.0)
 
 
 class Yardstick:
@@ -45,6 +50,10 @@ class Yardstick:
         self._finite_baseline = baseline[self._finite]
         self._sizes = self._finite_baseline.abs()
         self.scale = rms(self._sizes)
+        sizes = self._sizes[self._sizes > 0]
+        rank = int(sizes.numel() * limits.SMALL_ELEMENTS) + 1
+        self._small = float(sizes.kthvalue(rank).values) if sizes.numel() else 0.0
+        self._is_huge = self._sizes > limits.HUGE_ELEMENT * self._small
 
     def _errors(self, values: torch.Tensor) -> torch.Tensor:
         return (values[self._finite] - self._finite_baseline).abs()
@@ -52,15 +61,13 @@ class Yardstick:
     def error_of(self, values: torch.Tensor) -> Error:
         errors = self._errors(values).nan_to_num(0.0, 0.0)
         excess = (errors - self._unit * self._sizes).clamp(min=0)
-        return Error(rms(errors), float(excess.max()) if excess.numel() else 0.0)
+        if not excess.numel():
+            return _NO_ERROR
+        return Error(rms(errors), float(excess.max()), float(excess.masked_fill(self._is_huge, 0).max()))
 
     def _typical_rounding(self) -> float:
         """Return the rounding of a typical element. Huge ones, such as those of a mask, must not hide the rest."""
-        sizes = self._sizes[self._sizes > 0]
-        if not sizes.numel():
-            return self._finest
-        small = float(sizes.kthvalue(int(sizes.numel() * limits.SMALL_ELEMENTS) + 1).values)
-        return max(self._unit * min(self.scale, limits.TYPICAL_ELEMENT * small), self._finest)
+        return max(self._unit * min(self.scale, limits.TYPICAL_ELEMENT * self._small), self._finest)
 
     def _factor(self, is_coarse: bool) -> float:
         if self._dtype.itemsize == 1:
@@ -88,13 +95,17 @@ class Yardstick:
         errors = self._errors(values)
         if not (self._agrees_where_not_finite(values) and bool(errors.isfinite().all())):
             return "NaN or infinity is in other places"
-        median = Error(*(statistics.median(column) for column in zip(*usual or [Error(0.0, 0.0)], strict=True)))
+        median = Error(*(statistics.median(column) for column in zip(*usual or [_NO_ERROR], strict=True)))
         worst = Error(*map(max, zip(median, *rare, *usual, strict=True)))
         factor = self._factor(is_coarse)
         noise = median.rms + self._unit * self.scale + self._finest
         allowed = max(factor * noise, limits.WORST_RUN * worst.rms, self._zero_floor)
-        each = max(factor * (median.peak + self._typical_rounding()), limits.WORST_RUN * worst.peak, self._zero_floor)
-        too_far = errors > each + factor * self._unit * self._sizes
+        for_huge, each = (
+            max(factor * (usual_peak + self._typical_rounding()), limits.WORST_RUN * worst_peak, self._zero_floor)
+            for usual_peak, worst_peak in ((median.peak, worst.peak), (median.peak_of_rest, worst.peak_of_rest))
+        )
+        excess = errors - factor * self._unit * self._sizes
+        too_far = torch.where(self._is_huge, excess > for_huge, excess > each)
         if (rms(errors) <= allowed and not too_far.any()) or self._is_negligible(values):
             return None
         if rms(errors) > allowed:

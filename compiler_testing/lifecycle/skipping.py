@@ -31,7 +31,8 @@ def _obstacle(backend: Any, device: str) -> str | None:
     try:
         with without_a_trace(), patched_config({"torch._dynamo.config.suppress_errors": False}):
             x = torch.ones(8, dtype=torch.float32, device=device)
-            _, was_compiled = torch.compile(_double, backend=backend)(x)
+            with torch.compiler.set_stance("default"):  # the answer outlasts any other
+                _, was_compiled = torch.compile(_double, backend=backend)(x)
     except Exception as error:
         return textwrap.shorten(own_error(error), _MAX_REASON)
     return None if was_compiled else "torch.compile is turned off"
@@ -49,13 +50,13 @@ def _why_not(backend: Any, device: str) -> str | None:
 def _is_backend(backend: Any) -> bool:
     if isinstance(backend, str):
         return True
-    if inspect.isclass(backend) or not callable(backend):
+    if not callable(backend) or str(getattr(backend, "__name__", "")).startswith(("test", "Test")):
         return False
     try:
-        inspect.signature(backend).bind("graph", "inputs")
+        inspect.signature(backend).bind_partial("graph", "inputs")
     except TypeError:
         return False
-    return True
+    return not (inspect.isclass(backend) and issubclass(backend, unittest.TestCase))
 
 
 def skip_unless_compiles(

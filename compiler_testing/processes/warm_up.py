@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 import warnings
 from collections.abc import Iterator
 
 import torch
 
 from .._base.patching import patched
+from .._base.runner import Runner
 from .._torch import Feature, patched_config
 from ..state.isolated import isolated
+from ..state.rows import interpreter
 from ..state.scope import prepare
 from .forking import devices
 
@@ -27,10 +30,14 @@ _OWN_COUNTERS = Feature(
 @contextlib.contextmanager
 def without_a_trace() -> Iterator[None]:
     """Open a block for a compile of our own, which leaves no state, warning or thread behind."""
-    with warnings.catch_warnings(), isolated(on_leak="ignore"):
+    with contextlib.ExitStack() as stack:
+        stack.callback(Runner().take_over())  # so that no later failure is told of this block
+        stack.enter_context(isolated(on_leak="ignore"))
+        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        with patched_config(_ON_THIS_THREAD):
-            yield
+        stack.enter_context(patched_config(_ON_THIS_THREAD))
+        stack.callback(interpreter.RECURSION_LIMIT.write, sys.getrecursionlimit())  # which Inductor raises
+        yield
 
 
 def _step(backend: str) -> None:

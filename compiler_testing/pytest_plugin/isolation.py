@@ -15,7 +15,7 @@ from ..state import journal
 from ..state.catalogue import DYNAMO_CODE, SHARED_CODE
 from ..state.failures import about_earlier_state, about_fixtures
 from ..state.names import check_names, named
-from ..state.scope import Scope, open_scopes, prepare
+from ..state.scope import Scope, open_scopes
 from ..state.table import clear
 from . import internals
 from .fixture_users import FixtureUsers
@@ -58,7 +58,6 @@ _UNDONE_BY_PYTEST: dict[str, tuple[type, Callable[[Any], Callable[[], None]]]] =
 
 class Isolation:
     def __init__(self, runner: PytestRunner, keeps_code: bool, collected: list[pytest.Item]) -> None:
-        prepare()
         self._runner, self._keeps_code = runner, keeps_code
         self._test: IsolatedTest | None = None  # None while the current test is not isolated
         self._shared: tuple[Any, Scope] | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -17,9 +19,9 @@ from .summary import Summary
 from .top_level import TopLevel
 
 _ISOLATION, _OWN_PROCESS = "compiler-isolation", "compiler-own-process"
-_REPLACED = (
-    "Tests are not isolated, as sys.modules['torch'] holds a stand-in. "
-    "To isolate the others, put the stand-in there in a fixture, as with monkeypatch.setitem."
+_NOT_ISOLATED = (
+    "Tests are not isolated, as {}. "
+    "If a module stubs a package at its top level, move that to a fixture, as with monkeypatch.setitem."
 )
 
 
@@ -61,19 +63,32 @@ class Loader:
     def _load_for(self, items: Sequence[pytest.Item]) -> None:
         plugins = self._config.pluginmanager
         items = [item for item in items if is_isolated(item) or isolates_itself(class_of(item))]
-        if items and not plugins.has_plugin(_ISOLATION) and importing.is_torch_replaced():
-            self._runner.notify(_REPLACED)
-            return
         if items and not plugins.has_plugin(_ISOLATION):
-            with importing.for_good():
-                from .isolation import Isolation
+            if not self._can_isolate:
+                return
+            from .isolation import Isolation
 
-                self._register(Isolation(self._runner, any(map(is_isolated, items)), self._collected), _ISOLATION)
+            self._register(Isolation(self._runner, any(map(is_isolated, items)), self._collected), _ISOLATION)
         if not plugins.has_plugin(_OWN_PROCESS) and any(map(has_own_process, items)):
             with importing.for_good():
                 from .own_process import OwnProcesses
 
                 self._register(OwnProcesses(self._config, self._runner), _OWN_PROCESS)
+
+    @functools.cached_property
+    def _can_isolate(self) -> bool:
+        """Import what isolation needs. The tests may need none of it, so a failure costs them only isolation."""
+        if importing.is_torch_replaced():
+            self._runner.notify(_NOT_ISOLATED.format("sys.modules['torch'] holds a stand-in"))
+            return False
+        try:
+            with importing.for_good():
+                importlib.import_module(".isolation", __package__)
+                importlib.import_module("...state.scope", __name__).prepare()
+        except Exception as error:
+            self._runner.notify(_NOT_ISOLATED.format(f"importing torch's compiler raised {error!r}"))
+            return False
+        return True
 
     def _register(self, plugin: Any, name: str) -> None:
         self._config.add_cleanup(plugin.close)

@@ -44,6 +44,8 @@ class _Running:
     file: Path
     name: str
     recording: Recording | None = None
+    #: Whether Dynamo was there when the recording last took on rows.
+    saw_dynamo: bool | None = None
     #: The other test modules whose settings it has been given.
     given: set[Path] = dataclasses.field(default_factory=set)
 
@@ -91,12 +93,14 @@ class TopLevel:
 
     def _record(self) -> None:
         """Have the journal follow each running module, with as many rows as can be read by now."""
-        if not importing.has_torch():
+        has_dynamo = "torch._dynamo" in sys.modules
+        if not importing.has_torch() or all(module.saw_dynamo is has_dynamo for module in self._running):
             return
         with self._unhooked(), importing.for_good():
             for module in self._running:
                 module.recording = module.recording or _state().Recording(module.name, module.file.stem)
                 module.recording.watch_new_rows()
+                module.saw_dynamo = has_dynamo
 
     @contextlib.contextmanager
     def _importing_library(self) -> Iterator[None]:
@@ -186,8 +190,10 @@ class TopLevel:
                 self._in_effect.enter_context(settings.in_effect(self._name(file), self._after_collection))
             self._current = file
             self._runner.top_level = [found.state for found in self._changed.get(file, [])] if file else []
-            others = [own for other, own in self._changed.items() if other != file]
-            self._runner.of_other_modules = [found for own in others for found in own]
+            others = [found for other, own in self._changed.items() if other != file for found in own]
+            imported = [found for other, own in self._settings.items() if other != file for found in own.of_imports]
+            self._runner.undone_for_others = [found for found in others if found.restored]
+            self._runner.left_by_others = [*(found for found in others if not found.restored), *imported]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

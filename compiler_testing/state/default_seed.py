@@ -9,7 +9,7 @@ import torch
 
 from .generators import SavedGenerators
 from .row import Row
-from .rows.generators import GENERATORS, PYTHON, SEEDERS, TORCH
+from .rows.generators import DEVICES, GENERATORS, PYTHON, SEEDERS, TORCH
 
 #: The generators that the running ``setUpModule`` has seeded.
 seeded_by_set_up: list[Row] = []
@@ -25,6 +25,15 @@ def _read() -> SavedGenerators:
     return SavedGenerators(row for row in GENERATORS if row.works)
 
 
+def newly_seeded(before: SavedGenerators) -> list[Row]:
+    """List the generators that have been seeded since. Only torch's tells that from a draw, or from the same seed."""
+    now = _read()
+    seeded = [row for row in now if row not in now.unseeded()]
+    if TORCH in before and TORCH in seeded and now[TORCH].seeding != before[TORCH].seeding:
+        return seeded
+    return [row for row in before.moved() if row in seeded and row not in (TORCH, DEVICES)]
+
+
 def note_import() -> None:
     """Take the generators as they are now for what the next test module finds."""
     global _module, _latest
@@ -36,13 +45,14 @@ def note_class(module: str) -> None:
     global _module, _found, _latest
     if module != _module:
         _module, _found = module, _latest
-    _latest, seeded = _read(), _read()
-    seeded.forget(seeded.unseeded())
-    if _found is None:
-        has_seeded = TORCH not in seeded or torch.default_generator.initial_seed() != _SEED_AT_IMPORT
-    else:  # one is enough, as the others may have been given the same seed as before
-        has_seeded = bool(set(seeded).intersection(_found.moved()))
-    _seeded_by_top_level[module] = seeded if has_seeded else SavedGenerators()
+    _latest = _read()
+    if _found is not None:
+        rows = newly_seeded(_found)
+    elif TORCH in _latest.unseeded() or torch.default_generator.initial_seed() != _SEED_AT_IMPORT:
+        rows = [row for row in _latest if row not in _latest.unseeded()]
+    else:
+        rows = []
+    _seeded_by_top_level[module] = SavedGenerators(rows)
 
 
 def apply(seed: int, module: str, owner: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
+import types
 from collections.abc import Sequence
 
 from .._base.findings import Finding
@@ -29,13 +30,16 @@ def remember(findings: Sequence[Finding], is_undone: bool) -> None:
         del known[next(iter(known))]
 
 
-def remember_lasting(owner: Owner, now: Snapshot) -> None:
-    """Keep what imports and libraries have set up in an owner's time."""
+def lasting_findings(owner: Owner, now: Snapshot) -> list[Finding]:
+    """List what imports and libraries have set up in an owner's time."""
+    findings = []
     for (part, module), undoing in lasting_changes(owner, now).items():
         changed = {change.row: now[change.row] for change in undoing}
         found = [leak for _, leak in leaks(apply(changed, undoing), changed)]
         found = [leak for leak in found if leak.name not in current_runner().own_state]
-        remember(as_findings(part.name, f"importing {module}" if module else "in a library", found), is_undone=False)
+        found = [leak for leak in found if type(leak.after) is not types.ModuleType]  # C extensions add aliases
+        findings += as_findings(part.name, f"importing {module}" if module else "in a library", found)
+    return findings
 
 
 def _text_of(error: BaseException) -> str:
@@ -64,8 +68,8 @@ def about_earlier_state(error: BaseException, test: str) -> str | None:
     """Give the note for a test's error, unless nothing has come before that test."""
     runner = current_runner()
     sections = {
-        _UNDONE: [*reversed(runner.undone.values()), *(found for found in runner.of_other_modules if found.restored)],
-        _LEFT: [*reversed(runner.left.values()), *(found for found in runner.of_other_modules if not found.restored)],
+        _UNDONE: [*reversed(runner.undone.values()), *runner.undone_for_others],
+        _LEFT: [*reversed(runner.left.values()), *runner.left_by_others],
     }
     if hasattr(error, "compiler_leaks") or not (runner.has_run_a_test or any(sections.values())):
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from .row import Restored, Row
 from .table import Snapshot
@@ -19,6 +20,9 @@ class SavedGenerators:
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._saved)
+
+    def __getitem__(self, row: Row) -> Any:
+        return self._saved[row]
 
     def __len__(self) -> int:
         return len(self._saved)

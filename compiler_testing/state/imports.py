@@ -20,6 +20,8 @@ class Import:
     name: str = ""
     #: Whether another thread was running a test meanwhile.
     is_concurrent: bool = False
+    #: Whether a test module's top level has made it. Little is undone there, so all nested imports are part of it.
+    is_at_top_level: bool = False
     #: Each module that has run, by name.
     modules: dict[str, object] = dataclasses.field(default_factory=dict)
 
@@ -30,7 +32,7 @@ class Import:
 
     def includes(self, name: str) -> bool:
         """Whether a nested import counts as part of this one. Reading the state around each module would be slow."""
-        return self.is_torchs or name.partition(".")[0] == self.name.partition(".")[0]
+        return self.is_torchs or self.is_at_top_level or name.partition(".")[0] == self.name.partition(".")[0]
 
     def _is_loaded(self, name: str) -> bool:
         return name in self.modules and sys.modules.get(name) is self.modules[name]

@@ -366,7 +366,8 @@ def _on_import(name: str, file: str | None = None) -> Callable[[], None]:
     outer = turns[-1].cause if journal.turns else None
     if outer and outer.includes(name):
         return functools.partial(_after_import, name, outer, None)
-    cause = Import(name, is_concurrent=outer.is_concurrent if outer else not journal.turns)
+    is_concurrent = outer.is_concurrent if outer else not journal.turns
+    cause = Import(name, is_concurrent, is_at_top_level=turns[-1].module is not None)
     turn = journal.begin(turns[-1].owner, cause)
     if cause.is_concurrent:
         for table in [table for other in turns for table in other.tables if not table.is_users]:

@@ -18,13 +18,14 @@ from .._torch import load_dynamo
 from . import default_seed, journal, registrations, set_up
 from .catalogue import ALL_TABLES, SHARED_CODE, TORCH_STATE
 from .compiled import graph_caches, kept_code, reset
-from .failures import remember, remember_lasting
+from .failures import lasting_findings, remember
 from .generators import SavedGenerators
 from .journal import Entry, Excused, Owner, Turn
 from .leftovers import holders, memory, recompile_limit, tasks
 from .names import named
 from .objects import models
 from .objects.introspection import is_tests_stand_in
+from .objects.modules import stubs_set_aside
 from .packages import package_tables
 from .report import announce, as_finding, as_findings, conclude, unlisted
 from .restoring import culprits, except_put_back, restore
@@ -188,7 +189,7 @@ class Scope(Owner):
         reading = except_put_back(self.turn.read(self), self._start)
         if self.entries:
             self._culprits |= culprits(self, reading)
-            remember_lasting(self, reading.now)
+            remember(lasting_findings(self, reading.now), is_undone=False)
         if self.entries and self.options.keep_state:
             kept = [leak for _, leak in leaks(*reading) if self.kept.covers(leak.name)]
             self._remember(kept, is_undone=False)
@@ -372,7 +373,7 @@ class FixtureScope(Scope):
         self._leave_journal()
         if turn:
             reading = turn.read(self)
-            remember_lasting(self, reading.now)
+            remember(lasting_findings(self, reading.now), is_undone=False)
             made = [leak for row, leak in leaks(*reading) if not row.declaration]
             self.settings = self.kept.without(self.allowed.without(made))
         self._move_held(to_top=False)
@@ -381,7 +382,7 @@ class FixtureScope(Scope):
         self.generators.restore(SavedGenerators(TORCH_STATE.generators).unseeded())  # tests get their own numbers
         self.moved = self.generators.moved()
         if self.kind == "module":
-            default_seed.seeded_by_set_up[:] = self.moved
+            default_seed.seeded_by_set_up[:] = default_seed.newly_seeded(self.generators)
         for scope in _open:
             if scope not in self._held:
                 scope.generators.save_again(self.moved)
@@ -454,9 +455,11 @@ def _patches() -> list[Patch]:
     return [*patches, *registrations.patches(), *set_up.patches()]
 
 
+@functools.cache
 def prepare() -> None:
     """Do the imports that the first scope would, which take seconds."""
-    _patches()
-    graph_caches.patches()
-    for table in ALL_TABLES:
-        table.load()
+    with stubs_set_aside():
+        _patches()
+        graph_caches.patches()
+        for table in ALL_TABLES:
+            table.load()

@@ -55,7 +55,7 @@ def _set(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def add_name(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that registers something with torch."""
-    if is_called_by_library():
+    if journal.is_booking() and is_called_by_library():
         return journal.for_good(row, original, *args, **kwargs)
     return original(*args, **kwargs)
 
@@ -98,6 +98,7 @@ _SETTERS: list[Patch] = [
     (logging.RootLogger, "addHandler", _observing(_set, loggers.ROOT_HANDLERS)),
     (logging.RootLogger, "removeHandler", _observing(_set, loggers.ROOT_HANDLERS)),
     (logging, "disable", _observing(_set, loggers.DISABLED_LEVEL)),
+    (logging, "captureWarnings", _observing(_set, interpreter.SHOW_WARNING)),
     (warnings, "_add_filter", _observing(_add_filter)),
     (signal, "signal", _observing(_set, interpreter.SIGNAL_HANDLERS)),
     (multiprocessing, "set_start_method", _observing(_set, interpreter.START_METHOD)),

@@ -17,7 +17,7 @@ from .._base.options import Options
 from .._base.runner import current_runner
 from . import default_seed, journal
 from .catalogue import ALL_ROWS, ROWS, TORCH_STATE, in_order
-from .failures import remember_lasting
+from .failures import lasting_findings
 from .generators import SavedGenerators
 from .journal import SURROUNDINGS, Owner, Reading
 from .names import named
@@ -61,6 +61,8 @@ class Settings:
     generators: SavedGenerators
     #: All that the module has changed, including what has stayed.
     leaks: list[Leak]
+    #: What the libraries that it was the first to import have set.
+    of_imports: list[Finding]
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.generators)
@@ -134,7 +136,7 @@ class Recording:
     def _undo(self, options: Options) -> Settings:
         kept = named(options.keep_state)
         expected, now = self._turn.read()
-        remember_lasting(self.owner, now)
+        of_imports = lasting_findings(self.owner, now)
         target = apply(expected, [change for change in diff(expected, now) if not _is_held(change)])
         held = {row for row, _ in leaks(target, now)}
         silent = {row for row in now if row.policy is Policy.RESTORE and held}  # these only go along with a setting
@@ -148,7 +150,7 @@ class Recording:
         seeded.forget(seeded.unseeded())
         conclude(self.owner.name, restored.errors + self._generators.restore().errors, None, failing=True)
         staying = [dataclasses.replace(leak, restored=False) for leak in staying]
-        return Settings(changes, seeded, restored.leaks + staying)
+        return Settings(changes, seeded, restored.leaks + staying, of_imports)
 
 
 def unexcused(owner: str, changed: list[Leak], options: Options, is_complete: bool = True) -> list[Finding]:

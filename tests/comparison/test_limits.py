@@ -115,6 +115,12 @@ def one_element_beside_a_mask(x):
     return passes(eager + 48 * (x + 1) * U32 * 1024 * FIRST, eager)
 
 
+@pins("HUGE_ELEMENT", 1e4)
+def element_whose_error_excuses_the_rest(x):
+    eager = torch.where(torch.arange(1024) < 512, LARGE, x * LARGE)
+    return passes(eager + 100 * FIRST, eager, precise=eager, usual=eager + 100 * FIRST.flip(0))
+
+
 @pins("NEGLIGIBLE", 2.5e-4)
 def error_that_assert_close_passes(x):
     return passes(ONES / 1024 * (1 + x), ONES / 1024)

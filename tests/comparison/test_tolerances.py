@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from compiler_testing import assert_matches_eager
+from compiler_testing import ParityError, assert_matches_eager
 from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
 from tests.helpers import with_every_kernel
 
@@ -210,3 +210,19 @@ def test_zeroed_row_of_a_gradient_in_which_rounding_is_large():
     model = nn.Sequential(nn.Linear(8, 512, bias=False), nn.BatchNorm1d(512, affine=False), nn.ReLU()).bfloat16()
     with pytest.raises(AssertionError, match="of the scale are zero"):
         assert_matches_eager(model, (torch.randn(32, 8).bfloat16(),), backend=zeroing)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("huge", [-1e4, -1e9])
+def test_mask_that_is_added_hides_no_error_in_the_scores(dtype, huge):
+    def scores(q, k, mask):
+        return q @ k.T / 4 + mask
+
+    def negating(graph, _):
+        return lambda *args: [torch.where(result > -1e3, -result, result) for result in graph(*args)]
+
+    q, k = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    args = q, k, torch.full((32, 32), huge, dtype=dtype).triu(1)
+    assert_matches_eager(scores, args, backend="aot_eager")
+    with pytest.raises(ParityError):
+        assert_matches_eager(scores, args, backend=negating)

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import sys
 import threading
 import unittest
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from compiler_testing import CompilerTestCase, isolated, skip_unless_compiles
+from compiler_testing._base.runner import current_runner
 from tests.helpers import problems, python, run_classes, write
 
 
@@ -49,7 +51,7 @@ def test_suppressed_error_still_skips():
 
 
 def test_compiling_that_is_turned_off_skips():
-    torch.compiler.set_stance("force_eager")
+    torch._dynamo.config.disable = True
     assert reasons(lambda graph, inputs: graph) == ["<lambda> cannot compile for cpu: torch.compile is turned off"]
 
 
@@ -80,7 +82,17 @@ def test_backend_that_cannot_be_hashed():
     assert reasons(Backend()) == []
 
 
-@pytest.mark.parametrize("test", [lambda: None, lambda self: None, unittest.TestCase, None])
+def test_answer_does_not_depend_on_a_stance_that_will_pass():
+    with torch.compiler.set_stance("force_eager"):
+        assert reasons(lambda graph, inputs, *, options=None: graph) == []
+
+
+def test_trial_is_not_listed_in_later_failures():
+    reasons(lambda graph, _: sys.setrecursionlimit(sys.getrecursionlimit() + 1) or graph)
+    assert (current_runner().undone, current_runner().left) == ({}, {})
+
+
+@pytest.mark.parametrize("test", [lambda: None, lambda self: None, unittest.TestCase, None, type("TestPlain", (), {})])
 def test_missing_parentheses(test):
     with pytest.raises(TypeError, match="with the parentheses"):
         skip_unless_compiles(test)

@@ -128,6 +128,13 @@ def test_module_that_mocks_torch_keeps_its_outcome_and_the_run_says_so(tmp_path,
     assert "Tests are not isolated, as sys.modules['torch'] holds a stand-in" in output
 
 
+@pytest.mark.parametrize("line", ["sys.modules['triton'] = mock.MagicMock()", "torch.cuda = mock.MagicMock()"])
+def test_stub_does_not_keep_dynamo_from_being_imported(tmp_path, line):
+    tests = "def test_a(): torch.set_grad_enabled(False)\ndef test_b(): assert torch.is_grad_enabled()"
+    write(tmp_path, test_it=f"import sys, torch\nfrom unittest import mock\n{line}\n{tests}")
+    assert "2 passed" in run(tmp_path, "--compiler-isolate", fork=False)
+
+
 def test_reaches_its_fixtures_parameters_and_skips_and_a_session_fixture_overrides_it(tmp_path):
     conftest = """
         import pytest, torch

@@ -55,6 +55,13 @@ def test_mock_of_anything_that_we_patch_is_the_object_that_a_test_finds(tmp_path
     script(tmp_path, source, fork=True)
 
 
+@pytest.mark.parametrize("target", ["os.environ.get", "threading.current_thread"])
+def test_mock_that_lasts_for_a_class_is_not_called(target):
+    with mock.patch(target, return_value="abc") as stand_in, isolated():
+        pass
+    stand_in.assert_not_called()
+
+
 def test_patch_that_a_mock_has_covered_goes_once_that_has_put_it_back():
     owner, blocks = types.SimpleNamespace(work=print), OpenBlocks(lambda value: isinstance(value, mock.Mock))
 

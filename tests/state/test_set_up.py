@@ -31,6 +31,7 @@ SET_UP = {
     "logging.getLogger('mylib').disabled = True": lambda: log.disabled,
     "logging.config.dictConfig(dict(version=1))": lambda: log.disabled,
     "logging.root.addHandler(logging.NullHandler())": lambda: list(logging.root.handlers),
+    "logging.captureWarnings(True)": lambda: warnings.showwarning,
     "logging.disable(20)": lambda: logging.root.manager.disable,
     "warnings.simplefilter('ignore', BytesWarning, 3)": lambda: warnings.filters[0],
     "signal.signal(signal.SIGTERM, start)": lambda: signal.getsignal(signal.SIGTERM),
@@ -51,6 +52,7 @@ def _undo_what_stays():
         logger.setLevel(level)
     logging.root.handlers[:] = [handler for handler in logging.root.handlers if handler in handlers]
     logging.disable(0)
+    logging.captureWarnings(False)
     os.environ.pop("MYLIB_HOME", None)
     signal.signal(signal.SIGTERM, on_term)
     sys.setrecursionlimit(limit)

@@ -16,6 +16,7 @@ from os import getpid, urandom
 from shutil import rmtree
 from typing import Any
 
+from ..._base.options import getenv
 from ..._base.patching import OpenBlocks, Patch, passing_through
 from ..._torch import Feature, lazy
 from ..objects.introspection import is_tests_stand_in
@@ -29,7 +30,7 @@ _clear_memory, _python_code = lazy(_CLEAR_MEMORY), lazy(_PYTHON_CODE)
 
 
 def _cache_directory() -> str:
-    return os.path.abspath(os.environ.get(CACHE_VARIABLE) or default_cache_dir()())
+    return os.path.abspath(getenv(CACHE_VARIABLE) or default_cache_dir()())
 
 
 class _Block:
@@ -136,7 +137,7 @@ def _set_tag(tag: str | None) -> None:
 
     They have no patch, so a tag under which nothing was saved is what keeps them from earlier graphs.
     """
-    if not os.environ.get(TAG_VARIABLE, OUR_TAG).startswith(OUR_TAG):
+    if not getenv(TAG_VARIABLE, OUR_TAG).startswith(OUR_TAG):
         return
     if tag is None:
         os.environ.pop(TAG_VARIABLE, None)
@@ -156,7 +157,7 @@ def _use(folder: _Folder | None) -> None:
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
     """Keep the graph caches in our folder. The outermost block removes it."""
-    block, tag = _Block(), os.environ.get(TAG_VARIABLE, "")
+    block, tag = _Block(), getenv(TAG_VARIABLE, "")
     _blocks.enter(block, patches)
     if _folder is None:
         _use(_Folder())

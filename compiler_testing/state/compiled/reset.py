@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Iterator
+from threading import current_thread, get_ident, main_thread  # taken now, as tests mock them
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ _RECOVERY = Feature(
 def _reset_graph_trees() -> None:
     """Drop captured graphs. Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
     # The trees belong to the thread that imported them. Some releases raise on any other, which has none to reset.
-    on_main_thread = threading.current_thread() is threading.main_thread()
+    on_main_thread = current_thread() is main_thread()
     for module, function in GRAPH_TREES.values():
         if module in sys.modules and function in namespace(sys.modules[module]):
             with contextlib.suppress(*([] if on_main_thread else [RuntimeError, AssertionError])):
@@ -47,8 +47,8 @@ def _without_asking_the_driver() -> Iterator[None]:
 
     Some releases ask whether CUDA is available, to reset its graphs. A fork could then no longer use it.
     """
-    is_available, thread = torch.cuda.is_available, threading.get_ident()
-    torch.cuda.is_available = lambda: threading.get_ident() != thread and is_available()
+    is_available, thread = torch.cuda.is_available, get_ident()
+    torch.cuda.is_available = lambda: get_ident() != thread and is_available()
     try:
         yield
     finally:

@@ -68,6 +68,7 @@ class _Heap:
         self._counted_at, self._held = Sizes(), dict[str, Sizes]()
         self._large_in_libraries: set[str] = set()
         self._elsewhere: Sizes | None = None  # the tensors that no test holds, as of the last search of the heap
+        self._searched_at = 0
 
     def tidy(self, in_use_by_test: Callable[[], Iterable[Any]] = tuple) -> Sizes:
         """Collect garbage if memory has grown, and give what is in use then."""
@@ -91,6 +92,8 @@ class _Heap:
 
     def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
         """Give the size of the live buffers by the tests' variable that holds them."""
+        if in_use["cpu"] < self._searched_at - MUCH // 4:  # a count that is too high would hide a leak
+            self._elsewhere = None
         if not self._held or in_use["cpu"] - self._counted_at["cpu"] not in _DRIFT:
             self._counted_at, self._held = in_use, self._count(Survey())
         return self._held
@@ -118,6 +121,7 @@ class _Heap:
             return []
         in_tests = sum(held.values(), before[_FIXTURES]) - sum(before.values(), Sizes())
         earlier, self._elsewhere = self._elsewhere, survey.other_tensors()
+        self._searched_at = _in_use()["cpu"]
         buffers = in_tests + (self._elsewhere - (earlier or Sizes()))
         left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
         if _much(left):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import inspect
 import multiprocessing
 import threading
 from collections.abc import Callable, Iterable
@@ -58,7 +59,8 @@ def _is_in(held: dict[int, Any], entry: Entry) -> bool:
     """Whether a task is among some objects, or the server whose method it runs is."""
     task = entry.change.after
     server = getattr(_work_of(task), "__self__", task)
-    return id(task) in held or (id(server) in held and definer(server) is not Origin.TESTS)
+    is_server = not inspect.ismodule(server) and definer(server) is not Origin.TESTS
+    return id(task) in held or (is_server and id(server) in held)
 
 
 def _name(task: Any) -> str:
@@ -99,7 +101,7 @@ def _except_kept(entries: list[Entry], start: str) -> list[Entry]:
     if not (entries := _still_running(entries)):
         return []
     held = holders.held_by(holders.of_libraries(start, entries[0].owner.root.packages))
-    return [entry for entry in entries if not _is_in(held, entry)]
+    return [entry for entry in entries if entry.change.key not in held]
 
 
 def note_survivors(started: list[Entry], passing: Callable[[], Iterable[Any]], has_failed: bool) -> None:

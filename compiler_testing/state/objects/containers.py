@@ -75,6 +75,10 @@ class Container:
         self.changes: dict[Any, Ref] = {}
         self._added: set[Any] = set()
 
+    @property
+    def has_order(self) -> bool:
+        return type(self) is Container
+
     def read(self) -> dict[Any, Any]:
         return introspection.plain_copy(self.entries)
 
@@ -132,7 +136,7 @@ class Container:
 
     def put(self, wanted: dict[Any, Any]) -> None:
         """Write some entries, each given as a ``Ref``, or as ``UNSET`` for what it first was."""
-        has_lost_order = type(self) is Container and not self.first.keys() <= self.read().keys()
+        has_lost_order = self.has_order and not self.first.keys() <= self.read().keys()
         for key, change in wanted.items():
             self.write(key, self.value(key, change))
         if has_lost_order:

@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -71,6 +72,8 @@ def native_method(cls: type, name: str) -> Any:
 
 def namespace(value: Any) -> dict[str, Any]:
     """Return the very dict that holds the attributes of a module, a class or an instance, or else an empty one."""
+    if type(value) is types.ModuleType or type(value) is ModuleSpec:  # each import brings hundreds of these here
+        return vars(value)
     if is_a(value, type):
         return gc.get_referents(type.__getattribute__(value, "__dict__"))[0]  # type: ignore[no-any-return]
     if is_a(value, threading.local):

@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
-from ..._base.origin import Origin
 from ..row import UNSET
 from ..table import Table
 from .container_row import Changes, ContainerRow
-from .containers import Container, UnversionedAttributes
-from .introspection import definer, dict_version, is_a, namespace, versions_follow_attributes
+from .containers import Attributes, Container, UnversionedAttributes
+from .introspection import dict_version, is_a, namespace, versions_follow_attributes
 
 NAMES = "shared model *"
 _TENSORS = ("_parameters", "_buffers")
@@ -30,6 +30,8 @@ _MAX_ITEMS = 100
 class _Part(Container):
     """A dict of a module's submodules, parameters, buffers or hooks."""
 
+    has_order = True
+
     def __init__(self, module: Container, entries: Any, kind: str) -> None:
         super().__init__(module.label, entries)
         self.module, self._kind = module, kind
@@ -38,9 +40,18 @@ class _Part(Container):
         return f"{self.label}.{self._kind if self._kind.endswith('hooks') else key}"
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
-        if self._kind.endswith("hooks") and new is UNSET:
-            return definer(old) is Origin.TORCH  # a lazy module drops its hook when it has made its weights
-        return self._kind in _TENSORS
+        is_lazy = "_initialize_hook" in self.module.first  # such a module drops its hooks when it has made its weights
+        return self._kind in _TENSORS or (is_lazy and new is UNSET)
+
+
+class _ParametrizedClass(Attributes):
+    """The class that torch makes for one module, with a property for each tensor that is parametrized."""
+
+    def stays(self, key: Any, old: Any, new: Any) -> bool:
+        return False
+
+    def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
+        return True
 
 
 class _Attributes(UnversionedAttributes):
@@ -71,6 +82,8 @@ class _Model(ContainerRow):
         seen.add(id(module))
         own, attributes = namespace(module), _Attributes(label, module)
         self.add(attributes)
+        if type(module).__module__ == parametrize.__name__:
+            self.add(_ParametrizedClass(label, type(module)))
         for key, value in list(own.items()):
             if is_a(value, dict) and (key in ("_modules", *_TENSORS) or str(key).endswith("hooks")):
                 self.add(_Part(attributes, value, key))

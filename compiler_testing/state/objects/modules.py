@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 from collections.abc import Iterator
 from os import F_OK, access  # taken now, as a test may mock what os.path calls
 from typing import Any
+from unittest.mock import NonCallableMock
+
+import torch
 
 from ..._torch import plugin_name
 from ..row import UNSET, Change, Described, Leak
@@ -15,6 +19,7 @@ from .containers import Container
 from .introspection import dict_version, is_a, is_being_imported, namespace, was_imported
 
 EVICTED = "sys.modules['torch.*']"
+_PROBED = {"triton", "numpy", "optree", "einops", "onnx", "tqdm", "dill", "torch_xla"}  # by importing Dynamo
 
 
 def _is_stub(name: str, module: Any) -> bool:
@@ -25,6 +30,22 @@ def _is_stub(name: str, module: Any) -> bool:
     is_alias = was_imported(module) and namespace(own["__spec__"]).get("name") != name
     is_torchs = name.startswith("torch._C.") or name == f"torch.{plugin_name()}"  # a device registers only once
     return (is_alias or not (has_source or is_being_imported(module))) and not is_torchs
+
+
+@contextlib.contextmanager
+def stubs_set_aside() -> Iterator[None]:
+    """Hide the stubs of optional packages and the mocks of torch's submodules, which break Dynamo's import."""
+    real = {name.partition(".")[0] for name, module in list(sys.modules.items()) if was_imported(module)}
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in _PROBED - real and sys.modules[name]]
+    mocked = [name for name, value in vars(torch).items() if is_a(value, NonCallableMock)]
+    attributes = {name: vars(torch)[name] for name in mocked if f"torch.{name}" in sys.modules}
+    stubs = {name: sys.modules.pop(name) for name in names}
+    vars(torch).update({name: sys.modules[f"torch.{name}"] for name in attributes})
+    try:
+        yield
+    finally:
+        sys.modules.update(stubs)
+        vars(torch).update(attributes)
 
 
 class _Modules(Container):

@@ -30,6 +30,11 @@ class _TorchState(NamedTuple):
     waiting: list[tuple[Any, dict[str, Any]]]  # the seeds that wait for an accelerator to start
 
     @property
+    def seeding(self) -> object:
+        """A value that each ``torch.manual_seed`` changes, for as long as no accelerator has started."""
+        return self.seed, self.waiting
+
+    @property
     def is_unseeded(self) -> bool:
         calls = [entry[0] for _, fields in self.waiting for entry in fields.values() if isinstance(entry, tuple)]
         given = [cell.cell_contents for call in calls for cell in getattr(call, "__closure__", None) or ()]

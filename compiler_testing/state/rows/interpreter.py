@@ -91,6 +91,7 @@ _DEFAULT_START_METHOD = multiprocessing.get_all_start_methods()[0]
 ARGUMENTS = Row("sys.argv", lambda: list(sys.argv), lambda words: setattr(sys, "argv", list(words)))
 RECURSION_LIMIT = Row("recursion limit", sys.getrecursionlimit, sys.setrecursionlimit, api="sys.setrecursionlimit")
 FILTERS = ordered(WARNING_FILTERS, warning_filters, set_warning_filters, _as_option, api="warnings.filterwarnings")
+SHOW_WARNING = Row("warnings.showwarning", lambda: warnings.showwarning, _set_showwarning)
 SIGNAL_HANDLERS = overrides(
     "signal handlers",
     _SIGNALS,
@@ -125,7 +126,7 @@ SETTINGS = [
         api="sys.stdout",
     ),
     FILTERS,
-    Row("warnings.showwarning", lambda: warnings.showwarning, _set_showwarning),
+    SHOW_WARNING,
     RECURSION_LIMIT,
     SIGNAL_HANDLERS,
     Row(

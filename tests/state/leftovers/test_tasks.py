@@ -85,6 +85,14 @@ def test_thread_that_an_import_starts_is_no_leak(library, stop):
     assert scope.leaks == []
 
 
+def test_thread_that_the_test_starts_on_a_librarys_object_is_named(library):
+    lib = library("import threading\nstop = threading.Event()")
+    with isolated("ignore") as scope:
+        threading.Thread(target=lib.stop.wait).start()
+    lib.stop.set()
+    assert names(scope) == ["running thread"]
+
+
 def test_process_is_named():
     with isolated("ignore") as scope:
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from compiler_testing import CompilerTestCase
 from tests.helpers import messages, problems, run_classes
@@ -38,6 +38,7 @@ PATCHES = {
     "model.layers.0.forward": lambda model: mock.patch.object(model.layers[0], "forward", torch.sin).__enter__(),
     "model.layers._forward_hooks": lambda model: model.layers.register_forward_hook(lambda *call: call[2] + 1),
     "model.layers.0": replace_layer,
+    "model.layers.1": lambda model: setattr(model.layers, "1", nn.Tanh()),
     "model.layers.2": lambda model: model.layers.append(nn.Tanh()),
 }
 
@@ -141,3 +142,21 @@ def test_patch_that_moves_a_weight_is_undone_whole(change):
     assert type(model) is nn.Linear
     assert list(model.state_dict()) == ["weight"]
     assert model.weight is weight
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.__delitem__(1),
+        lambda model: prune.remove(model[2], "weight"),
+        lambda model: parametrize.remove_parametrizations(model[0], "weight"),
+        lambda model: parametrize.register_parametrization(model[0], "bias", nn.Sigmoid()),
+    ],
+)
+def test_what_a_test_takes_out_of_a_model_comes_back_in_its_place(change, caplog):
+    model = nn.Sequential(parametrizations.weight_norm(nn.Linear(2, 2)), nn.Tanh(), nn.Linear(2, 2))
+    prune.l1_unstructured(model[2], "weight", 0.5)
+    names = list(model.state_dict())
+    before, after = results(CompilerTestCase, change, lambda: model)
+    assert (after, list(model.state_dict())) == (before, names)
+    assert messages(caplog)
