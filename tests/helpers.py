@@ -58,7 +58,7 @@ def problems(result):
 def messages(caplog):
     """What the package has logged, without the advice that follows a report."""
     logged = [record.getMessage() for record in caplog.records if record.name == "compiler_testing"]
-    return [message.partition("\n  To find the line")[0] for message in logged]
+    return [message.partition("\n  To find the line")[0] for message in logged if not message.startswith("To learn")]
 
 
 def write(folder, **files):

@@ -98,11 +98,14 @@ def _author(name: str, file: str) -> Origin:
     members = dict(getattr(sys.modules.get(name), "__dict__", {}))
     classes = [value for value in members.values() if issubclass(type(value), type)]
     has_tests = any(issubclass(cls, unittest.TestCase) and cls.__module__ == name for cls in classes)
-    return Origin.TESTS if has_tests or "@pytest_ar" in members else found  # pytest adds that to a test module
+    frameworks = unittest, sys.modules.get("pytest", unittest)
+    is_helper = any(value is framework for value in members.values() for framework in frameworks)
+    is_collected = "@pytest_ar" in members  # pytest adds that to a test module
+    return Origin.TESTS if has_tests or is_helper or is_collected else found
 
 
 def author(module_globals: dict[str, Any]) -> Origin:
-    """Say whose module this is. It is of the tests if it is named like one, or if it has tests."""
+    """Say whose module this is. It is of the tests if it is named like one, has tests, or holds a test framework."""
     name, file = module_globals.get("__name__"), module_globals.get("__file__")
     if not isinstance(name, str):  # as in exec()
         return Origin.TESTS

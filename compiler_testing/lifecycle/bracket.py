@@ -185,7 +185,8 @@ def explaining_failure(test: unittest.TestCase) -> Iterator[None]:
         yield
     except BaseException as error:
         note_failure()
-        if isinstance(error, Exception) and not isinstance(error, unittest.SkipTest):
+        is_expected = getattr(vars(test).get("_outcome"), "expecting_failure", False)
+        if isinstance(error, Exception) and not (is_expected or isinstance(error, unittest.SkipTest)):
             if note := about_earlier_state(error, test.id()):
                 current_runner().add_note(error, note)
             if any(scope.has_reseeded for scope in open_scopes()):

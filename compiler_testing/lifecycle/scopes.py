@@ -28,7 +28,7 @@ from .bracket import (
     teardown_is_postponed,
 )
 from .ranks import Ranks
-from .torch_classes import excusing_torchs_fixtures, kind_of_ranks
+from .torch_classes import RankKind, excusing_torchs_fixtures, kind_of_ranks
 
 __unittest = True
 
@@ -47,6 +47,8 @@ class MixinScope(Scope):
     def __init__(self, test: unittest.TestCase) -> None:
         options = check_names(current_runner().options_for(test), *(scope.options for scope in open_scopes()))
         super().__init__(test.id(), options, seed=getattr(test, "seed", None))
+        if kind_of_ranks(type(test)) is RankKind.THREADS:  # some releases turn it off when they start the threads
+            self.allowed += ["autograd multithreading"]
         self._test: Any = test
         self._knows_outcome = is_bracketed(test)  # a lone mixin is not told of a failure or a skip
         self._parts: set[object] = set()  # those that have not been asked back

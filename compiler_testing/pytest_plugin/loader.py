@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from collections.abc import Generator, Sequence
@@ -25,6 +24,19 @@ _NOT_ISOLATED = (
 )
 
 
+def _import_isolation() -> str | None:
+    """Import what isolation needs, or say why not. The tests may need none of it, so they can still run."""
+    if importing.is_torch_replaced():
+        return "sys.modules['torch'] holds a stand-in"
+    try:
+        with importing.for_good():
+            importlib.import_module(".isolation", __package__)
+            importlib.import_module("...state.scope", __name__).prepare()
+    except Exception as error:
+        return f"importing torch's compiler raised {error!r}"
+    return None
+
+
 class Loader:
     def __init__(self, config: pytest.Config) -> None:
         importing.bring_back()
@@ -34,6 +46,7 @@ class Loader:
         if not hasattr(config, "workerinput"):  # pytest-xdist's workers send all that they find
             config.pluginmanager.register(Summary(config, self._runner), "compiler-leak-summary")
         self._collected: list[pytest.Item] = []
+        self._obstacle: str | None = None
 
     def pytest_sessionstart(self) -> None:
         if isolates_all(self._config) and not self._config.option.collectonly:
@@ -64,7 +77,9 @@ class Loader:
         plugins = self._config.pluginmanager
         items = [item for item in items if is_isolated(item) or isolates_itself(class_of(item))]
         if items and not plugins.has_plugin(_ISOLATION):
-            if not self._can_isolate:
+            self._obstacle = self._obstacle or _import_isolation()
+            if self._obstacle:
+                self._runner.notify(_NOT_ISOLATED.format(self._obstacle))
                 return
             from .isolation import Isolation
 
@@ -74,21 +89,6 @@ class Loader:
                 from .own_process import OwnProcesses
 
                 self._register(OwnProcesses(self._config, self._runner), _OWN_PROCESS)
-
-    @functools.cached_property
-    def _can_isolate(self) -> bool:
-        """Import what isolation needs. The tests may need none of it, so a failure costs them only isolation."""
-        if importing.is_torch_replaced():
-            self._runner.notify(_NOT_ISOLATED.format("sys.modules['torch'] holds a stand-in"))
-            return False
-        try:
-            with importing.for_good():
-                importlib.import_module(".isolation", __package__)
-                importlib.import_module("...state.scope", __name__).prepare()
-        except Exception as error:
-            self._runner.notify(_NOT_ISOLATED.format(f"importing torch's compiler raised {error!r}"))
-            return False
-        return True
 
     def _register(self, plugin: Any, name: str) -> None:
         self._config.add_cleanup(plugin.close)

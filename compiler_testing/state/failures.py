@@ -56,7 +56,7 @@ def _is_mentioned(state: str, text: str) -> bool:
     keys = re.findall(r"'([^']+)'", state)
     term = keys[-1] if keys else state.partition(" (")[0].rpartition(".")[2]
     pattern = "[ _]".join(map(re.escape, term.split()))
-    return bool(re.search(rf"(?<![A-Za-z0-9]){pattern}(?![A-Za-z0-9])", text))
+    return len(term) > 2 and bool(re.search(rf"(?<![A-Za-z0-9]){pattern}(?![A-Za-z0-9])", text))
 
 
 def _listing(findings: Sequence[Finding]) -> list[str]:

@@ -205,7 +205,7 @@ def test_started_runtime_means_a_new_interpreter(tmp_path):
                 dist.all_reduce(torch.ones(1))
     """
     write(tmp_path, test_it=source)
-    assert "new interpreter for each test" in python("-m", "unittest", cwd=tmp_path, fork=True)
+    assert "new interpreter for each test" in python("-m", "unittest", cwd=tmp_path)
 
 
 @EITHER_WAY

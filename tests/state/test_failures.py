@@ -68,6 +68,13 @@ def test_failure_lists_the_work_of_an_import_and_of_a_library_with_its_owner(cap
     assert "keep_state" not in text
 
 
+def test_index_of_a_submodule_is_no_mention(caplog):
+    model = torch.nn.Sequential(torch.nn.Tanh())
+    text = told(caplog, lambda _: model.append(torch.nn.Tanh()) and None, lambda self: self.fail("1 != 2"), model=model)
+    assert "shared model T.model.1" in text
+    assert "keep_state" not in text
+
+
 def test_failure_lists_what_was_kept(caplog):
     text = told(caplog, double, lambda self: self.fail(), keep_state="default dtype")
     assert "left in place before this test:\n  default dtype: torch.float32 -> torch.float64, by" in text

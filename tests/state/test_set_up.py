@@ -83,6 +83,14 @@ def test_same_change_by_the_tests_is_undone_and_named(line):
     assert scope.leaks
 
 
+@pytest.mark.parametrize("framework", ["pytest", "unittest"])
+def test_helper_that_imports_a_test_framework_counts_as_the_tests(library, framework):
+    helper = library(f"import {framework}\n" + starting("logging.getLogger('mylib').setLevel(5)"))
+    with isolated("ignore") as scope:
+        helper.start()
+    assert names(scope) == ["logging.getLogger('mylib').level"]
+
+
 @pytest.mark.parametrize("line", SET_UP)
 def test_watched_package_counts_as_the_tests(library, line):
     lib, before = library(starting(line)), SET_UP[line]()

@@ -41,6 +41,8 @@ def _can_show(row: Row, names: tuple[str, ...]) -> bool:
 
 def _name_of(frame: FrameType) -> str:
     name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+    if name == "__init__":  # before Python 3.11, code does not know its class
+        name = type(frame.f_locals.get("self")).__qualname__
     return f"{frame.f_globals.get('__name__')}.{name.removesuffix('.__init__')}"
 
 

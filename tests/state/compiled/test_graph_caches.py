@@ -211,11 +211,16 @@ def test_users_own_tag_is_left_alone_and_is_watched():
 def compile_in_own_directory():
     with fresh_cache():
         torch.compile(lambda x: x.view(-1))(torch.ones(2, 2))
+        return dict(os.environ)
 
 
-@pytest.mark.parametrize("share", [compile_in_own_directory, torch.compiler.save_cache_artifacts])
+def save_artifacts():
+    torch.compiler.save_cache_artifacts()
+    return dict(os.environ)
+
+
+@pytest.mark.parametrize("share", [compile_in_own_directory, save_artifacts])
 def test_children_of_a_test_that_shares_its_graphs_get_no_tag(share):
     with isolated("fail"):
         assert TAG in os.environ
-        share()
-        assert TAG not in os.environ
+        assert TAG not in share()

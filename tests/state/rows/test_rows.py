@@ -37,7 +37,6 @@ ELSEWHERE = {
 # These write other rows too.
 ALSO_REPORTED = {
     "compiled autograd": ["autograd multithreading"],
-    "registered Inductor choices": ["Inductor's choices handler"],
 }
 
 
