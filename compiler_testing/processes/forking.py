@@ -71,6 +71,12 @@ def _native_threads() -> Iterator[str]:
     return (name for name in names.values() if name not in inherited and not name.startswith(_HARMLESS_NATIVE))
 
 
+def _has_gloo() -> bool:
+    """Whether the default process group has gloo's threads, which some releases do not name."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return c10d is not None and c10d.is_initialized() and "gloo" in c10d.get_backend_config()
+
+
 def _has_been_probed(device: Any) -> bool:
     """Whether a device's driver has been asked for its devices, and so refuses a fork. Only a fork can tell."""
     if not hasattr(device, "_is_in_bad_fork"):
@@ -99,6 +105,8 @@ def why_no_fork() -> str | None:
     for name, (module, function) in _RUNTIMES.items():
         if module in sys.modules and getattr(sys.modules[module], function, lambda: True)():
             return f"{name} has started"
+    if _has_gloo():
+        return "gloo has started"
     for thread in itertools.chain(_live_threads(), _native_threads()):
         return f"the thread {thread!r} is running"
     return next((f"{name} has been probed" for name, device in devices() if _has_been_probed(device)), None)

@@ -96,6 +96,11 @@ def undo_levels_since(caplog: Any) -> Callable[[], None]:
     return undo
 
 
+def instance_of(item: Any) -> Any:
+    """Give the instance of a test's class, or None. pytest 8.0 has one only from the test's set-up on."""
+    return getattr(item, "instance", None) or getattr(item, "_testcase", None)
+
+
 def run_once(item: pytest.Item) -> None:
     _pytest.runner.runtestprotocol(item)
 

@@ -127,7 +127,9 @@ class _Run:
     def _why_known(self, ending: str) -> str | None:
         """Tell a test case that keeps a baseline of crashes, and give its reason if it knows of this one."""
         try:
-            getattr(getattr(self.item, "instance", None), "_compiler_testing_on_crash", bool)(RuntimeError(ending))
+            case = internals.instance_of(self.item)
+            if hasattr(case, "_compiler_testing_on_crash"):
+                case._compiler_testing_on_crash(RuntimeError(ending))
         except unittest.SkipTest as skip:
             return str(skip)
         except RuntimeError:
