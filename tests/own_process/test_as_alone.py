@@ -120,10 +120,10 @@ def test_coverage_has_its_configuration_contexts_and_exclusions(tmp_path, confte
             assert True
     """
     write(tmp_path, test_it=source, conftest=conftest)
-    (tmp_path / ".coveragerc").write_text("[run]\nconcurrency = multiprocessing,thread\ncore = ctrace\n")
+    (tmp_path / ".coveragerc").write_text("[run]\nconcurrency = multiprocessing,thread\n")
     options = "--cov=.", "--cov-context=test", "--cov-report=term-missing"
-    output = run(tmp_path, "--compiler-own-process", *options, fork=not conftest)
-    assert next(line for line in output.splitlines() if line.startswith("test_it.py")).split()[4:] == ["13"]
+    output = run(tmp_path, "--compiler-own-process", *options)
+    assert next(line for line in output.splitlines() if line.startswith("test_it.py ")).split()[4:] == ["13"]
     database = sqlite3.connect(tmp_path / ".coverage")
     contexts = database.execute("select context from context").fetchall()
     database.close()
