@@ -106,7 +106,8 @@ def test_public_name_has_an_example_that_works(name):
     assert result.attempted and not result.failed
     classes = [value for key, value in example.globs.items() if key not in assumed and key.endswith("Test")]
     outcome = run_classes(*classes)
-    assert (outcome.testsRun, problems(outcome)) == (text.count("def test"), [])
+    count = max(outcome.testsRun, len(outcome.skipped))  # Python 3.12.1 does not count a skip as run
+    assert (count, problems(outcome)) == (text.count("def test"), [])
 
 
 def test_state_names_are_those_of_the_rows():
