@@ -8,15 +8,14 @@ import sys
 import textwrap
 import unittest
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from .._base.blocks import F
 from .._torch import load_dynamo, patched_config
 from ..processes.warm_up import without_a_trace
 from ..recording.messages import own_error
-
-T = TypeVar("T", bound=Callable[..., Any])
 
 _MAX_REASON = 300
 
@@ -61,7 +60,7 @@ def _is_backend(backend: Any) -> bool:
 
 def skip_unless_compiles(
     backend: str | Callable[..., Any] = "inductor", device: str | torch.device = "cpu"
-) -> Callable[[T], T]:
+) -> Callable[[F], F]:
     """Skip a test or a class, with the reason, where a backend cannot compile anything for a device.
 
     Use it for machines that may lack a C++ compiler, Triton, the device or the backend's package. It compiles one
