@@ -127,7 +127,7 @@ def test_16_bit_tensor_elsewhere_loosens_nothing():
 @with_every_kernel
 def test_float64_run_draws_the_same_random_numbers():
     with pytest.raises(AssertionError, match="Judged against a float64 run"):
-        noisy = lambda x: x + torch.randn_like(x) + torch.rand(9, dtype=x.dtype)  # noqa: E731
+        noisy = lambda x: x + torch.randn_like(x) + torch.rand(9, dtype=x.dtype, device=x.device)  # noqa: E731
         assert_matches_eager(noisy, (torch.randn(9),), backend=off_by(1e-3))
 
 
@@ -214,14 +214,14 @@ def test_zeroed_row_of_a_gradient_in_which_rounding_is_large():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("huge", [-1e4, -1e9])
-def test_mask_that_is_added_hides_no_error_in_the_scores(dtype, huge):
+def test_mask_that_is_added_hides_no_error_in_the_scores(dtype, huge, device):
     def scores(q, k, mask):
         return q @ k.T / 4 + mask
 
     def negating(graph, _):
         return lambda *args: [torch.where(result > -1e3, -result, result) for result in graph(*args)]
 
-    q, k = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    q, k = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
     args = q, k, torch.full((32, 32), huge, dtype=dtype).triu(1)
     assert_matches_eager(scores, args, backend="aot_eager")
     with pytest.raises(ParityError):

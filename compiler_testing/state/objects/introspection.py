@@ -168,7 +168,7 @@ _real: dict[int, Any] = {}  # by id, so that each test does not judge them again
 
 def is_tests_stand_in(value: Any) -> bool:
     """Whether something that we would patch is a mock, or a function of the tests."""
-    if id(value) in _real or type(value) is types.BuiltinFunctionType:
+    if id(value) in _real:
         return False
     is_tests = definer(value) is Origin.TESTS
     if not is_tests and type(value) is types.FunctionType:
@@ -185,8 +185,8 @@ def definer(value: Any) -> Origin:
         if author(value.__globals__) is Origin.TESTS:
             return Origin.TESTS
         name: object = value.__module__  # a decorator's wrapper has that of what it wraps
-    elif type(value) is _CACHE:
-        name = vars(value).get("__module__")
+    elif type(value) is _CACHE or is_a(value, types.BuiltinFunctionType):
+        name = value.__module__ or "builtins"
     else:
         name = namespace(value if is_a(value, type) else type(value)).get("__module__", "builtins")
     module = sys.modules.get(name) if isinstance(name, str) else None

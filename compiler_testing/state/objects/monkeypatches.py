@@ -60,11 +60,12 @@ class _Namespace(Attributes):
             return True  # it is in nobody's way, and the library may never add it again
         if self.or_inherited(key, old) is not UNSET:
             return False
-        is_device_module = is_a(new, types.ModuleType) and self.name(key) == f"torch.{plugin_name()}"
-        is_loaded_lazily = "__getattr__" in self.entries and is_a(new, type | types.FunctionType)
-        return is_device_module or (
-            is_loaded_lazily and str(new.__module__).startswith("torch.") and new.__name__ == key
-        )
+        if is_a(new, types.ModuleType):
+            return self.name(key) == f"torch.{plugin_name()}"
+        if not is_a(new, _DEFINITIONS) or new.__name__ != key:
+            return False
+        # torch defines some names when a device starts, and loads others on first use.
+        return new.__module__ == self.label or ("__getattr__" in self.entries and definer(new) is Origin.TORCH)
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
         return _is_variable(key, self.or_inherited(key, old), new) or super().is_quiet(key, old, new)

@@ -69,6 +69,16 @@ def test_function_that_an_installed_package_adds_stays():
     del nn.Module.nth_line
 
 
+@pytest.mark.parametrize("name, module", [("append", "torch.cuda"), ("extend", "torch._C"), ("insert", None)])
+def test_only_a_function_that_torch_defines_in_its_module_stays(name, module):
+    function = getattr([], name)  # stands for _get_device_properties, which CUDA's start adds from C++
+    function.__module__ = module
+    with isolated(on_leak="ignore") as scope:
+        setattr(torch.cuda, name, function)
+    is_kept = vars(torch.cuda).pop(name, None) is function
+    assert (is_kept, names(scope)) == ((True, []) if module == "torch.cuda" else (False, [f"torch.cuda.{name}"]))
+
+
 def test_saving_and_putting_back_is_no_leak():
     before = dict(vars(nn.Linear)), dict(vars(torch.autograd.Function))
     with isolated() as scope:
