@@ -81,6 +81,10 @@ class References:
                 found, self.widened = other, on_cpu
         return found
 
+    @functools.cached_property
+    def precise_repeat(self) -> Rerun:
+        return self._run(Widened(self._devices, self.widened.device))
+
     def nudged(self, nudges: Nudges, computes_in: torch.dtype | None) -> Iterator[dict[Key, Any]]:
         for seed in nudges.seeds:
             yield self._run(Nudged(seed, nudges, self._devices, computes_in)).values

@@ -35,6 +35,7 @@ class Runs:
 
     def __init__(self, eager, dtype, precise=None, again=None, usual=None, rare=None):
         self.precise, self.repeat = (Rerun({KEY: eager if run is None else run}) for run in (precise, again))
+        self.precise_repeat = Rerun()
         self.widened = types.SimpleNamespace(coarsest=dtype, has_shortcut=False, has_drawn=False, device=None)
         self._usual = eager if usual is None else usual
         self._rare = self._usual if rare is None else rare

@@ -1,6 +1,7 @@
 """What the engine sees, copies and puts back."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import types
@@ -197,6 +198,25 @@ def test_state_out_of_reach_does_not_pass_for_rounding():
     draw = torch.compiler.disable(lambda: next(numbers))
     with pytest.raises(AssertionError, match="eager itself differs from run to run"):
         matches(lambda x: x + draw(), (torch.full((2,), 100.5),))
+
+
+@pytest.mark.parametrize("error, is_right", [(0, True), (0.2, False)])
+def test_sum_in_another_order_each_time_is_rounding(error, is_right):
+    orders = itertools.count()
+
+    def add_atomically(rows):
+        total = torch.zeros_like(rows[0])
+        for row in rows.roll(61 * next(orders), 0):
+            total += row
+        return total
+
+    def backend(graph, inputs):
+        return lambda rows: [rows.float().sum(0).mul(1 + error).bfloat16()]
+
+    rows = torch.randn(1024, 64, generator=torch.Generator().manual_seed(0), device="cpu").bfloat16()
+    fn = lambda rows: rows.sum(0) if torch.compiler.is_compiling() else add_atomically(rows)  # noqa: E731
+    with contextlib.nullcontext() if is_right else pytest.raises(AssertionError, match="against a float64 run"):
+        assert_matches_eager(fn, (rows,), backend=backend)
 
 
 class Cell(nn.Module):

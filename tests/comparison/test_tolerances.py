@@ -105,6 +105,7 @@ def test_zeroed_query_gradient_of_bert():
     config = transformers.BertConfig(
         vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
     )
+    config.attention_probs_dropout_prob = 0  # on CUDA, compiled attention drops other elements than eager's
 
     def zeroes_query(graph, inputs):
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
@@ -201,7 +202,7 @@ def test_zeroed_row_of_a_gradient_in_which_rounding_is_large():
         def run(*args):
             views = [arg.view_as(arg) if arg.requires_grad else arg for arg in args]
             (weight,) = [view for view in views if view.requires_grad]
-            weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([7]), 0))
+            weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([7], device=grad.device), 0))
             return graph(*views)
 
         return run

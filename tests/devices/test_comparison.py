@@ -200,7 +200,7 @@ def test_backend_that_computes_float64_in_float32():
     def backend(graph, inputs):
         return lambda x: [out.double() for out in graph(x.float())]
 
-    args = (torch.randn(16, 16, dtype=torch.float64),)
+    args = (torch.randn(16, 2048, dtype=torch.float64),)
     assert "computes_in=torch.float32" in str(failure(lambda x: x @ x.t(), args, backend=backend))
     assert_matches_eager(lambda x: x @ x.t(), args, backend=backend, computes_in=torch.float32)
 

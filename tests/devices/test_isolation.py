@@ -98,6 +98,7 @@ def test_captured_graphs_in_two_scopes():
             for _ in range(4):
                 result = compiled(x)
             kept.append(result)
+        torch.accelerator.empty_cache()
     torch.testing.assert_close(kept, [x.sin() * 2] * 2)
 
 

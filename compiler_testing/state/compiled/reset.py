@@ -31,6 +31,17 @@ _RECOVERY = Feature(
 )
 
 
+_pools_in_use: list[tuple[object, list[Any]]] = []
+
+
+def _keep_pools_of_live_outputs(trees: Any) -> None:
+    """Hold on to the memory of a captured graph while its outputs are alive. A reset would leave those dangling."""
+    _pools_in_use[:] = [(pool, outputs) for pool, outputs in _pools_in_use if not all(o.expired() for o in outputs)]
+    for container in getattr(getattr(trees, "local", None), "tree_manager_containers", {}).values():
+        if node := getattr(container.tree_manager, "current_node", None):
+            _pools_in_use.append((container.tree_manager.graph, list(node.path_live_weakrefs())))
+
+
 def _reset_graph_trees() -> None:
     """Drop captured graphs. Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
     # The trees belong to the thread that imported them. Some releases raise on any other, which has none to reset.
@@ -38,6 +49,7 @@ def _reset_graph_trees() -> None:
     for module, function in GRAPH_TREES.values():
         if module in sys.modules and function in namespace(sys.modules[module]):
             with contextlib.suppress(*([] if on_main_thread else [RuntimeError, AssertionError])):
+                _keep_pools_of_live_outputs(sys.modules[module])
                 getattr(sys.modules[module], function)()
 
 
