@@ -13,25 +13,29 @@ from ._base import twister as twister  # looks at ``random`` before anything can
 
 if TYPE_CHECKING:
     from ._base.options import Cache, Setting
-    from .assertions.counts import (
+    from .checks.assertions.counts import (
         assert_compiles,
         assert_graph_break_count,
         assert_max_compiles,
         assert_no_recompile,
         assert_recompile_count,
     )
-    from .assertions.eager_ops import assert_no_eager_ops
-    from .assertions.export import assert_export_matches_eager
-    from .assertions.ops import assert_ops
-    from .assertions.parity import assert_matches_eager
-    from .assertions.snapshots import assert_expected_graph
-    from .assertions.verdicts import InconclusiveWarning, ParityError
-    from .guards.audit import audit_guard_filter
-    from .guards.filters import FilterFn, make_npu_guard_filter
-    from .guards.findings import Audit, Mismatch, Unchecked
-    from .guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
-    from .lifecycle.run_tests import run_tests
-    from .lifecycle.skipping import skip_unless_compiles
+    from .checks.assertions.eager_ops import assert_no_eager_ops
+    from .checks.assertions.export import assert_export_matches_eager
+    from .checks.assertions.ops import assert_ops
+    from .checks.assertions.parity import assert_matches_eager
+    from .checks.assertions.snapshots import assert_expected_graph
+    from .checks.assertions.verdicts import InconclusiveWarning, ParityError
+    from .checks.guards.audit import audit_guard_filter
+    from .checks.guards.filters import FilterFn, make_npu_guard_filter
+    from .checks.guards.findings import Audit, Mismatch, Unchecked
+    from .checks.guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
+    from .checks.operators.case import OperatorTestCase
+    from .checks.recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
+    from .checks.recording.recorder import RecordingBlock, record_compiles
+    from .checks.sites.site import Site
+    from .isolation.isolated import Scope, isolated
+    from .isolation.row import Leak
     from .mixins import (
         CounterClearMixin,
         DynamoResetMixin,
@@ -40,39 +44,35 @@ if TYPE_CHECKING:
         GuardPolicyMixin,
         TorchStateMixin,
     )
-    from .operators.case import OperatorTestCase
-    from .recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
-    from .recording.recorder import RecordingBlock, record_compiles
-    from .sites.site import Site
-    from .state.isolated import Scope, isolated
-    from .state.row import Leak
+    from .runners.lifecycle.run_tests import run_tests
+    from .runners.lifecycle.skipping import skip_unless_compiles
     from .test_case import CompilerTestCase, InductorTestCase
 
 # Loaded on first use, so that the pytest plugin and the command line start without torch.
 _MODULES = {
     "_base.options": "Cache Setting",
-    "assertions.counts": (
+    "checks.assertions.counts": (
         "assert_compiles assert_graph_break_count assert_max_compiles assert_no_recompile assert_recompile_count"
     ),
-    "assertions.eager_ops": "assert_no_eager_ops",
-    "assertions.export": "assert_export_matches_eager",
-    "assertions.ops": "assert_ops",
-    "assertions.parity": "assert_matches_eager",
-    "assertions.snapshots": "assert_expected_graph",
-    "assertions.verdicts": "InconclusiveWarning ParityError",
-    "guards.audit": "audit_guard_filter",
-    "guards.filters": "FilterFn make_npu_guard_filter",
-    "guards.findings": "Audit Mismatch Unchecked",
-    "guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
-    "lifecycle.run_tests": "run_tests",
-    "lifecycle.skipping": "skip_unless_compiles",
+    "checks.assertions.eager_ops": "assert_no_eager_ops",
+    "checks.assertions.export": "assert_export_matches_eager",
+    "checks.assertions.ops": "assert_ops",
+    "checks.assertions.parity": "assert_matches_eager",
+    "checks.assertions.snapshots": "assert_expected_graph",
+    "checks.assertions.verdicts": "InconclusiveWarning ParityError",
+    "checks.guards.audit": "audit_guard_filter",
+    "checks.guards.filters": "FilterFn make_npu_guard_filter",
+    "checks.guards.findings": "Audit Mismatch Unchecked",
+    "checks.guards.policy": "DroppedGuard NpuGuardPolicy get_installed_guard_filter",
+    "runners.lifecycle.run_tests": "run_tests",
+    "runners.lifecycle.skipping": "skip_unless_compiles",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
-    "operators.case": "OperatorTestCase",
-    "recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
-    "recording.recorder": "RecordingBlock record_compiles",
-    "sites.site": "Site",
-    "state.isolated": "Scope isolated",
-    "state.row": "Leak",
+    "checks.operators.case": "OperatorTestCase",
+    "checks.recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
+    "checks.recording.recorder": "RecordingBlock record_compiles",
+    "checks.sites.site": "Site",
+    "isolation.isolated": "Scope isolated",
+    "isolation.row": "Leak",
     "test_case": "CompilerTestCase InductorTestCase",
 }
 
@@ -129,7 +129,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names.split():
-                importlib.import_module("._base.default_backend", __name__).heed_variable()
+                importlib.import_module(".runners.default_backend", __name__).heed_variable()
                 try:
                     globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
                 except AttributeError as error:  # Python would hide it, and say only that the name is not there

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from ._base.options import Cache, Setting
-from .guards.policy import NpuGuardPolicy
-from .lifecycle.bracket import Mixin, subtest_id
-from .lifecycle.scopes import explained_subtest, isolated_subtest, scope_of
-from .lifecycle.torch_classes import leave_grad_mode_to_us
-from .state.catalogue import COUNTERS, DYNAMO_CODE, EXECUTOR_OPTIMIZE, GRAD_MODE, TORCH_STATE
+from .checks.guards.policy import NpuGuardPolicy
+from .isolation.catalogue import COUNTERS, DYNAMO_CODE, EXECUTOR_OPTIMIZE, GRAD_MODE, TORCH_STATE
+from .runners.lifecycle.bracket import Mixin, subtest_id
+from .runners.lifecycle.scopes import explained_subtest, isolated_subtest, scope_of
+from .runners.lifecycle.torch_classes import leave_grad_mode_to_us
 
 __unittest = True
 

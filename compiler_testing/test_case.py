@@ -12,12 +12,12 @@ from typing import Any
 
 import expecttest
 
+from ._base.gate import exists, patched_config, resolve
 from ._base.options import may_fork
-from ._base.runner import current_runner
-from ._torch import exists, patched_config, resolve
-from .assertions.methods import CompileAssertions
-from .lifecycle.bracket import Bracketed
-from .lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
+from .checks.assertions.methods import CompileAssertions
+from .isolation import default_seed
+from .isolation.rows.generators import SEEDERS
+from .isolation.scope import OwnerScope, prepare
 from .mixins import (
     CounterClearMixin,
     DynamoResetMixin,
@@ -26,11 +26,11 @@ from .mixins import (
     GuardPolicyMixin,
     TorchStateMixin,
 )
-from .own_process.child import prepare as prepare_to_fork
-from .own_process.with_unittest import run_in_own_process
-from .state import default_seed
-from .state.rows.generators import SEEDERS
-from .state.scope import Scope, prepare
+from .report.runner import current_runner
+from .runners.lifecycle.bracket import Bracketed
+from .runners.lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
+from .runners.own_process.child import prepare as prepare_to_fork
+from .runners.own_process.with_unittest import run_in_own_process
 
 _CONFIG = {
     "torch._dynamo.config.suppress_errors": False,
@@ -102,7 +102,7 @@ class CompilerTestCase(
         if options.own_process and may_fork():
             prepare_to_fork()
         load_disabled_tests()  # before the class can fake the file system
-        scope = Scope(f"{cls.__module__}.{cls.__qualname__}", options, "class", seed=cls.seed)
+        scope = OwnerScope(f"{cls.__module__}.{cls.__qualname__}", options, "class", seed=cls.seed)
         scope.open()
         scope.share(vars(cls).values)
         stack.callback(lambda: scope.close(failing=not isinstance(sys.exc_info()[1], unittest.SkipTest | None)))

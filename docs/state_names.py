@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from compiler_testing.state import catalogue
-from compiler_testing.state.objects import models
-from compiler_testing.state.row import Policy
+from compiler_testing.isolation import catalogue
+from compiler_testing.isolation.objects import models
+from compiler_testing.isolation.row import Policy
 
 PAGE = Path(__file__).with_name("state-names.rst")
 HEADER = """\

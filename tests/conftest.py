@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from compiler_testing import isolated
-from compiler_testing._base.runner import Runner
-from compiler_testing.sites import site
+from compiler_testing.checks.sites import site
+from compiler_testing.report.runner import Runner
 from tests import forked, helpers
 
 
@@ -121,6 +121,6 @@ def _close_leaked_contexts():
     """Or Python would close them at exit, and print how each fails to undo what isolation has undone already."""
     yield
     with isolated(on_leak="ignore"):
-        for manager in getattr(sys.modules.get("tests.state.leaks"), "entered", ()):
+        for manager in getattr(sys.modules.get("tests.isolation.leaks"), "entered", ()):
             with contextlib.suppress(Exception):
                 manager.gen.close()

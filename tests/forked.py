@@ -70,9 +70,10 @@ def _warm_up():
     import torch._inductor.compile_fx  # noqa: F401
 
     import compiler_testing.cli.main
-    import compiler_testing.pytest_plugin.isolation
+    import compiler_testing.runners.pytest.isolation
     import compiler_testing.test_case  # noqa: F401
-    from compiler_testing.processes import forking, warm_up
+    from compiler_testing._base.processes import forking
+    from compiler_testing.runners import warm_up
 
     warm_up.warm_up()
     forking.pause_openmp()
@@ -83,7 +84,8 @@ def _start_afresh():
     """Redo what the imports have taken from the process: entropy, the directory and the environment."""
     import torch
 
-    from compiler_testing._base import runner, twister
+    from compiler_testing._base import twister
+    from compiler_testing.report import runner
 
     twister.note_unseeded(random.getstate()[1])  # the fork has seeded it
     torch.default_generator.seed()

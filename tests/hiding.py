@@ -78,7 +78,7 @@ def on_import(paths):
 
 
 def check_without(paths, package):
-    from compiler_testing._torch import FEATURES, exists
+    from compiler_testing._base.gate import FEATURES, exists
 
     for path in sorted(paths, key=len, reverse=True):
         hide(path)

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import compiler_testing
-from compiler_testing.state import catalogue
+from compiler_testing.isolation import catalogue
 from tests.helpers import ROOT, WITH_THIS_PYTHON, problems, python, run_classes
 
 README, DOCS = ROOT / "README.rst", ROOT / "docs"

@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import shutil
 import tarfile
@@ -83,13 +84,15 @@ def test_import_changes_nothing_every_patch_is_undone_and_numpy_is_not_needed(tm
 LAYERS = {
     "": [
         "__main__ __init__",
-        "cli pytest_plugin operators test_case mixins own_process lifecycle",
-        "assertions guards sites comparison recording processes state _torch _base",
+        "cli pytest_plugin runners.pytest checks.operators test_case mixins",
+        "runners.own_process runners.lifecycle runners.unittest runners.warm_up runners.default_backend",
+        "checks.assertions checks.guards checks.sites checks.comparison checks.recording",
+        "isolation report _base",
     ],
-    "state": [
-        "isolated top_level scope default_seed failures report restoring leftovers registrations set_up journal",
-        "contexts imports names packages catalogue",
-        "compiled rows objects generators table row secrets values",
+    "isolation": [
+        "door isolated top_level scope default_seed failures reporting restoring leftovers registrations set_up",
+        "journal contexts imports names packages catalogue",
+        "compiled rows objects generators table row",
     ],
 }
 
@@ -111,16 +114,30 @@ def imports():
 
 @pytest.mark.parametrize("folder", LAYERS)
 def test_imports_run_one_way(folder):
-    order, prefix = " ".join(LAYERS[folder]).split(), tuple(folder.split())
-    inside = {
-        module: module[len(prefix)]
-        for module in imports()
-        if module[: len(prefix)] == prefix != module[: len(prefix) + 1]
-    }
-    inside.pop((folder, "__init__"), None)
+    order = " ".join(LAYERS[folder]).split()
+    prefixes = {tuple(f"{folder}.{layer}".strip(".").split(".")): layer for layer in order}
+    modules = [module for module in imports() if module[0] == folder or not folder]
+    inside = {module: layer for module in modules for start, layer in prefixes.items() if module[: len(start)] == start}
     assert set(inside.values()) == set(order)
+    assert {module[-1] for module in modules if module not in inside} == {"__init__"}
     pairs = {(inside[a], inside[b]) for a, targets in imports().items() for b in targets if a in inside and b in inside}
     assert [(a, b) for a, b in pairs if order.index(a) > order.index(b)] == []
+
+
+def test_checks_have_one_door_into_isolation():
+    ours = {module: targets for module, targets in imports().items() if module[0] == "checks"}
+    users = {module[1] for module, targets in ours.items() for target in targets if _passes_the_door(target)}
+    assert users == {"operators"}, "OperatorTestCase is a CompilerTestCase, and so of both halves"
+
+
+def _passes_the_door(target):
+    return target[0] in ("isolation", "runners") and target != ("isolation", "door")
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "compiler_testing").rglob("*.py")]
+    names = collections.Counter(node.name for tree in trees for node in ast.walk(tree) if type(node) is ast.ClassDef)
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_import_cycle():

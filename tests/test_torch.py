@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import compiler_testing
-from compiler_testing import _torch
-from compiler_testing._torch import Feature
+from compiler_testing._base import gate
+from compiler_testing._base.gate import Feature
 from tests.helpers import ROOT, python
 
 MODULES = [module.name for module in pkgutil.walk_packages(compiler_testing.__path__, "compiler_testing.")]
@@ -19,12 +19,12 @@ MODULES = [module.name for module in pkgutil.walk_packages(compiler_testing.__pa
 for _module in MODULES:
     importlib.import_module(_module)
 # Taken now, as features for config keys are added when tests first use them.
-DECLARED = {path for feature in _torch.FEATURES for path in feature.needs}
+DECLARED = {path for feature in gate.FEATURES for path in feature.needs}
 
 
 @pytest.fixture(autouse=True)
 def _own_features(monkeypatch):
-    monkeypatch.setattr(_torch, "FEATURES", list(_torch.FEATURES))
+    monkeypatch.setattr(gate, "FEATURES", list(gate.FEATURES))
 
 
 def test_missing_name_is_one_warning_that_says_what_is_lost():
@@ -51,7 +51,7 @@ def test_feature_that_a_user_asks_for_raises():
 
 def test_config_key_that_has_gone_is_left_out():
     changes = {"torch._dynamo.config.no_such_key": 1, "torch._dynamo.config.recompile_limit": 3}
-    with pytest.warns(RuntimeWarning, match="no_such_key"), _torch.patched_config(changes):
+    with pytest.warns(RuntimeWarning, match="no_such_key"), gate.patched_config(changes):
         assert torch._dynamo.config.recompile_limit == 3
 
 
@@ -69,7 +69,7 @@ def private_paths(name):
     handles = {"torch": "torch", "_C": "torch._C"}
     for key, value in vars(module).items():
         lookup = getattr(value, "__wrapped__", None)
-        if getattr(lookup, "func", None) is _torch.resolve:
+        if getattr(lookup, "func", None) is gate.resolve:
             handles[key] = lookup.args[0]
     with open(module.__file__) as file:
         nodes = [node for node in ast.walk(ast.parse(file.read())) if isinstance(node, ast.Attribute)]
@@ -94,7 +94,7 @@ def test_nothing_private_is_read_on_import():
 @pytest.mark.spawns
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_healthy_tests_pass_without_each_name(thorough):
-    names = sorted(filter(_torch.exists, DECLARED))
+    names = sorted(filter(gate.exists, DECLARED))
     count = len(names) if thorough else len(names) // 8
     groups = [",".join(names[start::count]) for start in range(count)]  # names that are far apart
     assert f"{len(names)} names hidden" in python("-m", "tests.hiding", "in_turn", *groups, cwd=ROOT)

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 import torch._dynamo
 
-from compiler_testing.comparison.calls import CallRunner, all_calls
-from compiler_testing.comparison.checkpoint import Checkpoint
-from compiler_testing.comparison.criteria import Criteria
-from compiler_testing.comparison.judge import Judge
-from compiler_testing.comparison.outcome import is_identical
-from compiler_testing.comparison.precision import Widened
-from compiler_testing.comparison.repeatable import repeatable
+from compiler_testing.checks.comparison.calls import CallRunner, all_calls
+from compiler_testing.checks.comparison.checkpoint import Checkpoint, repeatable
+from compiler_testing.checks.comparison.criteria import Criteria
+from compiler_testing.checks.comparison.judge import Judge
+from compiler_testing.checks.comparison.outcome import is_identical
+from compiler_testing.checks.comparison.precision import Widened
 
 from .architectures import build
 from .faults import FAULTS, Run, healthy

@@ -1,1 +1,1 @@
-"""What every layer shares. Nothing here imports torch."""
+"""What every layer shares. Only ``gate``, ``values``, ``secrets`` and ``introspection`` import torch."""

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from .._base.findings import Finding, list_by_owner
+from ..report.findings import Finding, list_by_owner
 from .protocol import FAILED, Invocation, Leaked, Mode
 from .suite import Result, Suite, result_of
 from .trial import Trial

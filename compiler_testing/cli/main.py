@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .._base.findings import REPORT_VERSION
+from ..report.findings import REPORT_VERSION
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..processes.child import Child
-from ..processes.system import describe
+from .._base.processes.child import Child
+from .._base.processes.system import describe
 from .protocol import CRASHED, EXIT_SECONDS, POLL_SECONDS, TIMED_OUT, Invocation, Job, Mode
 from .server import ServedChild, Server
 from .trial import Trial
@@ -35,7 +35,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class _Running:
+class _RunningTrial:
     """A trial and its process."""
 
     def __init__(self, job: Job, child: Child) -> None:
@@ -91,7 +91,7 @@ class Pool:
         self.count = 0
         #: Why trials have had to import more than they usually do.
         self.obstacles: dict[str, None] = {}
-        self._running: list[_Running] = []
+        self._running: list[_RunningTrial] = []
         self._server: Server | None = None
 
     def preload(self, modules: Iterable[str], optional: Iterable[str] = ()) -> None:
@@ -134,16 +134,16 @@ class Pool:
         if self._server and self._server.is_usable:
             self._server.warm_up(with_inductor, _MIN_LOAD_SECONDS)
 
-    def _start(self, job: Job, may_share: bool = True) -> _Running:
+    def _start(self, job: Job, may_share: bool = True) -> _RunningTrial:
         self.count += 1
         if may_share and not job.is_fresh and self._server and self._server.is_usable:
-            self._running.append(_Running(job, ServedChild(self._server, job)))
+            self._running.append(_RunningTrial(job, ServedChild(self._server, job)))
         else:
-            self._running.append(_Running(job, child := Child()))
+            self._running.append(_RunningTrial(job, child := Child()))
             child.start(functools.partial(session.main, job=job), self._may_fork_here and not job.is_fresh)
         return self._running[-1]
 
-    def _dispose(self, running: _Running) -> None:
+    def _dispose(self, running: _RunningTrial) -> None:
         if running in self._running:
             running.dispose()
             self._running.remove(running)
@@ -152,7 +152,7 @@ class Pool:
         modules = set() if job.waits else {test.module for test in job.tests or ()}
         return len(self._running) < self.jobs and not any(modules & other.modules for other in self._running)
 
-    def _poll(self, started: list[_Running], on_progress: Callable[[Trial], None]) -> None:
+    def _poll(self, started: list[_RunningTrial], on_progress: Callable[[Trial], None]) -> None:
         for index, running in enumerate(started):
             if running.is_done:
                 continue
@@ -169,7 +169,7 @@ class Pool:
 
     def run(self, jobs: Iterable[Job], on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
         """Yield the trials in the order of their jobs. Those still running are ended if the caller stops."""
-        pending, started = iter(jobs), list[_Running]()
+        pending, started = iter(jobs), list[_RunningTrial]()
         job = next(pending, None)
         try:
             while job or started:

@@ -9,7 +9,7 @@ import glob
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from .._base.findings import Finding
+from ..report.findings import Finding
 
 POLL_SECONDS = 0.002
 EXIT_SECONDS = 10  # for the suite's exit handlers

@@ -6,8 +6,8 @@ import functools
 import time
 from collections.abc import Callable
 
-from ..processes.channel import Channel
-from ..processes.child import Child
+from .._base.processes.channel import Channel
+from .._base.processes.child import Child
 from .protocol import EXIT_SECONDS, POLL_SECONDS, CannotFork, End, Exited, Finished, Job, Serving, Start, WarmUp
 from .worker import session
 

@@ -4,7 +4,7 @@ import pytest
 
 from compiler_testing import isolated
 from compiler_testing._base.options import may_fork
-from compiler_testing._base.runner import current_runner
+from compiler_testing.report.runner import current_runner
 
 
 @pytest.mark.parametrize("text, forks", [("", True), *((text, False) for text in ("off", "OFF", "false", " No", "0"))])

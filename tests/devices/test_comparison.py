@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from compiler_testing import ParityError, assert_export_matches_eager, assert_matches_eager
-from tests.comparison.backends import drops_writes, rewriting, scaling_gradients
+from tests.checks.comparison.backends import drops_writes, rewriting, scaling_gradients
 from tests.helpers import with_every_kernel, with_inductor
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -15,10 +15,10 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from compiler_testing import ParityError, assert_matches_eager, isolated
-from compiler_testing.assertions.snapshots import munge
-from compiler_testing.comparison import internals
-from compiler_testing.state.rows import npu
-from tests.comparison.backends import rewriting
+from compiler_testing.checks.assertions.snapshots import munge
+from compiler_testing.checks.comparison import internals
+from compiler_testing.isolation.rows import npu
+from tests.checks.comparison.backends import rewriting
 from tests.devices.test_comparison import attend, mlp, too_large
 from tests.helpers import ROOT, script
 
@@ -97,7 +97,7 @@ def test_backend_that_takes_a_shortcut_which_eager_did_not(setting, monkeypatch)
         torch.backends.mkldnn.conv.fp32_precision = "tf32"
     else:
         assert (npu.allows_hf32("conv"), npu.allows_hf32("matmul")) == (True, False)
-        monkeypatch.setattr("compiler_testing.comparison.running._devices", lambda tensors: frozenset(["npu"]))
+        monkeypatch.setattr("compiler_testing.checks.comparison.running._devices", lambda tensors: frozenset(["npu"]))
         monkeypatch.setattr(torch.amp, "is_autocast_available", lambda device: False)
     assert_matches_eager(model, (x,), backend=backend)
     with pytest.raises(ParityError, match="values differ"):
@@ -267,7 +267,7 @@ SCRIPTS = {
         """,
     "device that starts late": """
         from compiler_testing import assert_matches_eager
-        from tests.state.fake_device import Device
+        from tests.isolation.fake_device import Device
 
         class Card(Device):
             def on_start(self):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from compiler_testing import OperatorTestCase, ParityError, assert_matches_eager, isolated
-from tests.comparison.backends import rewriting, scaling_gradients
+from tests.checks.comparison.backends import rewriting, scaling_gradients
 from tests.helpers import ROOT, python, run_classes
 
 aten = torch.ops.aten

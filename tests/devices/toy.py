@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from compiler_testing._torch import unseen_by_dynamo
+from compiler_testing._base.gate import unseen_by_dynamo
 
 aten, C = torch.ops.aten, torch._C
 CPU_KEY = C.DispatchKeySet(C.DispatchKey.CPU)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ..._base.findings import Finding
+from ...report.findings import Finding
 from ..protocol import Job
 
 

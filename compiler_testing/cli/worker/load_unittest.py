@@ -57,7 +57,7 @@ def _with_naming(test: Test, case: Any, is_wrapped: bool) -> Test:
     )
 
 
-class Loader(unittest.TestLoader):
+class TargetLoader(unittest.TestLoader):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session

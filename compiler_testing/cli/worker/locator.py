@@ -14,16 +14,16 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..._base.findings import Finding, Line, object_of
+from ..._base.gate import unseen_by_dynamo
 from ..._base.options import OWN_PROCESS_VARIABLE
 from ..._base.origin import Origin, author, origin
-from ..._torch import unseen_by_dynamo
-from ...state.names import named
-from ...state.report import as_finding
-from ...state.row import Leak, Row
-from ...state.scope import open_scopes, watched_tables
-from ...state.table import Table
-from ...state.values import same
+from ..._base.values import same
+from ...isolation.names import named
+from ...isolation.reporting import as_finding
+from ...isolation.row import Leak, Row
+from ...isolation.scope import open_scopes, watched_tables
+from ...isolation.table import Table
+from ...report.findings import Finding, Line, object_of
 from ..protocol import Job
 from .observers import ImportObserver
 

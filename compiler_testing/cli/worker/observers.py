@@ -6,21 +6,21 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from ..._base.findings import Finding
 from ..._base.options import Options, with_classes_of
-from ..._base.runner import current_runner
-from ...recording.recorder import recording
-from ...state import journal
-from ...state.catalogue import ALL_TABLES, TORCH_STATE
-from ...state.generators import SavedGenerators, new_entropy
-from ...state.journal import SURROUNDINGS, Owner, Reading, Turn
-from ...state.names import named
-from ...state.report import as_finding, as_findings
-from ...state.restoring import restore
-from ...state.row import Leak, Row
-from ...state.scope import watched_tables
-from ...state.table import clear, leaks
-from ...state.top_level import unexcused
+from ...checks.recording.recorder import recording
+from ...isolation import journal
+from ...isolation.catalogue import ALL_TABLES, TORCH_STATE
+from ...isolation.generators import SavedGenerators, new_entropy
+from ...isolation.journal import SURROUNDINGS, Owner, Reading, Turn
+from ...isolation.names import named
+from ...isolation.reporting import as_finding, as_findings
+from ...isolation.restoring import restore
+from ...isolation.row import Leak, Row
+from ...isolation.scope import watched_tables
+from ...isolation.table import clear, leaks
+from ...isolation.top_level import unexcused
+from ...report.findings import Finding
+from ...report.runner import current_runner
 from ..protocol import Effects, Job, Left, Mode
 from .hooks import TrialHooks
 

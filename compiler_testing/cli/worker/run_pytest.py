@@ -11,13 +11,13 @@ from typing import Any
 
 import pytest
 
-from ..._base.findings import Finding
-from ..._base.runner import current_runner
-from ...processes.system import leave
-from ...pytest_plugin.internals import noting_teardown_errors, tear_down_the_rest
-from ...pytest_plugin.overrides import Overrides, options_for_a_command, point_at
-from ...pytest_plugin.results import message_of
-from ...pytest_plugin.runner import PytestRunner
+from ..._base.processes.system import leave
+from ...report.findings import Finding
+from ...report.runner import current_runner
+from ...runners.pytest.internals import noting_teardown_errors, tear_down_the_rest
+from ...runners.pytest.overrides import Overrides, options_for_a_command, point_at
+from ...runners.pytest.results import message_of
+from ...runners.pytest.runner import PytestRunner
 from .. import files, protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Job, Mode, Test, chosen, labelled
 from .session import Session, first_line

@@ -11,13 +11,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..._base.findings import Finding
 from ..._base.options import Options, attributes_of, is_ours
 from ..._base.patching import passing_through
-from ..._base.runner import Runner
+from ...report.findings import Finding
+from ...report.runner import Runner
 from .. import protocol
 from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test
-from .load_unittest import Loader, Tests, keep_only
+from .load_unittest import TargetLoader, Tests, keep_only
 from .session import Session, first_line
 from .shared_imports import SharedImports
 
@@ -48,13 +48,13 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
     if not session.isolates:
         yield
         return
-    from ...lifecycle.torch_classes import excusing_torchs_fixtures
-    from ...state.scope import Scope
+    from ...isolation.scope import OwnerScope
+    from ...runners.lifecycle.torch_classes import excusing_torchs_fixtures
 
     # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
     own, packages = _options_of(test), session.job.invocation.watch_packages
     options = Options("warn", keep_state=own.keep_state, reuse_compiled=own.reuse_compiled, watch_packages=packages)
-    with Scope(owner, options.overridden(baseline=own.baseline), kind) as scope:
+    with OwnerScope(owner, options.overridden(baseline=own.baseline), kind) as scope:
         is_plain_test = kind == "test" and not is_ours(type(test))
         with excusing_torchs_fixtures(type(test), scope) if is_plain_test else contextlib.nullcontext():
             yield
@@ -92,7 +92,7 @@ class _Result(unittest.TestResult):
             self.verdict = outcome, message
             self._failed.append(test)
         if self.session.isolates:
-            from ...state.scope import note_failure
+            from ...isolation.scope import note_failure
 
             note_failure()
 
@@ -200,7 +200,7 @@ def _run(session: Session, suite: unittest.TestSuite, tests: Tests) -> None:
 
 def run(session: Session) -> None:
     sys.argv = ["python -m unittest"]
-    loader = Loader(session)
+    loader = TargetLoader(session)
     if session.job.mode is Mode.SERVE:
         shared = SharedImports(loader.files(session.job.invocation.targets or ["."]), with_conftests=False)
         if not session.serve(shared, may_extend_path=False):

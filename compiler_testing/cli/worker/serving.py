@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._base.origin import Origin, author, callers
-from ...processes.channel import Channel
-from ...processes.child import Child
+from ..._base.processes.channel import Channel
+from ..._base.processes.child import Child
 from ..files import Files
 from ..protocol import POLL_SECONDS, CannotFork, Declined, End, Exited, Job, Serving, Start, WarmUp
 
@@ -65,7 +65,7 @@ def serve(server: Child, folders: NewFolders) -> tuple[Child, Job] | None:
                 case End(stem) if stem in children:
                     children[stem].end()
                 case WarmUp(with_inductor):
-                    from ...processes.warm_up import warm_up
+                    from ...runners.warm_up import warm_up
 
                     warm_up(with_inductor)
                     send(Serving())

@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from ..._base import twister
-from ..._base.baseline import ACCEPT_VARIABLE
-from ..._base.findings import Finding
-from ..._base.runner import current_runner
-from ...processes.child import Child
-from ...processes.open_files import redirect_output
-from ...processes.system import describe, flush, leave
+from ..._base.processes.child import Child
+from ..._base.processes.open_files import redirect_output
+from ..._base.processes.system import describe, flush, leave
+from ...report.baseline import ACCEPT_VARIABLE
+from ...report.findings import Finding
+from ...report.runner import current_runner
 from .. import protocol
 from ..protocol import CannotFork, Job, Mode, Test
 from .hooks import TrialHooks
@@ -129,7 +129,7 @@ class Session:
         """Find a variable that the suite sets and that torch reads on import, if we have imported torch before it."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
             return None
-        from ...state.secrets import is_torch_variable
+        from ..._base.secrets import is_torch_variable
 
         changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
         if not sys.modules["torch"].backends.cuda.is_built():
@@ -139,7 +139,7 @@ class Session:
     def _use_own_graph_caches(self) -> None:
         """Start with empty graph caches, so that no trial is served the graphs of another."""
         if "torch._dynamo" in sys.modules:
-            from ...state.compiled import graph_caches
+            from ...isolation.compiled import graph_caches
 
             self._for_good.enter_context(graph_caches.redirected())
             graph_caches.empty()
@@ -151,7 +151,7 @@ class Session:
         """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""
         self._loading.close()
         for package in invocation.watch_packages:
-            from ...state.packages import check_package
+            from ...isolation.packages import check_package
 
             try:
                 check_package(package)
@@ -213,8 +213,8 @@ def first_line(message: str) -> str:
 def _renew_unseeded_generators() -> None:
     """Give a fork random seeds of its own, as a new interpreter has."""
     if "torch" in sys.modules:
-        from ...state.catalogue import TORCH_STATE
-        from ...state.generators import SavedGenerators, new_entropy
+        from ...isolation.catalogue import TORCH_STATE
+        from ...isolation.generators import SavedGenerators, new_entropy
 
         SavedGenerators(TORCH_STATE.generators).reseed(new_entropy)
     elif twister.is_unseeded(random.getstate()[1]):

@@ -1,0 +1,1 @@
+"""The checks: assertions about compiled and exported code, and the engines behind them."""

@@ -1,0 +1,131 @@
+"""Naming the threads and child processes that an owner has left running. None is ever ended.
+
+Those that are running are a row, so the journal says in whose turn each one appeared.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import inspect
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterable
+from time import sleep
+from typing import Any
+
+from ..._base.introspection import definer
+from ..._base.origin import Origin
+from ...report.findings import PROCESS, THREAD
+from ..journal import Booking, Owner
+from ..row import UNSET, Described, Leak, Policy, Row
+from ..table import Table
+from . import holders
+
+# Python starts the threads of these modules on demand, and ends them with their owner.
+_HELPERS = ("multiprocessing.queues", "multiprocessing.resource_sharer", "concurrent.futures.", "asyncio.")
+_LOADER = "_MultiProcessingDataLoaderIter"
+_SHORT_WAITS, _LONG_WAIT = (0.002, 0.008, 0.04), 0.15  # in seconds, for one that has been told to stop
+_THREAD_OF_C_CODE = getattr(threading, "_DummyThread", None)
+# Taken now, as tests mock them.
+_threads, _processes = threading.enumerate, multiprocessing.active_children
+
+
+def _running() -> dict[int, Any]:
+    return {id(task): task for task in (*_threads(), *_processes())}
+
+
+RUNNING = Table([Row("running threads and processes", _running, None, Policy.RESTORE, keyed=True)])
+
+
+def _still_running(entries: list[Booking]) -> list[Booking]:
+    running = _running()
+    return [entry for entry in entries if entry.change.key in running]
+
+
+def _work_of(task: Any) -> Any:
+    """Give the function that a thread runs, or else the class of a task. A process forgets its function."""
+    return vars(task).get("_target") or vars(task).get("function") or type(task)
+
+
+def _is_helper(task: Any) -> bool:
+    """Whether a task is Python's, torch's, a runner's or ours."""
+    work = _work_of(task)
+    is_pythons = str(getattr(work, "__module__", "")).startswith(_HELPERS) or work is _THREAD_OF_C_CODE
+    return is_pythons or definer(work) in (Origin.TORCH, Origin.RUNNER, Origin.OURS)
+
+
+def _is_in(held: dict[int, Any], entry: Booking) -> bool:
+    """Whether a task is among some objects, or the server whose method it runs is."""
+    task = entry.change.after
+    server = getattr(_work_of(task), "__self__", task)
+    is_server = not inspect.ismodule(server) and definer(server) is not Origin.TESTS
+    return id(task) in held or (is_server and id(server) in held)
+
+
+def _name(task: Any) -> str:
+    """Give a name without the numbers that differ from run to run, and without arguments, which may be secrets."""
+    return str(getattr(_work_of(task), "__qualname__", type(task).__qualname__))
+
+
+def take_started(root: Owner) -> list[Booking]:
+    """Take the tasks out of an owner's entries, and list those that it may have to answer for."""
+    entries = [entry for entry in root.entries if entry.change.row in RUNNING.rows]
+    if not entries:
+        return []
+    root.entries = [entry for entry in root.entries if entry.change.row not in RUNNING.rows]
+    started = [entry for entry in entries if entry.change.after is not UNSET and not entry.stays]
+    return [entry for entry in _still_running(started) if not _is_helper(entry.change.after)]
+
+
+def _pass_on(entries: list[Booking]) -> list[Booking]:
+    """Leave each task to the class or the fixture that holds it, as that may yet end it. List the others."""
+    for owner, objects in reversed(holders.shared.items()):
+        held = holders.held_by(objects())
+        owner.entries += [entry._replace(owner=owner) for entry in entries if _is_in(held, entry)]
+        entries = [entry for entry in entries if not _is_in(held, entry)]
+    return entries
+
+
+def _except_loaders_workers(entries: list[Booking], passing: Iterable[Any], has_failed: bool) -> list[Booking]:
+    """Leave out the workers of a ``DataLoader`` that is about to be dropped, as with a failure's traceback."""
+    loaders = [value for value in holders.held_by(passing).values() if type(value).__name__ == _LOADER]
+    workers = {id(worker) for loader in loaders for worker in vars(loader).get("_workers", ())}
+    if has_failed:
+        workers |= {id(process) for process in _processes() if process.daemon}
+    return [entry for entry in entries if entry.change.key not in workers]
+
+
+def _except_kept(entries: list[Booking], start: str) -> list[Booking]:
+    """Leave out the tasks that a library keeps, in a module whose name has a certain start."""
+    if not (entries := _still_running(entries)):
+        return []
+    held = holders.held_by(holders.of_libraries(start, entries[0].owner.root.packages))
+    return [entry for entry in entries if entry.change.key not in held]
+
+
+def note_survivors(started: list[Booking], passing: Callable[[], Iterable[Any]], has_failed: bool) -> None:
+    """Give the owners of some tasks a leak for those that go on running, and that no library keeps for itself.
+
+    ``passing`` gives the objects that end with the owner.
+    """
+    if not started:
+        return
+    running = _except_loaders_workers(_pass_on(started), passing(), has_failed)
+    for seconds in _SHORT_WAITS:
+        if not (running := _still_running(running)):
+            return
+        sleep(seconds)
+    # The library that a task runs is the most likely to keep it, and all libraries take long to search.
+    running = _except_kept(running, str(getattr(_work_of(running[0].change.after), "__module__", "")).partition(".")[0])
+    running = _except_kept(running, "")
+    if running:
+        gc.collect()  # a loader or a pool in a cycle stops its workers only now
+        sleep(_LONG_WAIT)
+    groups: dict[tuple[Owner, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for entry in _still_running(running):
+        task = entry.change.after
+        groups[entry.owner, THREAD if isinstance(task, threading.Thread) else PROCESS][_name(task)] += 1
+    for (owner, state), counts in groups.items():
+        names = [name if count == 1 else f"{count} of {name}" for name, count in counts.items()]
+        owner.note(Leak(state, None, Described(", ".join(names)), restored=False))

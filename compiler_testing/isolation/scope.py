@@ -1,0 +1,465 @@
+"""A scope: an owner in the journal that has options, saves and restores tables, and reports its leaks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import getpid
+from typing import Any
+
+from .._base.gate import load_dynamo
+from .._base.introspection import is_tests_stand_in
+from .._base.options import Options
+from .._base.patching import OpenBlocks, Patch
+from ..report.baseline import ACCEPT_VARIABLE
+from ..report.findings import MEMORY, RECOMPILE_LIMIT, Finding, Line
+from ..report.runner import choose_on_leak, current_runner
+from . import default_seed, journal, registrations, set_up
+from .catalogue import ALL_TABLES, SHARED_CODE, TORCH_STATE
+from .compiled import graph_caches, kept_code, reset
+from .failures import lasting_findings, remember
+from .generators import SavedGenerators
+from .journal import Booking, Excused, Owner, Turn
+from .leftovers import holders, memory, recompile_limit, tasks
+from .names import named
+from .objects import models
+from .objects.modules import stubs_set_aside
+from .packages import package_tables
+from .reporting import announce, as_finding, as_findings, conclude, unlisted
+from .restoring import culprits, except_put_back, restore
+from .row import Leak, Restored, Row, users_row
+from .rows import inductor, interpreter, torchscript
+from .table import Snapshot, Table, clear, leaks
+
+__unittest = __tracebackhide__ = True  # a leak's failure shows none of these frames
+
+_open: OpenBlocks[OwnerScope] = OpenBlocks(is_tests_stand_in)  # those that isolate torch's state
+
+
+class OwnerScope(Owner):
+    """One isolated stretch of code. As a context manager it saves every table; a mixin saves just its own.
+
+    A scope whose kind is not "test" is wider than a test. It leaves alone whatever its tests keep.
+    """
+
+    def __init__(
+        self, name: str, options: Options, kind: str = "test", *, seed: object = None, is_block: bool = False
+    ) -> None:
+        """Make a scope, which does nothing until a table is saved.
+
+        Generators that nobody has seeded follow from its name and ``seed``, or else from the run's seed. A block lies
+        inside a test, so it draws that test's numbers, and restores even what the runner does after each test.
+        """
+        super().__init__(name, kind)
+        runner = current_runner()
+        self.options, self.is_test, self.is_block = options, kind == "test", is_block
+        self.on_leak = choose_on_leak(options.on_leak)
+        #: The scope under whose id the baseline lists its leaks.
+        self._host = next((scope for scope in reversed(_open) if is_block and not scope.is_block), self)
+        self.baseline: str | None = None
+        if not is_block:
+            self.baseline = _choose_baseline(options)
+        elif self._host is not self:
+            self.baseline = self._host.baseline
+        #: Its id in the baseline, where that does not follow from its name, and how many of its runs show all it does.
+        self.id, self.runs_needed = "", 1
+        #: Whether its leaks have harmed no test. They are only kept for a baseline, as in another order they may.
+        self.is_harmless = False
+        self.packages = options.watch_packages
+        self.kept = named(options.keep_state)
+        self.allowed = named(options.allowed_leaks + (() if is_block else runner.own_state))
+        if self.is_test and not is_block:
+            self.kept += runner.own_state
+        self.shares_code = options.reuse_compiled and self.is_test
+        if self.shares_code:
+            self.kept += [row.name for row in SHARED_CODE.rows]
+        if reset.CODE.name in self.kept:
+            self.kept += [inductor.KERNEL_TABLE.name]
+
+        self.turn: Turn | None = None
+        self.generators = SavedGenerators()
+        #: Every leak so far that is not allowed.
+        self.leaks: list[Leak] = []
+        #: What its code has left in other processes or threads.
+        self.found_elsewhere: list[Finding] = []
+        #: Whether its code has raised or skipped. The traceback then holds that code's memory.
+        self.has_failed = False
+        #: Whether it has been given random numbers that follow from the run's seed.
+        self.has_reseeded = False
+        self._meter: memory.Meter | None = None
+        self._seed, self._pid = seed, getpid()
+        self._caches: list[Row] = []
+        self._start: Snapshot = {}
+        self._culprits: dict[str, Owner] = {}
+        self._unreported = Restored()
+        self._on_close = contextlib.ExitStack()
+
+    def clear(self, table: Table) -> None:
+        """Empty a table's caches, now and whenever the scope is restored."""
+        caches = [row for row in table.caches if row.name not in self.kept]
+        if graph_caches.FOLDER in caches:
+            self._on_close.enter_context(graph_caches.redirected())
+        if errors := clear(caches).errors:
+            raise errors[0]
+        self._caches += caches
+        self.watch(table)
+
+    def watch(self, table: Table) -> None:
+        """Answer for a table's settings from now on."""
+        if table.settings:
+            self.turn = self.turn or journal.begin(self)
+            self.turn.watch(table)
+            if not self.is_test:
+                self._start = self.turn.tables[table] | self._start
+
+    def save(self, table: Table) -> None:
+        """Do for each row of a table what its policy asks. The user's own state goes with ``TORCH_STATE``."""
+        self.generators.save(row for row in table.generators if row.name not in self.kept)
+        if table is not TORCH_STATE:
+            return self.clear(table)
+        self._reseed()
+        self._enter()
+        extra = [Table([users_row(state)]) for state in self.options.extra_state]
+        # A cache of the user's may be part of a watched package, so it is emptied before that is read.
+        errors = []
+        for own in sorted(
+            [table, tasks.RUNNING, *package_tables(self.options.watch_packages), *extra], key=_has_no_cache
+        ):
+            try:
+                self.clear(own)
+            except RuntimeError as error:
+                errors.append(error)
+        if self.shares_code:
+            reset.resume_shared_code()
+        if self.is_test and f"{MEMORY} (cpu)" not in self.kept:
+            self._meter = memory.Meter()
+        if errors:
+            raise errors[0]
+
+    def _reseed(self) -> None:
+        runner = current_runner()
+        if self.is_block:
+            return
+        if self._seed is None:
+            self.has_reseeded = self.generators.reseed(functools.partial(runner.seed_for, self.name, self.kind))
+        else:
+            self.generators.reseed(lambda: f"{self._seed} {runner.id_of(self.name)}")
+
+    def watch_models(self, shared: Mapping[str, Any]) -> None:
+        """Answer for patches of some models, given by name, that other tests use too."""
+        if shared:
+            self.watch(models.table_of(shared))
+
+    def share(self, objects: Callable[[], Iterable[Any]]) -> None:
+        """Answer for the threads, processes and memory that tests add to the objects which this scope gives them."""
+        holders.shared[self] = objects
+
+    def _enter(self) -> None:
+        """Join the open scopes, and so have the patches that isolation needs."""
+        self._pid = getpid()  # with own_process, a scope is made in the parent and opened in the child
+        for outer in reversed(_open):
+            if outer.is_test or not self.options.keep_state:
+                break
+            outer.kept += self.options.keep_state
+        self._join()
+
+    def _join(self) -> None:
+        self.warning_filters = interpreter.warning_filters()
+        _open.enter(self, _patches)
+
+    def hide_fixtures_code(self) -> None:
+        """Hide what wider fixtures have compiled until the scope closes. Call it before ``open``."""
+        if reset.CODE.name not in self.kept:
+            kept_code.hide(self)
+
+    def open(self) -> OwnerScope:
+        try:
+            for table in ALL_TABLES:
+                self.save(table)
+        except BaseException:
+            self.release()
+            raise
+        return self
+
+    def _restore_settings(self) -> Restored:
+        if self.turn is None:
+            return Restored()
+        reading = except_put_back(self.turn.read(self), self._start)
+        if self.entries:
+            self._culprits |= culprits(self, reading)
+            remember(lasting_findings(self, reading.now), is_undone=False)
+        if self.entries and self.options.keep_state:
+            kept = [leak for _, leak in leaks(*reading) if self.kept.covers(leak.name)]
+            self._remember(kept, is_undone=False)
+        return restore(self.turn, self, reading, self.kept)
+
+    def _close_inner_scopes(self) -> None:
+        for scope in reversed(self._inner_scopes()):
+            scope.close(failing=True)
+
+    def _inner_scopes(self) -> list[OwnerScope]:
+        """List the scopes that the code has opened and not closed."""
+        later = _open[_open.index(self) + 1 :] if self in _open else []
+        return [scope for scope in later if not isinstance(scope, FixtureScope)]
+
+    def restore_all(self) -> None:
+        """Put everything back, and keep what was found for the report. The scope stays open."""
+        self._close_inner_scopes()
+        restored = self._restore_settings()  # first, so that nothing else runs under a leaked mode
+        restored.add(self.generators.restore())
+        restored.add(clear(row for row in self._caches if row.name not in self.kept))
+
+        self._report_later(restored)
+
+    def _report_later(self, restored: Restored) -> None:
+        """Keep what restoring has found, and what has been noted on the way, unless it is allowed."""
+        found, noted, self.noted = list(restored.leaks), self.noted, []
+        names = {leak.name for leak in found}
+        for owner, leak in noted:
+            if leak.name not in names and not named(self.options.keep_state).covers(leak.name):
+                names.add(leak.name)
+                found.append(leak)
+                self._culprits[leak.name] = owner
+        found = [leak for leak in found if not isinstance(self._culprits.get(leak.name), Excused)]
+        self._remember([leak for leak in found if leak.restored], is_undone=True)
+        self._remember([leak for leak in found if not leak.restored and leak.name != RECOMPILE_LIMIT], is_undone=False)
+        found = self.allowed.without(found)
+        self.leaks += found
+        self._unreported.leaks += found
+        self._unreported.errors += restored.errors
+
+    def _remember(self, found: list[Leak], is_undone: bool) -> None:
+        found = [leak for leak in found if leak.name not in current_runner().own_state]
+        for findings in self._by_owner(found).values():
+            remember(findings, is_undone)
+
+    def _name_leftovers(self, started: list[Booking]) -> None:
+        """Look for what is still running or in memory, now that the caches are empty."""
+        own = holders.shared.pop(self, tuple)
+
+        def passing() -> list[Any]:
+            return [*own(), *current_runner().objects_of_test(), *holders.running_cases()]
+
+        named_ones = [entry for entry in started if entry.owner.kind and not isinstance(entry.owner, Excused)]
+        tasks.note_survivors(named_ones, passing, self.has_failed)
+        if self._meter and not self.has_failed:  # its traceback holds its memory until the next test starts
+            for leak in self._meter.finish(current_runner().objects_of_test, reset.CODE.name not in self.kept):
+                self.note(leak)
+                _restart_meters()
+        if self.noted:
+            self._report_later(Restored())
+
+    def release(self) -> Restored:
+        """Restore and end the scope, and return what has not been reported. It is safe at any time, and twice."""
+        if self.has_ended:
+            return Restored()
+        self.has_ended = True
+        current_runner().has_run_a_test |= self.is_test and not self.is_block
+        started: list[Booking] = []
+        with self._on_close as stack:
+            stack.callback(self._name_leftovers, started)
+            stack.callback(_open.leave, self)
+            stack.callback(self._leave_journal)
+            stack.callback(self.restore_all)
+            self._close_inner_scopes()
+            kept_code.show(self)
+            if self.turn:
+                self.turn.end()  # first, so that the restore has no need to read again
+            started += tasks.take_started(self)
+        return self._unreported if getpid() == self._pid else Restored()  # a forked child leaves it to its parent
+
+    def _leave_journal(self) -> None:
+        """End the turn, and leave what has not been undone to the owner around this one."""
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.end()
+            turn.journal.pass_on(self)
+
+    def _by_owner(self, found: Sequence[Leak]) -> dict[Owner, list[Finding]]:
+        """Give each leak to its owner: this scope, or a part of it such as a fixture."""
+        grouped: dict[Owner, list[Leak]] = {}
+        for leak in found:
+            grouped.setdefault(self._culprits.get(leak.name, self), []).append(leak)
+        return {owner: as_findings(owner.name, owner.kind, own) for owner, own in grouped.items()}
+
+    @property
+    def has_shown_all(self) -> bool:
+        """Whether its code has run to the end, so that a leak which has not happened is fixed."""
+        return not (self.has_failed or self.is_block)
+
+    def findings(self, restored: Restored) -> list[Finding]:
+        """List the leaks to report, which are those that the baseline does not have."""
+        if self.on_leak == "ignore":
+            return []
+        by_owner = self._by_owner(restored.leaks)
+        if self.found_elsewhere:
+            by_owner.setdefault(self, []).extend(self.found_elsewhere)
+        if self.baseline and getpid() == self._pid:
+            own = by_owner.pop(self, [])
+            by_owner = {part: unlisted(found, self.baseline, part.name) for part, found in by_owner.items()}
+            run = "" if self.has_shown_all else None
+            by_owner[self] = unlisted(own, self.baseline, self._host.id or self._host.name, run, self.runs_needed)
+        return [] if self.is_harmless else [found for own in by_owner.values() for found in own]
+
+    def close(self, failing: bool = False) -> None:
+        """Restore, end and report. If the code is ``failing`` already, nothing is raised over its error."""
+        if self.has_ended:
+            return
+        self.has_failed |= failing
+        restored = self.release()
+        leaked: Exception | None = announce(self.findings(restored), self.on_leak, self.baseline)
+        if not self.is_test:
+            leaked = leaked and current_runner().fail_run(leaked)
+            current_runner().on_pause()
+        conclude(self.name, restored.errors, leaked, failing)
+
+    def __enter__(self) -> OwnerScope:
+        return self.open()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(failing=kind is not None)
+
+    def may_drop(self, name: str) -> bool:
+        return self.has_ended and name not in self.kept
+
+    def report_late(self, name: str, kind: str, leak: Leak, where: Line) -> None:
+        """Report a leak with a warning. The test that is running is not at fault, so nothing fails."""
+        if leak.name in self.allowed:
+            return
+        self.leaks.append(leak)
+        findings = [dataclasses.replace(as_finding(name, kind, leak), where=where)] if self.on_leak != "ignore" else []
+        if self.baseline:  # it shows only if a later test collides, so no run proves it fixed
+            findings = unlisted(findings, self.baseline, f"{self.name if kind == self.kind else name} (registrations)")
+        if findings:
+            current_runner().on_leaks(findings, is_late=True)
+
+
+class FixtureScope(OwnerScope):
+    """The scope of a fixture that is wider than a test. It has a turn for its set-up, and another for its teardown.
+
+    Such fixtures do not always end in the reverse order of their start, and one may start inside a test.
+    """
+
+    def __init__(self, name: str, options: Options, kind: str) -> None:
+        super().__init__(name, options, kind)
+        self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
+        #: The generators that are seeded, and that its set-up has seeded or drawn from.
+        self.moved: list[Row] = []
+        #: The settings that its set-up has made.
+        self.settings: list[Leak] = []
+        self._held: list[OwnerScope] = []  # as by "with isolated(): yield"
+
+    def start(self) -> None:
+        """Begin the turn of the set-up."""
+        self._reseed()
+        self.resume()
+
+    def resume(self) -> None:
+        """Begin a turn, unless one is going on. The scopes that the fixture holds open come back inside it."""
+        if self.turn is not None or self.has_ended:
+            return
+        self._join()
+        if graph_caches.FOLDER.works and graph_caches.FOLDER.name not in self.kept:
+            self._on_close.enter_context(graph_caches.redirected())
+        for table in [*watched_tables(self.options.watch_packages), tasks.RUNNING]:
+            self.watch(table)
+        self._move_held(to_top=True)
+
+    def pause(self) -> None:
+        """End the turn of the set-up. What it has seeded or holds open outlasts the test that is running, if one is."""
+        self._held, turn = self._inner_scopes(), self.turn
+        self._leave_journal()
+        if turn:
+            reading = turn.read(self)
+            remember(lasting_findings(self, reading.now), is_undone=False)
+            made = [leak for row, leak in leaks(*reading) if not row.declaration]
+            self.settings = self.kept.without(self.allowed.without(made))
+        self._move_held(to_top=False)
+        self._on_close.close()
+        _open.leave(self)
+        self.generators.restore(SavedGenerators(TORCH_STATE.generators).unseeded())  # tests get their own numbers
+        self.moved = self.generators.moved()
+        if self.kind == "module":
+            default_seed.seeded_by_set_up[:] = default_seed.newly_seeded(self.generators)
+        for scope in _open:
+            if scope not in self._held:
+                scope.generators.save_again(self.moved)
+        _restart_meters()
+
+    def release(self) -> Restored:
+        if self.kind == "module":
+            default_seed.seeded_by_set_up.clear()
+        return super().release()
+
+    def _move_held(self, to_top: bool) -> None:
+        held = [scope for scope in _open if scope in self._held]
+        others = [scope for scope in _open if scope not in held]
+        _open[:] = others + held if to_top else held + others
+        if turns := [scope.turn for scope in held if scope.turn]:
+            turns[0].journal.move(turns, to_top)
+
+    def _leave_journal(self) -> None:
+        """End the turn. Nothing is left to the test that is running, which is not around this fixture."""
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.end()
+
+
+def _choose_baseline(options: Options) -> str | None:
+    """Give the baseline in effect, which is read now: a test may fake the file system."""
+    runner = current_runner()
+    baseline = options.baseline or runner.baseline
+    if baseline:
+        runner.comparison(baseline)
+    elif runner.is_accepting:
+        runner.notify(f"${ACCEPT_VARIABLE} is set, but some tests have no baseline, so their leaks are not accepted.")
+    return baseline
+
+
+def note_failure() -> None:
+    """Note that the code which is running has raised or skipped: a test's, or else that of a class or a fixture."""
+    for scope in _open:
+        if scope.is_test or scope is _open[-1]:
+            scope.has_failed = True
+
+
+def _restart_meters() -> None:
+    """Keep the tests that are running from being named for memory that another owner answers for."""
+    for scope in _open:
+        if scope._meter:
+            scope._meter.restart()
+
+
+def _has_no_cache(table: Table) -> bool:
+    return not (table.is_users and table.caches)
+
+
+def watched_tables(packages: tuple[str, ...] = ()) -> list[Table]:
+    """List torch's tables, and after them those of some packages."""
+    load_dynamo()
+    return [table for table in [*ALL_TABLES, *package_tables(packages)] if table.settings]
+
+
+def open_scopes() -> Sequence[OwnerScope]:
+    return _open
+
+
+@functools.cache
+def _patches() -> list[Patch]:
+    """List the patches of torch that last for as long as a scope is open."""
+    load_dynamo()
+    features = [recompile_limit.HITS, reset.FIRST_COMPILE, inductor.OWN_CHOICES, *torchscript.CLASS_NAMES]
+    patches = [patch for feature in features for patch in feature.patches]
+    return [*patches, *registrations.patches(), *set_up.patches()]
+
+
+@functools.cache
+def prepare() -> None:
+    """Do the imports that the first scope would, which take seconds."""
+    with stubs_set_aside():
+        _patches()
+        graph_caches.patches()
+        for table in ALL_TABLES:
+            table.load()

@@ -1,0 +1,1 @@
+"""What fits isolation and the checks to unittest, to pytest and to child processes."""

@@ -1,0 +1,189 @@
+"""Ranks: the processes or threads in which torch's distributed test classes run a test's body.
+
+Each rank makes a test case of its own and calls the test method, with no ``setUp``. So that method is wrapped, and runs
+the mixins. What they find goes through a file to the parent's scope, which reports it as the test's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import logging
+import os
+import traceback
+import unittest
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..._base.gate import patched_config
+from ..._base.options import Options, attributes_of
+from ..._base.processes.channel import Channel
+from ..._base.processes.system import folder, real_os
+from ...isolation.catalogue import OF_A_THREAD
+from ...isolation.reporting import as_findings
+from ...isolation.rows.process import RANKS_VARIABLE
+from ...isolation.table import leaks
+from ...report.findings import Finding
+from ...report.runner import Runner, current_runner
+from .torch_classes import RankKind, excusing_start_of_ranks, fixtures_turn, kind_of_ranks
+
+__unittest = True
+
+# Each rank sets these to find the others, and torch destroys the group when the rank ends.
+_RENDEZVOUS = [f"os.environ['{name}']" for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")]
+_GROUP = "default process group"
+
+#: Runs a test's mixins around a block.
+Mixins = Callable[[Any], contextlib.AbstractContextManager[object]]
+
+
+class _Found(NamedTuple):
+    rank: int
+    findings: list[Finding]
+
+
+class _Settings(NamedTuple):
+    """What a rank has to know of its parent."""
+
+    options: Options
+    attributes: dict[str, Any]
+
+
+def _path(directory: str, test: Any) -> str:
+    """Give the file of a test, whichever name its module has in this process."""
+    name = f"{type(test).__qualname__}.{test._testMethodName}"
+    return f"{directory}{os.sep}ranks-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
+
+
+@contextlib.contextmanager
+def _shared_folder() -> Iterator[str]:
+    """Give the folder that ranks find if they start in the block. It is their class's, if that has chosen one."""
+    if directory := real_os.environ.get(RANKS_VARIABLE):
+        yield directory
+        return
+    real_os.environ[RANKS_VARIABLE] = folder()
+    try:
+        yield folder()
+    finally:
+        real_os.environ.pop(RANKS_VARIABLE, None)
+
+
+def prepare_class(cls: type[unittest.TestCase]) -> None:
+    """Get ready for ranks that last for a class. Some releases start them in ``setUpClass``."""
+    if kind_of_ranks(cls) is RankKind.FOR_A_CLASS:
+        stack = contextlib.ExitStack()
+        cls.addClassCleanup(stack.close)
+        stack.enter_context(_shared_folder())
+        stack.enter_context(excusing_start_of_ranks(cls))
+
+
+class Ranks:
+    """The parent's end, for one test. It has to be made before the ranks get that test."""
+
+    def __init__(self, test: unittest.TestCase, options: Options) -> None:
+        self._stack = contextlib.ExitStack()
+        self._channel = Channel(_path(self._stack.enter_context(_shared_folder()), test))
+        self._channel.send(_Settings(dataclasses.replace(options, extra_state=()), current_runner().inheritance()))
+
+    def close(self) -> list[Finding]:
+        """List what the ranks have left, once for all those that have left the same."""
+        reports = [event for event in self._channel.receive() if isinstance(event, _Found)]
+        self._channel.remove()
+        self._stack.close()
+        ranks: dict[Finding, set[int]] = {}
+        for rank, findings in sorted(reports, key=lambda report: report.rank):
+            for found in findings:
+                ranks.setdefault(found, set()).add(rank)
+        return [dataclasses.replace(found, ranks=tuple(sorted(own))) for found, own in ranks.items()]
+
+
+class _RanksRunner(Runner):
+    """Gives a rank the options of its parent's test, and leaves every verdict to that."""
+
+    def __init__(self, test: Any, settings: _Settings, send: Callable[[list[Finding]], None]) -> None:
+        super().__init__()
+        vars(self).update(settings.attributes)
+        self._test, self._options, self._send = test, settings.options, send
+        self.enforces_baseline = False
+
+    @property
+    def baseline(self) -> None:
+        return None
+
+    @property
+    def is_accepting(self) -> bool:
+        return False
+
+    def options_for(self, test: Any) -> Options:
+        if test is not self._test:
+            return super().options_for(test)
+        options = dataclasses.replace(self._options, baseline=None, on_leak="warn")
+        options = options.overridden(extra_state=attributes_of(test).get("extra_state"), allowed_leaks=_RENDEZVOUS)
+        return options.overridden(keep_state=_GROUP) if kind_of_ranks(type(test)) is RankKind.FOR_A_TEST else options
+
+    def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
+        if is_late:  # about an earlier test
+            super().on_leaks(findings, is_late)
+        else:
+            self._send(list(findings))
+
+
+def _clean_up(test: Any) -> None:
+    """Run the cleanups that the body has added. torch never does, so one that raises must not fail the test."""
+    while test._cleanups:
+        function, args, kwargs = test._cleanups.pop()
+        try:
+            function(*args, **kwargs)
+        except Exception:
+            message = f"A cleanup of {test.id()} has failed on rank {test.rank}:\n{traceback.format_exc()}"
+            current_runner().tell(logging.WARNING, message)
+
+
+@contextlib.contextmanager
+def _watching_this_thread(send: Callable[[list[Finding]], None]) -> Iterator[None]:
+    """Report the state that belongs to a thread, and ends with it. The parent's scope has the rest."""
+    with fixtures_turn:  # torch's setUp may still be going on, whose changes are excused
+        before = OF_A_THREAD.read()
+    try:
+        yield
+    finally:
+        send(as_findings("", "test", [leak for _, leak in leaks(before, OF_A_THREAD.read())]))
+
+
+def _run_body(test: Any, mixins: Mixins, body: Callable[[], Any]) -> Any:
+    directory = real_os.environ.get(RANKS_VARIABLE)
+    with contextlib.ExitStack() as stack:
+        channel = Channel(_path(directory or folder(), test))
+        stack.callback(channel.close)
+        settings = next(channel.receive(), None)
+
+        def send(findings: Iterable[Finding]) -> None:
+            channel.send(_Found(test.rank, [dataclasses.replace(found, owner="") for found in findings]))
+
+        stack.enter_context(patched_config(getattr(test, "_compiler_testing_config", {})))
+        if kind_of_ranks(type(test)) is RankKind.THREADS:
+            stack.enter_context(_watching_this_thread(send))
+        else:
+            if isinstance(settings, _Settings):  # or the parent has no scope, and the rank reports by itself
+                stack.callback(_RanksRunner(test, settings, send).take_over())
+            stack.enter_context(mixins(test))
+        stack.callback(_clean_up, test)
+        return body()
+
+
+def wrap_test_method(test: Any, name: str, mixins: Mixins) -> None:
+    """Wrap the method of a new test case. torch's own wrapper goes around that, and calls it only in a rank."""
+    if not (kind_of_ranks(type(test)) and hasattr(test, name)):
+        return
+    method = getattr(test, name)
+
+    @functools.wraps(method)
+    def in_rank(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        body = functools.partial(method, *args, **kwargs)
+        is_simulated = test._outcome is not None  # some classes of torch's play all ranks in the runner's own test
+        return body() if is_simulated else _run_body(test, mixins, body)
+
+    vars(test)[name] = in_rank

@@ -1,0 +1,1 @@
+"""The pytest plugin. Only ``isolation`` and what it imports need torch."""

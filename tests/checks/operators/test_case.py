@@ -1,0 +1,212 @@
+import json
+import re
+import unittest
+
+import pytest
+import torch
+from functorch.compile import nop
+from torch._dynamo.backends.common import aot_autograd
+
+from compiler_testing import OperatorTestCase, assert_no_eager_ops
+from compiler_testing.report.runner import current_runner
+from tests.helpers import messages, problems, python, run_classes, script, write
+from tests.runners.pytest.helpers import run
+
+
+def wrong_erf(graph, inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=torch.erf):
+        node.target = torch.tanh
+    graph.recompile()
+    return graph
+
+
+def make(backend="aot_eager", base=OperatorTestCase, **attributes):
+    def check(self, fn, args, kwargs):
+        self.assertMatchesEager(fn, args, kwargs, backend=backend)
+
+    return type("Ops", (base,), {"check": check, "max_samples": 3, "__module__": __name__} | attributes)
+
+
+def names(cls):
+    return list(unittest.defaultTestLoader.getTestCaseNames(cls))
+
+
+def test_one_test_for_each_operator_and_dtype():
+    cls = make(operators=["div", "nn.functional.gelu"], dtypes=[torch.float32, torch.int64])
+    assert len(names(cls)) == 8
+    assert {"test_div_floor_rounding_int64", "test_nn_functional_gelu_float32"} <= set(names(cls))
+    assert len(names(make())) > 600
+
+
+def test_subclass_has_only_its_own_choice_and_may_write_a_test_itself():
+    base = make(operators="erf*", test_erfc_float32=lambda self: self.skipTest("mine"))
+    cls = make(base=base, operators="erfc")
+    assert names(cls) == ["test_erfc_float32"]
+    assert [reason for _, reason in run_classes(cls).skipped] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    "attributes, cause",
+    [
+        ({"operators": ["gelu"]}, "matches no operator. Did you mean 'nn.functional.gelu'"),
+        ({"operators": [torch.sin]}, "Ops.operators is"),
+        ({"dtypes": "float32"}, "Ops.dtypes is 'float32'"),
+        ({"max_samples": 0}, "set it to 1 or more"),
+    ],
+)
+def test_bad_attributes(attributes, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        make(**attributes)
+
+
+@pytest.mark.locates
+def test_wrong_operator_fails_with_its_sample_and_site_and_the_table_follows(caplog):
+    result = run_classes(make(wrong_erf, operators=["erf", "sin", "view", "empty"], max_samples=1))
+    ((test, text),) = result.failures
+    assert test.id().endswith("test_erf_float32")
+    assert "It goes wrong in the backend, at erf" in text
+    assert "In sample 0: erf(float32[" in text + "".join(messages(caplog))
+    assert messages(caplog)[-1].split() == [
+        *f"Operators of {__name__}.Ops: passed fell back failed known skipped float32 1 1 1 0 1".split(),
+        *("failed", "in", "float32", "(values):", "erf", "fell", "back", "in", "float32:", "sin"),
+    ]
+
+
+def test_backward_pass_is_checked_unless_that_is_turned_off():
+    def forward_only(graph, inputs):
+        return lambda *args: [result.detach() for result in graph(*args)]
+
+    assert "requires_grad" in problems(run_classes(make(forward_only, operators="sin")))[0]
+    assert problems(run_classes(make(forward_only, operators="sin", requires_grad=False))) == []
+
+
+@pytest.mark.parametrize(
+    "operator, dtype, reason",
+    [
+        ("empty", torch.float32, "uninitialised"),
+        ("linalg.eig", torch.float32, "unique only up to"),
+        ("multinomial", torch.float32, "draws random numbers"),
+        ("equal", torch.float32, "nothing to compile"),
+        ("bitwise_and", torch.float32, "does not take torch.float32"),
+    ],
+)
+def test_operator_with_no_answer_to_compare_is_skipped(operator, dtype, reason):
+    ((_, text),) = run_classes(make(operators=operator, dtypes=[dtype], max_samples=1)).skipped
+    assert reason in text
+
+
+def test_sample_that_torch_cannot_trace_is_skipped():
+    def needs_values(graph, inputs):
+        return aot_autograd(fw_compiler=nop)(torch.fx.symbolic_trace(lambda x: (torch.ops.aten.equal(x, x),)), inputs)
+
+    ((_, text),) = run_classes(make(needs_values, operators="sin", max_samples=1)).skipped
+    assert "cannot trace it" in text
+
+
+def test_check_of_the_users_own_gets_every_sample_compiled_afresh():
+    graphs = []
+
+    def check(self, fn, args, kwargs):
+        compiled = torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)
+        self.assertEqual(compiled(*args, **kwargs), fn(*args, **kwargs))
+
+    assert problems(run_classes(make(operators="add", check=check, max_samples=None))) == []
+    assert len(graphs) > torch._dynamo.config.recompile_limit
+
+
+def test_failure_in_a_subtest_and_a_sample_that_cannot_be_moved_are_in_the_table(caplog):
+    def check(self, fn, args, kwargs):
+        with self.subTest(dynamic=False):
+            self.assertMatchesEager(fn, args, kwargs, backend=wrong_erf)
+
+    run_classes(make(operators="erf", check=check))
+    assert "failed in float32 (values): erf" in messages(caplog)[-1]
+    run_classes(make(operators="erf", device="ipu"))
+    assert "failed in float32 (exception): erf" in messages(caplog)[-1]
+
+
+def test_export_of_an_operator_that_takes_a_dtype():
+    def check(self, fn, args, kwargs):
+        self.assertExportMatchesEager(fn, args, kwargs)
+
+    result = run_classes(make(operators="softmax.with_dtype", check=check, max_samples=1))
+    assert (problems(result), result.skipped) == ([], [])
+
+
+def test_export_through_a_runtime_that_takes_no_gradients():
+    def check(self, fn, args, kwargs):
+        self.assertExportMatchesEager(fn, args, kwargs, through=lambda _: lambda x: torch.tensor(abs(x.numpy())))
+
+    result = run_classes(make(operators=["abs", "neg"], check=check))
+    assert [test.id().rpartition(".")[2] for test, _ in result.failures + result.errors] == ["test_neg_float32"]
+
+
+def test_baseline_accepts_stays_quiet_fails_for_another_kind_and_names_what_is_fixed(tmp_path, monkeypatch, caplog):
+    def strict(self, fn, args, kwargs):
+        with assert_no_eager_ops():
+            torch.compile(fn, backend="eager")(*args, **kwargs)
+
+    options = {"operators": ["erf"], "baseline": tmp_path / "known.json"}
+    assert not run_classes(make(wrong_erf, **options)).wasSuccessful()
+    with monkeypatch.context() as patch:
+        patch.setenv("COMPILER_TESTING_ACCEPT", "1")
+        assert run_classes(make(wrong_erf, **options)).wasSuccessful()
+    owner = current_runner().id_of(f"{__name__}.Ops.test_erf_float32", str(options["baseline"]))
+    assert json.loads(options["baseline"].read_text())["owners"] == {owner: ["values"]}
+    assert [reason for _, reason in run_classes(make(wrong_erf, **options)).skipped] == ["known failure: values"]
+    assert run_classes(make(**options)).wasSuccessful()
+    assert f"fixed: {owner}: values" in "".join(messages(caplog))
+    assert "aten.erf" in problems(run_classes(make(check=strict, **options)))[0]
+
+
+CRASHING = """
+    import os, torch
+    import compiler_testing
+
+    def backend(graph, inputs):
+        targets = [node.target for node in graph.graph.nodes]
+        if torch.erf in targets:
+            os.abort()
+        return (lambda x: [-y for y in graph(x)]) if torch.cos in targets else graph
+
+    class Ops(compiler_testing.OperatorTestCase):
+        operators, own_process, baseline = ["cos", "erf", "sin"], True, "known.json"
+
+        def check(self, fn, args, kwargs):
+            self.assertMatchesEager(fn, args, kwargs, backend=backend)
+"""
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_backend_that_crashes(tmp_path, runner):
+    def counts(status, *options, **env):
+        if runner == "unittest":
+            output = python("-m", "unittest", cwd=tmp_path, status=status, fork=True, **env)
+        else:
+            output = run(tmp_path, *options, status=status, **env)
+        return re.search(r"(?m)^  float32([ \d]+)$", output)[1].split()
+
+    write(tmp_path, test_it=CRASHING)
+    assert counts(1) == ["0", "1", "2", "0", "0"]
+    assert counts(0, "-n1", COMPILER_TESTING_ACCEPT=1) == ["0", "1", "0", "2", "0"]
+    owners = json.loads((tmp_path / "known.json").read_text())["owners"]
+    assert owners == {"test_it.Ops.test_cos_float32": ["values"], "test_it.Ops.test_erf_float32": ["crash"]}
+    assert counts(0) == ["0", "1", "0", "2", "0"]
+
+
+@pytest.mark.spawns
+def test_database_is_imported_only_for_a_subclass_and_harms_nothing(tmp_path):
+    source = """
+        import sys, warnings, torch, torch._dynamo
+        from compiler_testing import OperatorTestCase
+        assert "torch.testing._internal.common_utils" not in sys.modules
+        filters, numbers = list(warnings.filters), torch.get_rng_state()
+
+        class Ops(OperatorTestCase):
+            operators = "sin"
+
+        torch.backends.cudnn.benchmark = True
+        assert warnings.filters == filters and torch.equal(numbers, torch.get_rng_state())
+    """
+    script(tmp_path, source)

@@ -1,0 +1,131 @@
+"""The baseline's file."""
+
+import json
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+from compiler_testing.report.baseline import BaselineError, Comparison, Observation, read
+
+# A stored format: every later release has to read this text as it stands.
+VERSION_1 = b"""\
+{
+  "version": 1,
+  "owners": {
+    "conftest.py::precision": [
+      "float32 precision"
+    ],
+    "tests/test_a.py::test_one[caf\\u00e9]": [
+      "default dtype",
+      "os.environ['A']"
+    ]
+  }
+}
+"""
+ENTRIES = {
+    "tests/test_a.py::test_one[café]": {"os.environ['A']", "default dtype"},
+    "conftest.py::precision": {"float32 precision"},
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "known.json"
+
+
+def accept(file, entries, **how):
+    comparison = Comparison(str(file))
+    for owner, names in entries.items():
+        comparison.add(Observation(str(file), owner, list(names), **how))
+    return comparison.accept()
+
+
+def test_version_1_is_written(file):
+    accept(file, ENTRIES)
+    assert file.read_bytes() == VERSION_1
+    assert os.listdir(file.parent) == [file.name]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [VERSION_1, b"\xef\xbb\xbf" + VERSION_1, VERSION_1.replace(b"\n", b"\r\n"), VERSION_1.decode().encode("utf-16")],
+)
+def test_version_1_is_read_and_left_alone_while_it_holds(file, data):
+    file.write_bytes(data)
+    assert read(str(file)) == ENTRIES
+    assert accept(file, ENTRIES) == []
+    assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b"", "it is empty"),
+        (VERSION_1[:60], "not valid JSON.*line 4"),
+        (b"\xff\x80{}", "damaged"),
+        (b"[]", "has to be an object"),
+        (b'{"version": 1, "leaks": []}', "just the keys"),
+        (b'{"version": "1", "owners": {}}', "its version is '1'"),
+        (b'{"version": true, "owners": {}}', "its version is True"),
+        (b'{"version": 1, "owners": {"a": "grad mode"}}', "the entry of 'a' is not a list"),
+        (b'{"version": 1, "owners": {"a": ["x"], "a": ["y"]}}', "the key 'a' twice"),
+        (b'{"version": 2, "other": 1}', "has version 2.*Upgrade"),
+        (b"{\r\n<<<<<<< HEAD\r\n=======\r\n>>>>>>> other\r\n}", "merge conflict at line 2"),
+    ],
+)
+def test_bad_file_is_refused_with_its_cause_and_never_overwritten(file, data, cause):
+    comparison = Comparison(str(file))
+    comparison.add(Observation(str(file), "a", ["grad mode"]))
+    file.write_bytes(data)
+    with pytest.raises(BaselineError, match=cause):
+        read(str(file))
+    with pytest.raises(BaselineError, match=cause):
+        comparison.accept()
+    assert file.read_bytes() == data
+
+
+def test_only_complete_runs_drop_entries(file):
+    accept(file, {"a": ["x"], "b": ["x"], "c": ["x"], "d": ["x"]})
+    accept(file, {"a": []})
+    accept(file, {"b": ["y"]}, run=None)
+    accept(file, {"c": []}, runs_needed=2)
+    assert read(str(file)) == {"b": {"x", "y"}, "c": {"x"}, "d": {"x"}}
+
+
+def test_shards_that_accept_at_once_lose_nothing(file):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: accept(file, {f"test_{n}": ["grad mode"]}), range(40)))
+    assert len(read(str(file))) == 40
+
+
+@pytest.mark.parametrize("error, raised", [(KeyboardInterrupt, KeyboardInterrupt), (OSError, BaselineError)])
+def test_write_that_is_cut_short_leaves_the_old_file(file, error, raised):
+    file.write_bytes(VERSION_1)
+    with mock.patch("os.fsync", side_effect=error), pytest.raises(raised):
+        accept(file, {"new": ["grad mode"]})
+    assert file.read_bytes() == VERSION_1
+    assert os.listdir(file.parent) == [file.name]
+
+
+def test_link_and_mode_survive(file):
+    file.write_bytes(VERSION_1)
+    file.chmod(0o640)
+    (link := file.with_name("link.json")).symlink_to(file)
+    accept(link, {"new": ["grad mode"]})
+    assert link.is_symlink()
+    assert ("new" in read(str(file)), file.stat().st_mode & 0o777) == (True, 0o640)
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_two_branches_merge(tmp_path):
+    files = [tmp_path / name for name in ("ours", "base", "theirs")]
+    for file in files:
+        accept(file, {f"test_{n}": ["grad mode"] for n in "bcdefg"})
+    accept(files[0], {"test_c": [], "test_h": ["default dtype"]})
+    accept(files[2], {"test_a": ["default dtype"], "test_e": []})
+    subprocess.run(["git", "merge-file", *files], check=True)
+    assert list(json.loads(files[0].read_bytes())["owners"]) == [f"test_{n}" for n in "abdfgh"]
