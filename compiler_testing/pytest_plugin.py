@@ -74,10 +74,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Choose the backend before a ``conftest.py`` can import code that is decorated with ``torch.compile``."""
-    given = early_config.known_args_namespace.compiler_backend
-    if name := (given or os.environ.get(BACKEND_VARIABLE, "")).strip():
+    _choose_backend(early_config, early_config.known_args_namespace.compiler_backend)
+
+
+def _choose_backend(config: pytest.Config, given: str | None) -> None:
+    name = (given or os.environ.get(BACKEND_VARIABLE, "")).strip()
+    if name and not hasattr(config, "compiler_backend"):
+        vars(config)["compiler_backend"] = name
         stack = contextlib.ExitStack()
-        early_config.add_cleanup(stack.close)
+        config.add_cleanup(stack.close)
         stack.enter_context(pytest.MonkeyPatch.context()).setenv(BACKEND_VARIABLE, name)  # for ranks
         stack.enter_context(DefaultBackend(name))
 
@@ -95,6 +100,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _choose_backend(config, config.option.compiler_backend)  # a plugin that conftest.py loads has had no earlier hook
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "

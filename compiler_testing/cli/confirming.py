@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..report.events import FAILED, PASSED
 from .dependence import Dependence
 from .inquiry import Inquiry
-from .protocol import FAILED, PASSED, Job
+from .protocol import Job
 from .suite import Suite, show_progress
 
 _NO_COMMAND = "No command selects these tests as the suite has them, but a fresh interpreter agrees."

@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..report.events import FAILED, TIMED_OUT
 from .dependence import DEPENDENT, FLAKY, POLLUTED, Dependence
 from .minimise import minimise
-from .protocol import FAILED, TIMED_OUT, Job, Mode
+from .protocol import Job, Mode
 from .suite import Result, Suite, result_of, show_progress
 from .suite_run import SuiteRun
 from .trial import Trial

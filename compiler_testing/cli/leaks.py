@@ -6,8 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from ..report.findings import Finding, list_by_owner
-from .protocol import FAILED, Invocation, Leaked, Mode
+from ..report.events import FAILED, Collected, Ended, Notice
+from ..report.findings import Finding
+from ..report.report import Report
+from ..report.runner import current_runner
+from ..report.summary import counted, leaks_by_owner
+from .protocol import Invocation, Mode
 from .suite import Result, Suite, result_of
 from .trial import Trial
 
@@ -18,7 +22,7 @@ def _key(finding: Finding) -> tuple[str, str, str]:
 
 class LeakSearch:
     def __init__(self, suite: Suite) -> None:
-        self.suite = suite
+        self.suite, self.report = suite, Report()
         self._trials: list[Trial] = []
         self._located: dict[tuple[str, str, str], Finding] = {}
         self._without_isolation: dict[str, Result] = {}
@@ -30,29 +34,32 @@ class LeakSearch:
     def _results(self) -> dict[str, Result]:
         return {test: found for trial in self._trials for test in trial.results if (found := result_of(trial, test))}
 
-    def _leaks(self) -> list[Leaked]:
-        return list({leak.finding: leak for trial in self._trials for leak in trial.leaks}.values())
+    def _leaks(self) -> dict[Finding, str | None]:
+        """List the leaks, each with the test that was running or had just run."""
+        return {found: test for trial in self._trials for found, test in trial.leaks.items()}
 
     def run(self) -> None:
         list(self.suite.run_through(self.suite.job(None, Mode.LEAKS), self._follow))
-        leaks, invocation = [leak for leak in self._leaks() if not leak.finding.where], self.suite.invocation
+        # No line of the test's process has made a rank's leak.
+        leaks = {found: test for found, test in self._leaks().items() if not (found.where or found.ranks)}
+        invocation = self.suite.invocation
         if invocation.torch_last:  # an import can be watched only with torch there already
-            of_imports = [leak for leak in leaks if leak.finding.kind == "import"]
+            of_imports = {found: leaks.pop(found) for found in list(leaks) if found.kind == "import"}
             self._locate(of_imports, dataclasses.replace(invocation, torch_last=None))
-            leaks = [leak for leak in leaks if leak not in of_imports]
         self._locate(leaks, invocation)
         self._run_without_isolation()
 
-    def _locate(self, leaks: list[Leaked], invocation: Invocation) -> None:
-        leaks = [leak for leak in leaks if not leak.finding.ranks]  # no line of this process has made those
+    def _locate(self, leaks: dict[Finding, str | None], invocation: Invocation) -> None:
         first_of_module = {test.module: test.label for test in reversed(self.suite.tests.values())}
-        wanted = {leak.test or first_of_module.get(leak.finding.owner) for leak in leaks}
+        wanted = {first_of_module.get(found.owner) if found.kind == "import" else test for found, test in leaks.items()}
         fatal = {trial.stopped_by for trial in self._trials}
         if tests := [test for test in self.suite.tests if test in wanted - fatal]:
-            names = tuple(dict.fromkeys(leak.finding.state for leak in leaks))
+            names = tuple(dict.fromkeys(found.state for found in leaks))
             job = dataclasses.replace(self.suite.job(tests, Mode.LOCATE, names=names), invocation=invocation)
             for trial in self.suite.run_through(job):
-                self._located |= {_key(leak.finding): leak.finding for leak in trial.leaks if leak.finding.where}
+                self._located |= {_key(found): found for found in trial.leaks if found.where}
+                if trial.error:
+                    self.report.add(Notice(f"Some lines are missing, as the tests did not load again: {trial.error}"))
 
     def _run_without_isolation(self) -> None:
         """Run the same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
@@ -63,45 +70,43 @@ class LeakSearch:
             for trial in self.suite.run_through(self.suite.job(tests, until=failed[-1], imports_all=True)):
                 self._without_isolation |= {test: found for test in trial.results if (found := result_of(trial, test))}
 
-    def _findings(self) -> list[Finding]:
-        findings = []
-        for leak in self._leaks():
-            located = self._located.get(_key(leak.finding), leak.finding)
-            findings.append(dataclasses.replace(leak.finding, where=located.where, called_from=located.called_from))
-        return findings
-
-    def _not_passed(self) -> Iterator[tuple[str, Result, bool | None]]:
-        """List the tests that did not pass, each with whether isolation is what breaks it, if that is known."""
+    def conclude(self) -> None:
+        """Fill the report from the trials, as far as they have come, and settle the baselines."""
+        self.report.add(Collected(tuple(self.suite.tests)))
+        for event, _ in (pair for trial in self._trials for pair in trial.events):
+            if isinstance(event, Finding) and (located := self._located.get(_key(event))):
+                event = dataclasses.replace(event, where=located.where, called_from=located.called_from)
+            self.report.add(event)
         for test, result in self._results().items():
-            if result.verdict == FAILED:
-                other = self._without_isolation.get(test)
-                yield test, result, other and other.verdict != FAILED
+            self.report.add(Ended(test, *result))
+        for line in self.report.settle_baselines(current_runner().is_accepting):
+            self.report.add(Notice(line))
+
+    def _not_passed(self) -> Iterator[tuple[Ended, bool | None]]:
+        """List the tests that did not pass, each with whether isolation is what breaks it, if that is known."""
+        for test in filter(self.report.has_failed, self.report.outcomes):
+            other = self._without_isolation.get(test)
+            yield self.report.outcomes[test], other and other.verdict != FAILED
 
     def not_run(self) -> list[str]:
-        results = self._results()
-        return [test for test in self.suite.tests if test not in results]
+        return self.report.not_run()
 
     def has_findings(self) -> bool:
         # What a test that crashed or hung leaves behind is unknown, so the suite cannot be called clean.
-        return bool(self._leaks()) or any(
-            broken or result.outcome != FAILED for _, result, broken in self._not_passed()
-        )
+        is_unclean = any(broken or ended.outcome != FAILED for ended, broken in self._not_passed())
+        return is_unclean or bool(self.report.findings)
 
-    def report(self) -> dict[str, Any]:
-        return {
-            "tests": len(self._results()),
-            "leaks": [finding.plain() for finding in self._findings()],
-            "not_passed": [
-                {"test": test, "outcome": result.outcome, "message": result.message, "broken_by_isolation": broken}
-                for test, result, broken in self._not_passed()
-            ],
-        }
+    def document(self) -> dict[str, Any]:
+        document = self.report.document(self.suite.invocation.runner)
+        for entry, (_, broken) in zip(document["not_passed"], self._not_passed(), strict=True):
+            entry["broken_by_isolation"] = broken
+        return document
 
     def lines(self) -> Iterator[str]:
-        yield from list_by_owner(self._findings())
-        for test, result, broken in self._not_passed():
+        yield from leaks_by_owner(self.report.findings)
+        for ended, broken in self._not_passed():
             how = {True: "failed under isolation, and passes without it", False: "fails with and without isolation"}
-            yield f"{test} {result.outcome if broken is None else how[broken]}: {result.message}"
-        yield from dict.fromkeys(notice for trial in self._trials for notice in trial.notices)
-        count = len(self._leaks())
-        yield f"{count or 'No'} leak{'' if count == 1 else 's'} in {len(self._results())} test(s)."
+            yield f"{ended.test} {ended.outcome if broken is None else how[broken]}: {ended.message}"
+        yield from (notice.text for notice in self.report.notices if not notice.fails_run)
+        count = len(self.report.findings)
+        yield f"{counted(count, 'leak') if count else 'No leaks'} in {len(self.report.outcomes)} test(s)."

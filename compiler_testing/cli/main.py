@@ -7,15 +7,14 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import io
-import json
 import os
 import secrets
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from ..report.findings import REPORT_VERSION
+from ..report.events import CutShort
+from ..report.report import why_unwritable
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch
@@ -41,8 +40,8 @@ _MAX_LISTED = 10
 def _check(options: argparse.Namespace) -> None:
     if options.pytest and importlib.util.find_spec("pytest") is None:
         raise UsageError("--pytest needs pytest, which is not installed. Run: pip install pytest")
-    if options.json and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK)):
-        raise UsageError(f"--json cannot write to {options.json}. Give a file in a folder that exists.")
+    if options.json and (problem := why_unwritable(options.json)):
+        raise UsageError(f"--json {problem}")
 
 
 def _pytest_plugins() -> list[str]:
@@ -78,14 +77,6 @@ def _print(lines: list[str]) -> None:
         print("\n".join(lines), flush=True)
 
 
-def _write(file: Path, text: str) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)  # a test may have removed it
-        file.write_text(text)
-    except OSError as error:
-        raise UsageError(f"--json could not write {file}: {error.strerror}. Give another file.") from None
-
-
 def _search(options: argparse.Namespace) -> int:
     runner, files = "pytest" if options.pytest else "unittest", Files(os.getcwd())
     search, is_interrupted = _make_search(options, runner), False
@@ -103,6 +94,9 @@ def _search(options: argparse.Namespace) -> int:
         with contextlib.suppress(KeyboardInterrupt):
             pool.close()
 
+    if is_interrupted:
+        search.report.add(CutShort())
+    search.conclude()
     not_run, written = search.not_run(), files.written()
     lines = ["Interrupted. This is what is known so far:\n"] if is_interrupted else []
     lines += _listed("The tests wrote these files, which later runs may have seen. They are still there:", written)
@@ -112,9 +106,9 @@ def _search(options: argparse.Namespace) -> int:
     lines += _listed(f"Incomplete: {len(not_run)} test(s) never ran.", [] if is_interrupted else not_run)
     _print(lines)
     if options.json:
-        header = {"version": REPORT_VERSION, "command": options.command, "runner": runner}
-        extent = {"complete": not (is_interrupted or not_run), "not_run": not_run, "files": written}
-        _write(options.json, json.dumps(header | extent | search.report(), indent=2) + "\n")
+        search.report.write(options.json, search.document() | {"files": written})
+    if errors := search.report.errors:
+        raise UsageError("\n".join(errors))
     if is_interrupted or not_run:
         return INTERRUPTED if is_interrupted else INCOMPLETE
     return FINDINGS if search.has_findings() else CLEAN

@@ -8,10 +8,11 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from ..report.events import FAILED, Collected
+from ..report.report import Report
 from .confirming import confirm
 from .dependence import FLAKY, Dependence, lines_by_cause
 from .inquiry import Inquiry
-from .protocol import FAILED
 from .suite import Suite, UsageError, result_of, show_progress
 from .suite_run import SuiteRun, shuffled
 from .trial import Trial
@@ -20,6 +21,7 @@ from .trial import Trial
 class OrderSearch:
     def __init__(self, suite: Suite, only: str | None = None, shuffles: int = 0, seed: int = 0) -> None:
         self.suite, self._only, self._shuffles, self._seed = suite, only, shuffles, seed
+        self.report = Report()
         self._alone: dict[str, Trial] = {}
         self._inquiries: dict[str, Inquiry] = {}
 
@@ -104,8 +106,14 @@ class OrderSearch:
     def has_findings(self) -> bool:
         return bool(self._findings())
 
-    def report(self) -> dict[str, Any]:
+    def conclude(self) -> None:
+        self.report.add(Collected(tuple(self.not_run())))
+
+    def document(self) -> dict[str, Any]:
+        shared = self.report.document(self.suite.invocation.runner)
         return {
+            **{key: value for key, value in shared.items() if key not in ("leaks", "not_passed")},
+            "command": "order",
             "tests": len(self._alone),
             "findings": list(map(dataclasses.asdict, self._findings())),
             "always_fail": [{"test": test, "message": message} for test, message in self._always_fail().items()],

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from .._base.processes.child import Child
 from .._base.processes.system import describe
-from .protocol import CRASHED, EXIT_SECONDS, POLL_SECONDS, TIMED_OUT, Invocation, Job, Mode
+from ..report.events import CRASHED, TIMED_OUT
+from .protocol import EXIT_SECONDS, POLL_SECONDS, Invocation, Job, Mode
 from .server import ServedChild, Server
 from .trial import Trial
 from .worker import session

@@ -14,8 +14,6 @@ from ..report.findings import Finding
 POLL_SECONDS = 0.002
 EXIT_SECONDS = 10  # for the suite's exit handlers
 
-PASSED, SKIPPED, FAILED, CRASHED, TIMED_OUT = "passed", "skipped", "failed", "crashed", "timed out"
-
 
 class Mode(enum.Enum):
     #: Only run the tests.
@@ -97,13 +95,6 @@ class Started:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ended:
-    test: str
-    outcome: str
-    message: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
 class TeardownFailed:
     """That of a class, a module or a wider fixture, which came after ``test``."""
 
@@ -121,24 +112,10 @@ class Effects:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaked:
-    finding: Finding
-    #: The test that was running, or had just run.
-    test: str | None
-
-
-@dataclasses.dataclass(frozen=True)
 class Left:
     """A line on each piece of state that other tests had left, by its name."""
 
     state: dict[str, str]
-
-
-@dataclasses.dataclass(frozen=True)
-class Notice:
-    """Something to say about the run as a whole, such as what is fixed in a baseline."""
-
-    text: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..report.events import FAILED, PASSED, SKIPPED, Ended
 from .pool import Pool
-from .protocol import FAILED, PASSED, SKIPPED, Ended, Invocation, Job, Mode, Test, selection
+from .protocol import Invocation, Job, Mode, Test, selection
 from .trial import Trial
 
 _shown = ""
@@ -91,9 +92,11 @@ class Suite:
         (trial,) = self.pool.run([job], show)
         if job.tests is None and self.invocation.torch_last and not job.invocation.torch_last:
             self.pool.import_torch_last(self.invocation)
-            leaks_of_imports = trial.leaks
+            of_imports = trial.events
             trial = self.run_whole(dataclasses.replace(job, invocation=self.invocation), on_progress)
-            trial.leaks = leaks_of_imports + trial.leaks
+            trial.events = of_imports + trial.events
+        if trial.error and job.tests is not None and not job.imports_all:  # another module may extend sys.path
+            return self.run_whole(dataclasses.replace(job, imports_all=True), on_progress)
         if trial.error and job.tests is None:
             raise UsageError(f"cannot load the tests: {trial.error.strip()}")
         if not self.tests:

@@ -70,5 +70,5 @@ class SuiteRun:
     def importer_of(self, state: str, tests: Iterable[str]) -> str | None:
         """Return the module of one of these tests whose import changed some state."""
         modules = {self._suite.tests[test].module for test in tests}
-        leaks = (leak.finding for trial in set(self.turns.values()) for leak in trial.leaks)
+        leaks = (leak for trial in set(self.turns.values()) for leak in trial.leaks)
         return next((leak.owner for leak in leaks if leak.state == state and leak.owner in modules), None)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
+from ..report.events import CRASHED, Ended
+from ..report.findings import Finding
 from . import protocol
-from .protocol import CRASHED, Effects, Ended, Job, Leaked, Loaded
+from .protocol import Effects, Job, Loaded
 
 
 @dataclasses.dataclass(eq=False)
@@ -15,8 +17,8 @@ class Trial:
     results: dict[str, Ended] = dataclasses.field(default_factory=dict)
     teardown_errors: dict[str, str] = dataclasses.field(default_factory=dict)
     effects: dict[str, Effects] = dataclasses.field(default_factory=dict)
-    leaks: list[Leaked] = dataclasses.field(default_factory=list)
-    notices: list[str] = dataclasses.field(default_factory=list)
+    #: The events that are for the run's report, each with the test that was running or had just run.
+    events: list[tuple[object, str | None]] = dataclasses.field(default_factory=list)
     left: dict[str, str] = dataclasses.field(default_factory=dict)
     running: str | None = None
     is_finished: bool = False
@@ -39,10 +41,6 @@ class Trial:
                 self.teardown_errors.setdefault(test, message)
             case Effects(test):
                 self.effects[test] = event
-            case Leaked():
-                self.leaks.append(event)
-            case protocol.Notice(text):
-                self.notices.append(text)
             case protocol.Left(state):
                 self.left = state
             case protocol.CannotLoad(error):
@@ -54,6 +52,12 @@ class Trial:
             case protocol.Finished(reason):
                 self.is_finished = True
                 self._note_early_end(reason)
+            case _:
+                self.events.append((event, self.running or next(reversed(self.results), None)))
+
+    @property
+    def leaks(self) -> dict[Finding, str | None]:
+        return {event: test for event, test in self.events if isinstance(event, Finding)}
 
     def waiting(self) -> list[str]:
         """Return the tests that were to run, and have no result."""

@@ -8,7 +8,7 @@ import types
 from collections.abc import Sequence
 
 from .._base.origin import Origin, author
-from ..report.findings import Finding
+from ..report.findings import Finding, summed_up
 from ..report.runner import current_runner
 from .journal import Owner, lasting_changes
 from .reporting import as_findings
@@ -38,7 +38,7 @@ def lasting_findings(owner: Owner, now: Snapshot) -> list[Finding]:
         found = [leak for _, leak in leaks(apply(changed, undoing), changed)]
         found = [leak for leak in found if leak.name not in current_runner().own_state]
         found = [leak for leak in found if type(leak.after) is not types.ModuleType]  # C extensions add aliases
-        findings += as_findings(part.name, f"importing {module}" if module else "in a library", found)
+        findings += summed_up(as_findings(part.name, f"importing {module}" if module else "in a library", found))
     return findings
 
 

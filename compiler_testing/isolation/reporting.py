@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._base.secrets import shown
+from .._base.options import Options
+from .._base.secrets import HIDDEN, shown_key
+from .._base.showing import shown
 from .._base.values import same
 from ..report.baseline import ACCEPT_VARIABLE, Observation
-from ..report.findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
-from ..report.runner import current_runner
+from ..report.findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of, summed_up
+from ..report.runner import choose_on_leak, current_runner
 from .names import is_torchs_setting
 from .row import Described, Leak, differing
 
@@ -22,6 +26,7 @@ _HOW_TO_FIX = (
     "Undo each change, with a context manager or a cleanup. Or name the state in allowed_leaks, to have it "
     f"restored in silence, or in keep_state, if it is set up once and has to stay.\n{ADVICE}"
 )
+_FLAG = re.compile(r"[\w. ()-]+")
 _DOTS = [Described("...")]
 
 
@@ -43,66 +48,90 @@ def _middles(*lists: list[Any]) -> list[list[Any]]:
 
 
 def as_finding(owner: str, kind: str, leak: Leak) -> Finding:
-    """Give a leak as text. Of two dicts or two long lists, only the entries that differ are shown."""
-    before, after = leak.before, leak.after
+    """Turn a leak into text. Of two dicts or two long lists, only the entries that differ are shown."""
+    before, after, flags = leak.before, leak.after, []
     if isinstance(before, dict) and isinstance(after, dict):
         keys = differing(before, after)
         before, after = ({key: side[key] for key in keys if key in side} for side in (before, after))
+        if all(type(key) is str and _FLAG.fullmatch(key) and shown_key(leak.name, key) != HIDDEN for key in keys):
+            flags = sorted(keys)
     if type(before) is type(after) is list and min(len(before), len(after)) > _MAX_SAME_ITEMS:
         before, after = _middles(before, after)
-    return Finding(owner, kind, leak.name, _show(leak.name, before), _show(leak.name, after), leak.restored)
+    texts = _show(leak.name, before), _show(leak.name, after)
+    return Finding(owner, kind, leak.name, *texts, leak.restored, flags=tuple(flags))
 
 
 def as_findings(owner: str, kind: str, leaks: Sequence[Leak]) -> list[Finding]:
-    """Give one owner's leaks as text. Many in one object, as when it has filled a dict, become one."""
-    groups: dict[str, list[Leak]] = {}
-    for leak in leaks:
-        groups.setdefault(object_of(leak.name), []).append(leak)
-    findings = []
-    for name, group in groups.items():
-        if len(group) <= MAX_OF_ONE_OWNER:
-            findings += [as_finding(owner, kind, leak) for leak in group]
-        else:
-            after = f"{len(group)} entries changed, such as {group[0].name}"
-            findings.append(Finding(owner, kind, name, "...", after, all(leak.restored for leak in group)))
-    return findings
+    return [as_finding(owner, kind, leak) for leak in leaks]
 
 
-def unlisted(
-    findings: list[Finding], baseline: str, owner: str, run: str | None = None, runs_needed: int = 1
-) -> list[Finding]:
-    """Compare one owner's findings with a baseline, and keep those that are new. The rest is as in ``Observation``."""
-    runner, names = current_runner(), [found.state for found in findings]
-    new = runner.unlisted(Observation(baseline, runner.id_of(owner, baseline), names, run, runs_needed))
-    return [found for found in findings if found.state in new]
+@dataclasses.dataclass(frozen=True)
+class Reporting:
+    """What becomes of one owner's leaks: a warning, a failure, or an entry in a baseline."""
 
+    on_leak: str
+    baseline: str | None
+    #: The owner under which the baseline lists the leaks.
+    owner: str
+    #: How many runs of the owner it takes to show all that it does.
+    runs_needed: int = 1
+    #: True if the leaks go to the baseline unreported. They have harmed no test, but in another order they may.
+    is_harmless: bool = False
 
-def _about_baseline(path: str) -> str:
-    state = "does not list this" if os.path.exists(path) else "does not exist"
-    return f"The baseline {path} {state}. To add to it, run with {ACCEPT_VARIABLE}=1."
+    @classmethod
+    def of(cls, owner: str, options: Options) -> Reporting:
+        """Choose the baseline, and read it now, as a test may fake the file system."""
+        runner = current_runner()
+        baseline = options.baseline or runner.baseline
+        if baseline:
+            runner.report.comparison(baseline)
+        elif runner.is_accepting:
+            runner.notify(
+                f"${ACCEPT_VARIABLE} is set, but some tests have no baseline, so their leaks are not accepted."
+            )
+        return cls(choose_on_leak(options.on_leak), baseline, owner)
 
+    def to_report(self, findings: list[Finding], run: str | None = None) -> list[Finding]:
+        """Tell the baseline of the owner's findings, and return the new ones. ``run`` is as in ``Observation``."""
+        if self.on_leak == "ignore":
+            return []
+        if self.baseline:
+            runner, names = current_runner(), [name for found in findings for name in found.entries]
+            seen = Observation(self.baseline, runner.id_of(self.owner, self.baseline), names, run, self.runs_needed)
+            new = runner.unlisted(seen)
+            findings = [found for found in findings if not new.isdisjoint(found.entries)]
+        return [] if self.is_harmless else summed_up(findings)
 
-def announce(findings: Sequence[Finding], on_leak: str, baseline: str | None) -> AssertionError | None:
-    """Pass findings to the runner, and return the failure to raise, if any."""
-    if not findings:
-        return None
-    current_runner().on_leaks(findings)
-    if on_leak != "fail" and not (baseline and current_runner().enforces_baseline):
-        return None
-    lines, listed = [], findings[:MAX_OF_ONE_OWNER]
-    for owner in dict.fromkeys(found.culprit for found in listed):
-        lines.append(f"{owner} leaked state:")
-        lines += [f"  {found.state}: {found.change}" for found in listed if found.culprit == owner]
-    if len(findings) > len(listed):
-        lines.append(f"  and {len(findings) - len(listed)} more")
-    if baseline:
-        lines.append(_about_baseline(baseline))
-    advice = [found.leftover[1] if found.leftover else _HOW_TO_FIX for found in findings]
-    if any(found.leftover for found in findings):
-        advice.append("If it is meant to be so, name it in allowed_leaks.")
-    leaked = AssertionError("\n".join([*lines, *dict.fromkeys(advice)]))
-    leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
-    return leaked
+    def for_part(self, owner: str) -> Reporting:
+        """Report in the same way for another owner, such as a test's fixture."""
+        return dataclasses.replace(self, owner=owner, runs_needed=1)
+
+    def announce(self, findings: Sequence[Finding], may_hold_back: bool = False) -> AssertionError | None:
+        """Pass findings to the runner, and return the failure to raise, if any."""
+        if not findings:
+            return None
+        current_runner().on_leaks(findings, may_hold_back)
+        if self.on_leak != "fail" and not (self.baseline and current_runner().enforces_baseline):
+            return None
+        leaked = AssertionError("\n".join(self._failure(findings)))
+        leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
+        return leaked
+
+    def _failure(self, findings: Sequence[Finding]) -> Iterator[str]:
+        listed = findings[:MAX_OF_ONE_OWNER]
+        for owner in dict.fromkeys(found.culprit for found in listed):
+            yield f"{owner} leaked state:"
+            yield from (f"  {found.state}: {found.change}" for found in listed if found.culprit == owner)
+        if len(findings) > len(listed):
+            yield f"  and {len(findings) - len(listed)} more"
+        if self.baseline:
+            state = "does not list this" if os.path.exists(self.baseline) else "does not exist"
+            yield f"The baseline {self.baseline} {state}. To add to it, run with {ACCEPT_VARIABLE}=1."
+            if wildcard := next((name for found in findings if (name := object_of(found.state)).endswith("[*]")), None):
+                yield f"If the keys differ from run to run, write the entry {wildcard} there."
+        yield from dict.fromkeys(found.leftover[1] if found.leftover else _HOW_TO_FIX for found in findings)
+        if any(found.leftover for found in findings):
+            yield "If it is meant to be so, name it in allowed_leaks."
 
 
 def conclude(owner: str, errors: Sequence[Exception], leaked: BaseException | None, failing: bool) -> None:

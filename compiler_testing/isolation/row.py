@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._base.gate import Feature, resolve, without_modes
 from .._base.options import Cache, Setting
-from .._base.secrets import shown
+from .._base.showing import shown
 from .._base.values import Held, detached_copy, same
 
 

@@ -13,8 +13,7 @@ from .._base.gate import load_dynamo
 from .._base.introspection import is_tests_stand_in
 from .._base.options import Options
 from .._base.patching import OpenBlocks, Patch
-from ..report.baseline import ACCEPT_VARIABLE
-from ..report.findings import MEMORY, RECOMPILE_LIMIT, Finding, Line
+from ..report.findings import MEMORY, RECOMPILE_LIMIT, Finding, Line, summed_up
 from ..report.runner import choose_on_leak, current_runner
 from . import default_seed, journal, registrations, set_up
 from .catalogue import ALL_TABLES, SHARED_CODE, TORCH_STATE
@@ -27,7 +26,7 @@ from .names import named
 from .objects import models
 from .objects.modules import stubs_set_aside
 from .packages import package_tables
-from .reporting import announce, as_finding, as_findings, conclude, unlisted
+from .reporting import Reporting, as_finding, as_findings, conclude
 from .restoring import culprits, except_put_back, restore
 from .row import Leak, Restored, Row, users_row
 from .rows import inductor, interpreter, torchscript
@@ -55,18 +54,7 @@ class OwnerScope(Owner):
         super().__init__(name, kind)
         runner = current_runner()
         self.options, self.is_test, self.is_block = options, kind == "test", is_block
-        self.on_leak = choose_on_leak(options.on_leak)
-        #: The scope under whose id the baseline lists its leaks.
-        self._host = next((scope for scope in reversed(_open) if is_block and not scope.is_block), self)
-        self.baseline: str | None = None
-        if not is_block:
-            self.baseline = _choose_baseline(options)
-        elif self._host is not self:
-            self.baseline = self._host.baseline
-        #: Its id in the baseline, where that does not follow from its name, and how many of its runs show all it does.
-        self.id, self.runs_needed = "", 1
-        #: Whether its leaks have harmed no test. They are only kept for a baseline, as in another order they may.
-        self.is_harmless = False
+        self.reporting = _reporting_of_block(name, options) if is_block else Reporting.of(name, options)
         self.packages = options.watch_packages
         self.kept = named(options.keep_state)
         self.allowed = named(options.allowed_leaks + (() if is_block else runner.own_state))
@@ -82,10 +70,7 @@ class OwnerScope(Owner):
         self.generators = SavedGenerators()
         #: Every leak so far that is not allowed.
         self.leaks: list[Leak] = []
-        #: What its code has left in other processes or threads.
-        self.found_elsewhere: list[Finding] = []
-        #: Whether its code has raised or skipped. The traceback then holds that code's memory.
-        self.has_failed = False
+        self._has_failed = False
         #: Whether it has been given random numbers that follow from the run's seed.
         self.has_reseeded = False
         self._meter: memory.Meter | None = None
@@ -169,6 +154,10 @@ class OwnerScope(Owner):
         self.warning_filters = interpreter.warning_filters()
         _open.enter(self, _patches)
 
+    def note_failure(self) -> None:
+        """Note that the code has raised or skipped. It proves no leak fixed, and its traceback holds its memory."""
+        self._has_failed = True
+
     def hide_fixtures_code(self) -> None:
         """Hide what wider fixtures have compiled until the scope closes. Call it before ``open``."""
         if reset.CODE.name not in self.kept:
@@ -233,7 +222,7 @@ class OwnerScope(Owner):
     def _remember(self, found: list[Leak], is_undone: bool) -> None:
         found = [leak for leak in found if leak.name not in current_runner().own_state]
         for findings in self._by_owner(found).values():
-            remember(findings, is_undone)
+            remember(summed_up(findings), is_undone)
 
     def _name_leftovers(self, started: list[Booking]) -> None:
         """Look for what is still running or in memory, now that the caches are empty."""
@@ -243,8 +232,8 @@ class OwnerScope(Owner):
             return [*own(), *current_runner().objects_of_test(), *holders.running_cases()]
 
         named_ones = [entry for entry in started if entry.owner.kind and not isinstance(entry.owner, Excused)]
-        tasks.note_survivors(named_ones, passing, self.has_failed)
-        if self._meter and not self.has_failed:  # its traceback holds its memory until the next test starts
+        tasks.note_survivors(named_ones, passing, self._has_failed)
+        if self._meter and not self._has_failed:  # its traceback holds its memory until the next test starts
             for leak in self._meter.finish(current_runner().objects_of_test, reset.CODE.name not in self.kept):
                 self.note(leak)
                 _restart_meters()
@@ -287,32 +276,31 @@ class OwnerScope(Owner):
     @property
     def has_shown_all(self) -> bool:
         """Whether its code has run to the end, so that a leak which has not happened is fixed."""
-        return not (self.has_failed or self.is_block)
+        return not (self._has_failed or self.is_block)
 
-    def findings(self, restored: Restored) -> list[Finding]:
-        """List the leaks to report, which are those that the baseline does not have."""
-        if self.on_leak == "ignore":
+    def findings(self, restored: Restored, elsewhere: Sequence[Finding] = ()) -> list[Finding]:
+        """List the leaks to report. ``elsewhere`` has what the code has left in other processes or threads."""
+        if getpid() != self._pid or self.kind in current_runner().kinds_of_parent:
             return []
         by_owner = self._by_owner(restored.leaks)
-        if self.found_elsewhere:
-            by_owner.setdefault(self, []).extend(self.found_elsewhere)
-        if self.baseline and getpid() == self._pid:
-            own = by_owner.pop(self, [])
-            by_owner = {part: unlisted(found, self.baseline, part.name) for part, found in by_owner.items()}
-            run = "" if self.has_shown_all else None
-            by_owner[self] = unlisted(own, self.baseline, self._host.id or self._host.name, run, self.runs_needed)
-        return [] if self.is_harmless else [found for own in by_owner.values() for found in own]
+        own = [*by_owner.pop(self, []), *elsewhere]
+        of_parts = [
+            new for part, found in by_owner.items() for new in self.reporting.for_part(part.name).to_report(found)
+        ]
+        return of_parts + self.reporting.to_report(own, "" if self.has_shown_all else None)
 
-    def close(self, failing: bool = False) -> None:
-        """Restore, end and report. If the code is ``failing`` already, nothing is raised over its error."""
+    def close(self, failing: bool = False, reporting: Reporting | None = None) -> None:
+        """Restore, end and report, by ``reporting`` if given. Nothing is raised over code that is ``failing``."""
         if self.has_ended:
             return
-        self.has_failed |= failing
+        self._has_failed |= failing
+        self.reporting = reporting or self.reporting
         restored = self.release()
-        leaked: Exception | None = announce(self.findings(restored), self.on_leak, self.baseline)
+        is_in_a_test = self.is_block or any(scope.is_test for scope in _open)  # which may assert what is logged
+        leaked: Exception | None = self.reporting.announce(self.findings(restored), may_hold_back=not is_in_a_test)
         if not self.is_test:
             leaked = leaked and current_runner().fail_run(leaked)
-            current_runner().on_pause()
+            current_runner().conclude()
         conclude(self.name, restored.errors, leaked, failing)
 
     def __enter__(self) -> OwnerScope:
@@ -329,11 +317,10 @@ class OwnerScope(Owner):
         if leak.name in self.allowed:
             return
         self.leaks.append(leak)
-        findings = [dataclasses.replace(as_finding(name, kind, leak), where=where)] if self.on_leak != "ignore" else []
-        if self.baseline:  # it shows only if a later test collides, so no run proves it fixed
-            findings = unlisted(findings, self.baseline, f"{self.name if kind == self.kind else name} (registrations)")
-        if findings:
-            current_runner().on_leaks(findings, is_late=True)
+        # It shows only if a later test collides, so no run proves it fixed.
+        reporting = self.reporting.for_part(f"{self.name if kind == self.kind else name} (registrations)")
+        findings = reporting.to_report([dataclasses.replace(as_finding(name, kind, leak), where=where)])
+        current_runner().on_leaks(findings, is_late=True)
 
 
 class FixtureScope(OwnerScope):
@@ -342,8 +329,9 @@ class FixtureScope(OwnerScope):
     Such fixtures do not always end in the reverse order of their start, and one may start inside a test.
     """
 
-    def __init__(self, name: str, options: Options, kind: str) -> None:
+    def __init__(self, name: str, options: Options, kind: str, listed_as: str | None = None) -> None:
         super().__init__(name, options, kind)
+        self.reporting = self.reporting.for_part(listed_as or name)
         self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
         #: The generators that are seeded, and that its set-up has seeded or drawn from.
         self.moved: list[Row] = []
@@ -407,22 +395,17 @@ class FixtureScope(OwnerScope):
             turn.end()
 
 
-def _choose_baseline(options: Options) -> str | None:
-    """Give the baseline in effect, which is read now: a test may fake the file system."""
-    runner = current_runner()
-    baseline = options.baseline or runner.baseline
-    if baseline:
-        runner.comparison(baseline)
-    elif runner.is_accepting:
-        runner.notify(f"${ACCEPT_VARIABLE} is set, but some tests have no baseline, so their leaks are not accepted.")
-    return baseline
+def _reporting_of_block(name: str, options: Options) -> Reporting:
+    """Report by a block's own ``on_leak``, and to the baseline of the test around it."""
+    host = next((scope.reporting for scope in reversed(_open) if not scope.is_block), Reporting("warn", None, name))
+    return Reporting(choose_on_leak(options.on_leak), host.baseline, host.owner)
 
 
 def note_failure() -> None:
     """Note that the code which is running has raised or skipped: a test's, or else that of a class or a fixture."""
     for scope in _open:
         if scope.is_test or scope is _open[-1]:
-            scope.has_failed = True
+            scope.note_failure()
 
 
 def _restart_meters() -> None:

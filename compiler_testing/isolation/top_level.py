@@ -21,7 +21,7 @@ from .failures import lasting_findings
 from .generators import SavedGenerators
 from .journal import SURROUNDINGS, Owner, Reading
 from .names import named
-from .reporting import as_findings, conclude, unlisted
+from .reporting import Reporting, as_findings, conclude
 from .restoring import restore
 from .row import Change, Leak, Policy
 from .rows import loggers
@@ -158,6 +158,8 @@ def unexcused(owner: str, changed: list[Leak], options: Options, is_complete: bo
     runner = current_runner()
     excused = named((*options.allowed_leaks, *options.keep_state, *runner.own_state))
     findings = as_findings(owner, KIND, excused.without(changed))
-    if baseline := options.baseline or runner.baseline:
-        return unlisted(findings, baseline, f"{runner.id_of(owner, baseline)} ({KIND})", "" if is_complete else None)
-    return findings
+    baseline = options.baseline or runner.baseline
+    reporting = Reporting("warn", baseline, f"{runner.id_of(owner, baseline)} ({KIND})")
+    # The module's own tests run with these settings.
+    findings = [dataclasses.replace(found, restored=False) for found in findings]
+    return reporting.to_report(findings, "" if is_complete else None)

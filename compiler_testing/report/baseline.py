@@ -7,10 +7,12 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from .files import replace_file
+from .findings import object_of
 
 VERSION = 1
 ACCEPT_VARIABLE = "COMPILER_TESTING_ACCEPT"
@@ -22,6 +24,7 @@ UNLESS_CUT_SHORT = 0
 Entries = dict[str, set[str]]
 
 _CONFLICT = re.compile(rb"^(<{7}|>{7})", re.MULTILINE)
+_NUMBERED_HOOK = re.compile(r"(.*hooks\[)\d+\]")
 _MAX_LISTED = 5
 
 
@@ -82,22 +85,6 @@ def read(path: str) -> Entries:
     )
 
 
-def _write(path: Path, entries: Entries) -> None:
-    """Replace the file in one step, so that a reader or an interrupt never meets half of it."""
-    owners = {owner: sorted(names) for owner, names in sorted(entries.items()) if names}
-    new = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with new.open("wb") as file:
-            file.write(json.dumps({"version": VERSION, "owners": owners}, indent=2).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, new)
-        os.replace(new, path)
-    finally:
-        new.unlink(missing_ok=True)
-
-
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Keep other runs from writing in a folder. The file cannot hold the lock, as it is replaced."""
@@ -109,6 +96,17 @@ def _locked(folder: Path) -> Iterator[None]:
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def entry_for(name: str, listed: set[str]) -> str | None:
+    """Find the entry that covers a name: the name itself, the whole state of a flag, or the whole object's wildcard."""
+    wholes = name, name.rpartition(": ")[0], name.partition(": ")[0]
+    for entry in (*wholes, *map(object_of, wholes)):
+        if entry in listed:
+            return entry
+    # A file may name a hook by the number of its handle, which says only in which table it is.
+    hooks = filter(None, map(_NUMBERED_HOOK.fullmatch, sorted(listed) if "hooks[" in name else ()))
+    return next((hook[0] for hook in hooks if name.startswith(hook[1])), None)
 
 
 class Observation(NamedTuple):
@@ -172,7 +170,8 @@ class Comparison:
                     entries[owner].remove(name)
                 for owner, name in added:
                     entries.setdefault(owner, set()).add(name)
-                _write(file, entries)
+                owners = {owner: sorted(names) for owner, names in sorted(entries.items()) if names}
+                replace_file(file, json.dumps({"version": VERSION, "owners": owners}, indent=2) + "\n")
         except OSError as error:
             raise BaselineError(f"The baseline {self.path} cannot be written: {error}. It is as it was.") from None
         return [f"Accepted into the baseline {self.path}: {len(added)} added, {len(fixed)} fixed and removed."]

@@ -1,11 +1,10 @@
-"""Leaks as plain data, for the processes that print them and have no torch."""
+"""A leak as plain data, which any process can send and print."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 ADVICE = 'To find the line that does it, run "python -m compiler_testing leaks" on the test; add --pytest for pytest.'
@@ -20,7 +19,6 @@ LEFTOVERS = {
 }
 #: How many leaks of one owner a message lists, and how many in one object are reported one by one.
 MAX_OF_ONE_OWNER = 25
-REPORT_VERSION = 1
 
 _LINES = ("where", "called_from")
 _OBJECTS = [
@@ -68,15 +66,18 @@ class Finding:
     ranks: tuple[int, ...] = ()
     #: Whether one of the test's function fixtures may have left it instead.
     or_fixture: bool = False
+    #: For state that is a dict of flags, those that have changed.
+    flags: tuple[str, ...] = ()
 
     def plain(self) -> dict[str, Any]:
+        """Return the leak as the JSON report has it."""
         lines = {name: line and line._asdict() for name in _LINES for line in [getattr(self, name)]}
-        return vars(self) | lines | {"ranks": list(self.ranks)}
+        return vars(self) | lines | {"ranks": list(self.ranks), "flags": list(self.flags)}
 
-    @classmethod
-    def from_plain(cls, fields: dict[str, Any]) -> Finding:
-        fields = fields | {name: Line(**fields[name]) for name in _LINES if fields[name]}
-        return dataclasses.replace(cls(**fields), ranks=tuple(fields["ranks"]))
+    @property
+    def entries(self) -> list[str]:
+        """The names that a baseline has for the leak."""
+        return [f"{self.state}: {flag}" for flag in self.flags] or [self.state]
 
     @property
     def leftover(self) -> tuple[str, str] | None:
@@ -100,46 +101,17 @@ class Finding:
         return self.culprit if self.kind == "test" else f"{self.owner} ({self.kind})"
 
 
-def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Yield each line under its heading, and only once, however many workers saw it."""
-    groups: dict[str, dict[str, None]] = {}
-    for heading, line in pairs:
-        groups.setdefault(heading, {})[f"    {line}"] = None
-    for heading, lines in groups.items():
-        yield heading
-        yield from lines
-
-
-def list_by_owner(findings: Iterable[Finding]) -> Iterator[str]:
-    def text(found: Finding) -> str:
-        places = [f"{word} {line}" for word, line in (("at", found.where), ("from", found.called_from)) if line]
-        return "\n        ".join([f"{found.state}: {found.change}", *places])
-
-    return _grouped((found.label, text(found)) for found in findings)
-
-
-def list_by_state(findings: Iterable[Finding]) -> Iterator[str]:
-    return _grouped((found.state, f"{found.label}: {found.change}") for found in findings)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def list_by_object(findings: Iterable[Finding], max_lines: int) -> Iterator[str]:
-    """Yield each object with its counts and a few examples, starting with that which most owners leak."""
-    groups: dict[str, list[Finding]] = collections.defaultdict(list)
+def summed_up(findings: Iterable[Finding]) -> list[Finding]:
+    """Make one finding of the many that an owner has in one object, as when it has filled a dict."""
+    groups: dict[tuple[str, str, str], list[Finding]] = {}
     for found in findings:
-        groups[object_of(found.state)].append(found)
-    owners = {name: len({found.label for found in group}) for name, group in groups.items()}
-    shown = sorted(groups, key=lambda name: (-owners[name], name))[: (max_lines - 1) // 2]
-    for name in shown:
-        states = {found.state for found in groups[name]}
-        heading = f"{name}: {len(states)} entries" if len(states) > 1 else f"{min(states)}:"
-        yield f"{heading} left by {_counted(owners[name], 'owner')}"
-        examples = {found.label: found for found in reversed(groups[name])}
-        for label in sorted(examples)[: min(3, (max_lines - 1) // len(shown) - 1)]:
-            state = f" {examples[label].state}:" if len(states) > 1 else ""
-            yield f"    {label}:{state} {examples[label].change}"
-    if len(groups) > len(shown):
-        yield f"and {_counted(len(groups) - len(shown), 'more object')}"
+        groups.setdefault((found.owner, found.kind, object_of(found.state)), []).append(found)
+    result = []
+    for (owner, kind, name), group in groups.items():
+        if len(group) <= MAX_OF_ONE_OWNER:
+            result += group
+        else:
+            after = f"{len(group)} entries changed, such as {group[0].state}"
+            is_restored = all(found.restored for found in group)
+            result.append(Finding(owner, kind, name, "...", after, is_restored, ranks=group[0].ranks))
+    return result

@@ -1,31 +1,36 @@
-"""The runner, which supplies a test's options and tells people what isolation has found."""
+"""The runner, which supplies a test's options and seeds, and takes the events of whatever runs in its process."""
 
 from __future__ import annotations
 
 import argparse
 import atexit
 import collections
+import dataclasses
 import functools
 import logging
 import os
 import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from .._base.options import Options, attributes_of, check_on_leak, getenv, may_fork, parse_switch
 from .._base.origin import stable_name
-from .baseline import ACCEPT_VARIABLE, Comparison, Observation
+from .baseline import ACCEPT_VARIABLE, Observation, entry_for
+from .events import Logged, Notice, Sink
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
-from .operator_table import OperatorResult, table
+from .operator_table import table
+from .report import Report
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
 SEED_VARIABLE = "COMPILER_TESTING_SEED"
 WARNING_FILTERS = "warning filters"
 ORDER = "python", "-m", "compiler_testing", "order"
+#: Under unittest, so many owners of one object's leaks get a warning each. The summary has the rest.
+MAX_REPEATS = 3
 
-_INHERITED = ("on_leak", "enforces_baseline", "directory", "variables_at_start", "seed")
+_INHERITED = ("on_leak", "enforces_baseline", "directory", "variables_at_start", "repeats")
 
 log = logging.getLogger("compiler_testing")
 
@@ -35,13 +40,11 @@ def _folder_of(file: str) -> str:
     return os.path.realpath(os.path.dirname(file))
 
 
-class CompileCost(NamedTuple):
-    frame: str  # the same for two compiles of the same code on the same shapes
-    seconds: float
-
-
 class Runner:
-    """What holds under unittest or in a script. The plugin and the commands put a subclass in its place."""
+    """The runner under unittest or in a script. The plugin puts a subclass in its place.
+
+    A runner with a ``sink`` sends its events there, and one without keeps the report. ``inherited`` sets attributes.
+    """
 
     #: For code that chooses none, ahead of the environment.
     on_leak: str | None = None
@@ -56,16 +59,18 @@ class Runner:
     seed: int | None = None
     #: The names of state that the runner itself puts back after each test.
     own_state: tuple[str, ...] = ()
+    #: The kinds of owner that are judged in the parent process, although a child may run them too.
+    kinds_of_parent: tuple[str, ...] = ()
 
-    def __init__(self) -> None:
+    def __init__(self, sink: Sink | None = None, **inherited: Any) -> None:
+        self.sink, self.report = sink, Report()
+        #: While unittest's text runner is running: by object, the owners that have leaked it.
+        self.repeats: dict[str, set[str]] | None = None
         # A suite may clear the environment, or change the directory.
         self.variables_at_start = {name: text for name, text in os.environ.items() if "COMPILER_TESTING_" in name}
         self.directory = os.path.realpath(os.curdir)
         self._new_seed = int.from_bytes(os.urandom(4), "big")
         self._attempts = collections.Counter[str]()
-        self._comparisons: dict[str, Comparison] = {}
-        self._has_said: set[str] = set()
-        self._operators: list[OperatorResult] = []
         #: By the name of the state, the latest change that has been undone, and the latest that was left. Oldest first.
         self.undone: dict[str, Finding] = {}
         self.left: dict[str, Finding] = {}
@@ -73,6 +78,7 @@ class Runner:
         self.undone_for_others: list[Finding] = []
         self.left_by_others: list[Finding] = []
         self.has_run_a_test = False
+        vars(self).update(inherited)
 
     def variable(self, name: str) -> str:
         """Give one of our environment variables, which is empty if it is not set."""
@@ -132,51 +138,46 @@ class Runner:
     def is_accepting(self) -> bool:
         return bool(parse_switch(ACCEPT_VARIABLE, self.variable(ACCEPT_VARIABLE)))
 
-    def comparison(self, baseline: str) -> Comparison:
-        """Give the comparison with a baseline, which is read on first use."""
-        if baseline not in self._comparisons:
-            self._comparisons[baseline] = Comparison(baseline)
-        return self._comparisons[baseline]
+    def listed(self, baseline: str | None, owner: str) -> set[str]:
+        """Return the entries that a baseline has for an owner's id."""
+        return self.report.comparison(baseline).listed.get(owner, set()) if baseline else set()
 
-    def is_listed(self, baseline: str | None, owner: str) -> bool:
-        return baseline is not None and owner in self.comparison(baseline).listed
-
-    def unlisted(self, seen: Observation) -> Collection[str]:
-        """Compare what an owner has done with its baseline, and give the names that are new, unless all is accepted."""
-        listed = self.comparison(seen.baseline).listed.get(seen.owner, set())
-        entries = {name: object_of(name) if object_of(name) in listed else name for name in seen.names}
+    def unlisted(self, seen: Observation) -> set[str]:
+        """Compare what an owner has done with its baseline, and return the new names, unless all is accepted."""
+        listed = self.listed(seen.baseline, seen.owner)
+        entries = {name: entry_for(name, listed) or name for name in seen.names}
         if listed or (entries and self.is_accepting):
-            self.observe(seen._replace(names=[*entries.values(), *listed.intersection(self.own_state)]))
-        return () if self.is_accepting else [name for name, entry in entries.items() if entry not in listed]
+            self.emit(seen._replace(names=[*entries.values(), *listed.intersection(self.own_state)]))
+        return set() if self.is_accepting else {name for name, entry in entries.items() if entry not in listed}
 
-    def observe(self, seen: Observation) -> None:
-        self.comparison(seen.baseline).add(seen)
-
-    def settle_baselines(self) -> list[str]:
-        """Accept what has been observed, or else name what is fixed. Return the lines to show."""
-        lines = []
-        while self._comparisons:
-            _, comparison = self._comparisons.popitem()
-            lines += comparison.accept() if self.is_accepting else comparison.about_fixed()
-        return lines
-
-    def on_operator(self, result: OperatorResult) -> None:
-        """Keep the result of an operator test for the table."""
-        self._operators.append(result)
-
-    def on_pause(self) -> None:
-        """Take note that a class or a module has ended. unittest has no hook at the end of the run."""
-        results, self._operators = self._operators, []
-        if results:
-            self.tell(logging.WARNING, "\n".join(["", *table(results)]))
-        if lines := self.settle_baselines():
-            self.notify("\n".join(lines))
+    def emit(self, event: object) -> None:
+        """Take an event of this process, or of a child."""
+        if isinstance(event, Finding) and self.repeats is not None:
+            self.repeats.setdefault(object_of(event.state), set()).add(event.owner)
+        if self.sink:
+            return self.sink(event)
+        if isinstance(event, Logged):
+            self.tell(*event)
+        elif isinstance(event, Notice) and event not in self.report.notices and not event.fails_run:
+            self.tell(logging.WARNING, event.text)
+        return self.report.add(event)
 
     def notify(self, message: str) -> None:
         """Say something about the run as a whole, once."""
-        if message not in self._has_said:
-            self._has_said.add(message)
-            self.tell(logging.WARNING, message)
+        self.emit(Notice(message))
+
+    def conclude(self) -> None:
+        """Print the table of operators and settle the baselines, unless the run is known to end later or elsewhere."""
+        if self.sink or self.repeats is not None:
+            return
+        if operators := list(table(self.report.operators)):
+            self.report.operators.clear()
+            self.tell(logging.WARNING, "\n".join(["", *operators]))
+        if lines := self.report.settle_baselines(self.is_accepting):
+            self.notify("\n".join(lines))
+        if errors := self.report.errors:
+            self.report.notices.clear()
+            raise RuntimeError("\n".join(errors))
 
     def options_for(self, test: Any) -> Options:
         return Options().overridden(**attributes_of(test))
@@ -208,8 +209,14 @@ class Runner:
         """Print a message that logging would lose."""
         print(message, file=sys.__stderr__)
 
-    def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
-        """Log leaks, and collect them."""
+    def on_leaks(self, findings: Sequence[Finding], may_hold_back: bool = False, is_late: bool = False) -> None:
+        """Log one scope's leaks, and emit them. Late ones are of a test that has ended, and have its name already."""
+        repeats = (may_hold_back and self.repeats) or {}
+        self.warn([found for found in findings if len(repeats.get(object_of(found.state), ())) < MAX_REPEATS])
+        for found in findings:
+            self.emit(found if is_late else dataclasses.replace(found, owner=self.name_of(found.owner, found.kind)))
+
+    def warn(self, findings: Sequence[Finding]) -> None:
         for found in findings[:MAX_OF_ONE_OWNER]:
             verb, advice = found.leftover or ("changed", ADVICE)
             message = f"Running {found.kind} {verb} {found.state}: {found.culprit} ({found.change})"
@@ -218,10 +225,6 @@ class Runner:
             self.tell(logging.WARNING, message)
         if more := findings[MAX_OF_ONE_OWNER:]:
             self.tell(logging.WARNING, f"{more[0].owner} has {len(more)} more leaks.\n  {ADVICE}")
-        self.collect(findings, is_late)
-
-    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
-        """Keep leaks for a summary. Late ones are about a test that has ended, and have the runner's name for it."""
 
     def objects_of_test(self) -> list[Any]:
         """List what the runner holds for the running test, and will drop after it."""
@@ -238,9 +241,6 @@ class Runner:
         """Have the leak of an owner that is wider than a test fail the run. Return the error if it has to be raised."""
         return error
 
-    def on_compiles(self, costs: Sequence[CompileCost]) -> None:
-        """Take note of what was compiled since Dynamo's metrics were last cleared."""
-
     def take_over(self) -> Callable[[], None]:
         """Be the runner until the returned function is called. A run within a run has its own."""
         _runners.append(self)
@@ -248,7 +248,13 @@ class Runner:
 
 
 _runners = [Runner()]
-atexit.register(_runners[0].on_pause)  # for a lone mixin, whose class has no scope
+
+
+@atexit.register
+def _conclude_at_exit() -> None:
+    """Conclude for a lone mixin, whose class has no scope, and for a runner that never says that it has ended."""
+    _runners[0].repeats = None
+    _runners[0].conclude()
 
 
 def current_runner() -> Runner:

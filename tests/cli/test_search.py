@@ -9,9 +9,10 @@ import pytest
 
 from compiler_testing.cli import protocol
 from compiler_testing.cli.order import OrderSearch
-from compiler_testing.cli.protocol import CRASHED, FAILED, PASSED, Invocation, Mode
+from compiler_testing.cli.protocol import Invocation, Mode
 from compiler_testing.cli.suite import Suite
 from compiler_testing.cli.trial import Trial
+from compiler_testing.report.events import CRASHED, FAILED, PASSED
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._base.secrets import shown
+from ..._base.showing import shown
 from ..._base.values import has_only_identity, is_array, same
 from . import internals
 from .closeness import default_tolerances, why_not_close

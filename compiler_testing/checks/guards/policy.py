@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from ..._base.blocks import F, decorate
 from ..._base.patching import POLICIES, Patch
-from ..._base.secrets import shown
+from ..._base.showing import shown
 from ..recording.entries import note_discard
 from . import dynamo
 from .filters import SWITCHES, FilterFn, apply_filter, check_filter, filter_from_switches

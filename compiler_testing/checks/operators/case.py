@@ -172,7 +172,7 @@ class OperatorTestCase(CompilerTestCase):
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
         if baseline is None:
             return _Tally(set())
-        return _Tally(None if runner.is_accepting else runner.comparison(baseline).listed.get(owner, set()))
+        return _Tally(None if runner.is_accepting else runner.listed(baseline, owner))
 
     def _conclude(self, tally: _Tally, is_complete: bool) -> None:
         """Tell the baseline and the table of the result, and raise it unless the test has passed."""
@@ -188,7 +188,7 @@ class OperatorTestCase(CompilerTestCase):
             status = SKIPPED
         operator, dtype = getattr(type(self), method_name(self))._compiler_testing_operator
         kinds, name = ", ".join(sorted(tally.errors)), f"{type(self).__module__}.{type(self).__qualname__}"
-        runner.on_operator(OperatorResult(name, operator.name, str(dtype).removeprefix("torch."), status, kinds))
+        runner.emit(OperatorResult(name, operator.name, str(dtype).removeprefix("torch."), status, kinds))
         if status == FAILED:
             if baseline:
                 runner.add_note(tally.new[0], f"To add this to the baseline {baseline}, run with {ACCEPT_VARIABLE}=1.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from ..._base.secrets import masked, without_values
+
 LIMIT_FIX = "remove the cause of the recompiles, or raise torch._dynamo.config.recompile_limit"
 
 _DYNAMIC = "mark the dimension with torch._dynamo.mark_dynamic, or pass dynamic=True"
@@ -45,12 +47,13 @@ def explain(message: str) -> tuple[str, str | None]:
     """Return the reason for a break or a fallback on one line, and the first of Dynamo's hints that is a fix."""
     head, found, rest = message.partition("\n  Explanation: ")
     if not found:
-        return " ".join(message.strip().split("\n\n")[0].split()), None
+        return without_values(" ".join(message.strip().split("\n\n")[0].split())), None
     explanation = re.split(r"\n\s*(?:Hint|Developer debug context):", rest)[0]
     reason = " ".join(f"{head.strip().splitlines()[-1]}: {explanation}".split())
     context = re.search(r"Developer debug context: (.+)", rest)
     hints = [hint for hint in re.findall(r"Hint: (.+)", rest) if not _NO_FIX.search(hint)]
-    return reason + (f" [{context[1].strip()}]" if context else ""), hints[0] if hints else None
+    reason = without_values(reason) + (f" [{without_values(context[1].strip())}]" if context else "")
+    return reason, masked(hints[0]) if hints else None
 
 
 def headline(reason: str) -> str:
@@ -66,7 +69,7 @@ def may_hide_operators(reason: str) -> bool:
 def guard_failure(reason: str) -> str:
     """Drop the compile id, the source comment and the stack that follow the failed guard."""
     line = re.sub(r"^!?[\d/_-]+: ", "", reason.strip().splitlines()[0])
-    return re.split(r"\s+# ", line)[0].strip()
+    return re.split(r"\s+# ", without_values(line))[0].strip()
 
 
 def recompile_fix(reasons: Sequence[str], is_dynamic: bool) -> str | None:
@@ -80,4 +83,4 @@ def recompile_fix(reasons: Sequence[str], is_dynamic: bool) -> str | None:
 def own_error(error: BaseException) -> str:
     """Return a backend's error in full, without what Dynamo wraps it in."""
     inner = getattr(error, "inner_exception", error)
-    return f"{type(inner).__name__}: {str(inner).strip()}"
+    return f"{type(inner).__name__}: {masked(str(inner).strip())}"

@@ -19,7 +19,7 @@ from ...isolation.row import Leak, Row
 from ...isolation.scope import watched_tables
 from ...isolation.table import clear, leaks
 from ...isolation.top_level import unexcused
-from ...report.findings import Finding
+from ...report.findings import Finding, summed_up
 from ...report.runner import current_runner
 from ..protocol import Effects, Job, Left, Mode
 from .hooks import TrialHooks
@@ -46,7 +46,7 @@ class ImportObserver(TrialHooks):
             turn.end()
         settings = [leak for row, leak in _leaks(turn.read()) if not row.declaration]
         if self.job.mode is Mode.OBSERVE:  # an excuse does not keep a setting from breaking a test
-            findings += as_findings(owner, "import", settings)
+            findings += summed_up(as_findings(owner, "import", settings))
         else:
             findings += unexcused(owner, settings, with_classes_of(sys.modules[module], Options()))
 

@@ -12,15 +12,16 @@ from typing import Any
 import pytest
 
 from ..._base.processes.system import leave
+from ...report.events import PASSED, SKIPPED
 from ...report.findings import Finding
 from ...report.runner import current_runner
 from ...runners.pytest.internals import noting_teardown_errors, tear_down_the_rest
 from ...runners.pytest.overrides import Overrides, options_for_a_command, point_at
-from ...runners.pytest.results import message_of
-from ...runners.pytest.runner import PytestRunner
+from ...runners.pytest.results import message_of, outcome_of_failure
+from ...runners.pytest.runner import PytestRunner, events_of
 from .. import files, protocol
-from ..protocol import FAILED, PASSED, SKIPPED, Job, Mode, Test, chosen, labelled
-from .session import Session, first_line
+from ..protocol import Job, Mode, Test, chosen, labelled
+from .session import Session
 from .shared_imports import SharedImports
 
 _PLUGIN = "compiler_testing.pytest_plugin"
@@ -55,8 +56,7 @@ class _Reporter:
 
     def pytest_sessionstart(self) -> None:
         if isinstance(runner := current_runner(), PytestRunner):
-            runner.on_top_level, runner.enforces_baseline = self._on_top_level, not self.session.isolates
-            runner.is_thorough = True
+            runner.enforces_baseline, runner.is_thorough = not self.session.isolates, True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -87,14 +87,20 @@ class _Reporter:
             self.session.send(protocol.CannotLoad("\n".join(self.problems) or unknown))
         return self.stop_reason
 
-    def _on_top_level(self, file: Path, findings: list[Finding]) -> None:
-        if self.session.isolates:
-            owner = os.path.relpath(file, self.session.directory)
-            self.session.leaked(dataclasses.replace(found, owner=owner) for found in findings)
+    def _pass_on_imports(self, config: pytest.Config) -> None:
+        """Send what collection has found now, as the first test may crash and lose its report."""
+        if isinstance(runner := current_runner(), PytestRunner):
+            for module in {event.owner for event in runner.pending if isinstance(event, Finding)}:
+                self.owners[module] = os.path.relpath(config.rootpath / module, self.session.directory)
+            self._pass_on(runner.pending)
+            runner.pending.clear()
 
-    def pytest_unconfigure(self, config: pytest.Config) -> None:
-        for line in getattr(config.pluginmanager.get_plugin("compiler-leak-summary"), "about_baselines", ()):
-            self.session.send(protocol.Notice(line))
+    def _pass_on(self, events: list[object]) -> None:
+        """Send events to the command, with the tests and modules named as its command line names them."""
+        for event in events if self.session.isolates else ():
+            if isinstance(event, Finding):
+                event = dataclasses.replace(event, owner=self.owners.get(event.owner, event.owner))
+            self.session.emit(event)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -119,6 +125,7 @@ class _Reporter:
             tests = dict(sorted(found.items(), key=lambda pair: order[pair[1]])) if self.job.by_name else found
         self.is_loaded, self.tests = True, {item: test for test, item in tests.items()}
         self.owners = {item.nodeid: test.name for test, item in tests.items()}
+        self._pass_on_imports(session.config)
         self.last = next((item for test, item in tests.items() if test.label == self.job.until), None)
         packages = {name for item in self.tests for name in current_runner().packages_of(item)}
         invocation = dataclasses.replace(self.job.invocation, packages_of_tests=tuple(sorted(packages)))
@@ -168,15 +175,18 @@ class _Reporter:
         self.stop_reason = excinfo.exconly()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        findings = [Finding.from_plain(fields) for fields in getattr(report, "compiler_leaks", ())]
-        self.session.leaked(dataclasses.replace(f, owner=self.owners.get(f.owner, f.owner)) for f in findings)
+        self._pass_on(events_of(report))
         is_wider = self.failed_teardowns and not any(isinstance(node, pytest.Item) for node in self.failed_teardowns)
         if report.outcome == "rerun":  # type: ignore[comparison-overlap]
             self.verdict = PASSED, ""
         elif report.failed and report.when == "teardown" and is_wider:
-            self.session.send(protocol.TeardownFailed(self.session.last_test or "", first_line(message_of(report))))
-        elif self.verdict[0] != FAILED and not report.passed and not (report.skipped and hasattr(report, "wasxfail")):
-            self.verdict = FAILED if report.failed else SKIPPED, message_of(report)
+            self.session.send(protocol.TeardownFailed(self.session.last_test or "", message_of(report)))
+        elif (
+            self.verdict[0] in (PASSED, SKIPPED)
+            and not report.passed
+            and not (report.skipped and hasattr(report, "wasxfail"))
+        ):
+            self.verdict = outcome_of_failure(report) if report.failed else SKIPPED, message_of(report)
 
 
 def _targets(job: Job) -> list[str] | None:

@@ -8,35 +8,18 @@ import functools
 import sys
 import unittest
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._base.options import Options, attributes_of, is_ours
 from ..._base.patching import passing_through
-from ...report.findings import Finding
+from ...report.events import FAILED, PASSED, SKIPPED, first_line
 from ...report.runner import Runner
 from .. import protocol
-from ..protocol import FAILED, PASSED, SKIPPED, Mode, Test
+from ..protocol import Mode, Test
 from .load_unittest import TargetLoader, Tests, keep_only
-from .session import Session, first_line
+from .session import Session
 from .shared_imports import SharedImports
-
-
-class _CommandRunner(Runner):
-    on_leak, enforces_baseline = "warn", False
-
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-
-    def show(self, level: int, message: str) -> None:
-        """Print nothing, as the command prints the leaks."""
-
-    def notify(self, message: str) -> None:
-        self._session.send(protocol.Notice(message))
-
-    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
-        self._session.leaked(findings)
 
 
 def _options_of(test: Any) -> Options:
@@ -211,7 +194,7 @@ def run(session: Session) -> None:
     if job.waits and job.tests:
         session.wait_for_turn(SharedImports(loader.files([job.tests[0].module]), with_conftests=False), False)
     if session.isolates:
-        _CommandRunner(session).take_over()
+        Runner(session.emit, on_leak="warn", enforces_baseline=False).take_over()
     tests = loader.load()
     if loader.errors:
         return session.send(protocol.CannotLoad("\n".join(map(str, loader.errors))))

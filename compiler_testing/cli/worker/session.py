@@ -23,9 +23,10 @@ from ..._base import twister
 from ..._base.processes.child import Child
 from ..._base.processes.open_files import redirect_output
 from ..._base.processes.system import describe, flush, leave
+from ..._base.secrets import masked
 from ...report.baseline import ACCEPT_VARIABLE
+from ...report.events import CRASHED, Ended, first_line
 from ...report.findings import Finding
-from ...report.runner import current_runner
 from .. import protocol
 from ..protocol import CannotFork, Job, Mode, Test
 from .hooks import TrialHooks
@@ -43,7 +44,6 @@ _HOOKS = {
 _TAG_VARIABLE = "TORCH_COMPILE_CACHE_KEY_TAG"
 _NOT_THE_SUITES = ("TORCHINDUCTOR_CACHE_DIR", _TAG_VARIABLE)  # torch writes the first, and we the second
 _CUDAS_PREFIXES = ("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "PYTORCH_CUDA_", "TORCH_CUDA_", "TORCH_NCCL_")
-_MAX_MESSAGE = 300
 
 
 class Session:
@@ -109,11 +109,9 @@ class Session:
         flush()
         return output_of(self._child)
 
-    def leaked(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            if finding.kind == "import":  # the module's tests run with it
-                finding = dataclasses.replace(finding, restored=False)
-            self.send(protocol.Leaked(self.hooks.located(finding), self.last_test))
+    def emit(self, event: object) -> None:
+        """Send an event for the run's report, and a leak with its line if this trial looks for those."""
+        self.send(self.hooks.located(event) if isinstance(event, Finding) else event)
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[None]:
@@ -123,13 +121,14 @@ class Session:
                 self.finish(protocol.Declined())
         with self.hooks.importing(module, owner) as findings:
             yield
-        self.leaked(findings)
+        for found in findings:
+            self.emit(found)
 
     def _torchs_variable(self) -> str | None:
         """Find a variable that the suite sets and that torch reads on import, if we have imported torch before it."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
             return None
-        from ..._base.secrets import is_torch_variable
+        from ..._base.showing import is_torch_variable
 
         changed = {name for name, _ in os.environ.items() ^ self._environment.items()}
         if not sys.modules["torch"].backends.cuda.is_built():
@@ -158,7 +157,6 @@ class Session:
             except ValueError as error:
                 self.finish(protocol.CannotLoad(str(error)))
         if variable := self._torchs_variable():
-            current_runner().on_pause()
             self.finish(protocol.Loaded((), dataclasses.replace(invocation, torch_last=variable)))
         self.start_watching()
         if not self._has_own_folder:
@@ -178,7 +176,7 @@ class Session:
 
     def ended(self, test: str, outcome: str, message: str) -> None:
         self.hooks.ended(test)
-        self.send(protocol.Ended(test, outcome, first_line(message)))
+        self.send(Ended(test, outcome, masked(first_line(message))))
 
     def run_each_alone(self, tests: dict[Test, T], run: Callable[[Test, T], object]) -> None:
         for test, item in tests.items():
@@ -190,7 +188,7 @@ class Session:
             status = child.poll(wait=True)
             child.end()
             child.channel.remove()
-            self.send(protocol.Ended(test.label, protocol.CRASHED, describe(status or 0)))  # unless it has a result
+            self.send(Ended(test.label, CRASHED, describe(status or 0)))  # unless it has a result
         return None
 
     def _run_alone(self, test: Test, run: Callable[[], object], _: Child) -> None:
@@ -204,10 +202,6 @@ class Session:
 def output_of(child: Child) -> str:
     path = Path(f"{child.stem}.output")
     return path.read_text(errors="replace") if path.exists() else ""
-
-
-def first_line(message: str) -> str:
-    return message.strip().partition("\n")[0][:_MAX_MESSAGE]
 
 
 def _renew_unseeded_generators() -> None:

@@ -12,6 +12,7 @@ import pathlib
 import re
 import types
 from collections.abc import Collection, Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from ..._base import introspection
@@ -19,9 +20,10 @@ from ..._base.introspection import bare, is_a
 from ..._base.origin import Origin
 from ..._base.secrets import shown_key
 from ..._base.values import same
-from ..row import UNSET, Leak, differing
+from ..row import UNSET, Described, Leak, differing
 
 _PLAIN = (int, float, complex, str, bytes, tuple, frozenset, range, enum.Enum, pathlib.PurePath, types.MethodType)
+_LEAST_ADDRESS = 2**32
 _CONTAINERS = (list, set, dict, collections.deque)
 # Python, Dynamo, TorchScript, pytest and pydantic leave these on whatever they have worked with.
 _MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile", "__pydantic_")
@@ -46,6 +48,8 @@ def _shown(container: str, key: Any) -> str:
         return str(key.__qualname__)
     if is_a(key, (str, bytes)):
         return shown_key(container, key)
+    if type(key) is int and (container.endswith("hooks") or key > _LEAST_ADDRESS):  # a handle's number, or an id()
+        return "<int>"
     return repr(key) if key is None or is_a(key, (int, float, enum.Enum)) else f"<{type(key).__name__}>"
 
 
@@ -216,6 +220,12 @@ class Attributes(Container):
             or is_same_value(old, new)
             or super().is_quiet(key, old, new)
         )
+
+    def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
+        """Yield the leaks, or just one for a module that has been reloaded, which has made all its names anew."""
+        found = list(super().leaks(before, after))
+        is_reloaded = any(leak.name == self.name("__spec__") and is_a(leak.after, ModuleSpec) for leak in found)
+        yield from [Leak(self.name("__spec__"), Described("imported"), Described("reloaded"))] if is_reloaded else found
 
 
 class UnversionedAttributes(Attributes):

@@ -10,7 +10,8 @@ import torch
 
 from ..._base.gate import CLEARED_METRICS, Feature, lazy
 from ..._base.introspection import was_imported
-from ...report.runner import CompileCost, current_runner, log
+from ...report.events import CompileCost
+from ...report.runner import current_runner, log
 from ..row import Policy, Row
 from . import torchscript
 
@@ -37,7 +38,8 @@ def _clear_metrics() -> None:
     if recorded := list(_utils().get_compilation_metrics()):
         CLEARED_METRICS.extend(recorded)
         _utils().clear_compilation_metrics()
-        current_runner().on_compiles(list(map(_cost, recorded)))
+        for metric in recorded:
+            current_runner().emit(_cost(metric))
 
 
 def _clear_example_inputs() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,20 @@ def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
     return lambda entries: {f"{name}[{key!r}]": value for key, value in entries.items()}
 
 
+def _by_hook(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
+    """Make the ``view`` of a table of hooks. Their keys count all the hooks of the process, so they name none."""
+
+    def view(hooks: dict[Any, Any]) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for hook in hooks.values():
+            label = getattr(hook, "__name__", type(hook).__name__)
+            labels = itertools.chain([label], (f"{label} #{number}" for number in itertools.count(2)))
+            named[next(key for label in labels if (key := f"{name}[{label}]") not in named)] = hook
+        return named
+
+    return view
+
+
 def mapping(name: str, path: str, **options: Any) -> Row:
     """Make a row for a dict that is changed in place, such as a registry of hooks."""
     registry = lazy(path)
@@ -75,7 +90,7 @@ def mapping(name: str, path: str, **options: Any) -> Row:
         lambda: dict(registry()),
         lambda entries: refill(registry(), entries),
         needs=[path],
-        view=labelled(name),
+        view=_by_hook(name) if name.endswith("hooks") else labelled(name),
         keyed=True,
         entry_names=f"{name}[*]",
         **options,

@@ -25,6 +25,7 @@ from ...isolation.rows.config import CONFIG
 from ...isolation.scope import note_failure, open_scopes
 from ...isolation.table import Snapshot, Table
 from ...report.runner import current_runner
+from ..unittest.results import follow
 from .classes import bound, close_class, open_class, open_classes, wrap_class_fixtures
 from .modules import wrap_module_fixtures
 from .ranks import prepare_class, wrap_test_method
@@ -334,6 +335,7 @@ class Mixin(unittest.TestCase):
 
     def run(self, result: Any = None) -> Any:
         """Note the state ahead of a lone mixin's test, whose ``setUp`` may change it before it calls ``super()``."""
+        follow(result)
         if is_bracketed(self):
             return super().run(result)
         tables = [vars(base)[_TABLE] for base in type(self).__mro__ if _TABLE in vars(base)]

@@ -23,7 +23,7 @@ def _set_up(module: str, fixture: Callable[[], object]) -> None:
     try:
         fixture()
     except BaseException:
-        scope.has_failed = True
+        scope.note_failure()
         raise
     finally:
         scope.pause()

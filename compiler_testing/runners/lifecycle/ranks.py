@@ -14,7 +14,7 @@ import logging
 import os
 import traceback
 import unittest
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._base.gate import patched_config
@@ -22,9 +22,10 @@ from ..._base.options import Options, attributes_of
 from ..._base.processes.channel import Channel
 from ..._base.processes.system import folder, real_os
 from ...isolation.catalogue import OF_A_THREAD
-from ...isolation.reporting import as_findings
+from ...isolation.reporting import as_finding
 from ...isolation.rows.process import RANKS_VARIABLE
 from ...isolation.table import leaks
+from ...report.events import Sink
 from ...report.findings import Finding
 from ...report.runner import Runner, current_runner
 from .torch_classes import RankKind, excusing_start_of_ranks, fixtures_turn, kind_of_ranks
@@ -39,9 +40,9 @@ _GROUP = "default process group"
 Mixins = Callable[[Any], contextlib.AbstractContextManager[object]]
 
 
-class _Found(NamedTuple):
+class _FromRank(NamedTuple):
     rank: int
-    findings: list[Finding]
+    event: object
 
 
 class _Settings(NamedTuple):
@@ -88,33 +89,27 @@ class Ranks:
         self._channel.send(_Settings(dataclasses.replace(options, extra_state=()), current_runner().inheritance()))
 
     def close(self) -> list[Finding]:
-        """List what the ranks have left, once for all those that have left the same."""
-        reports = [event for event in self._channel.receive() if isinstance(event, _Found)]
+        """List what the ranks have left, once for all those that have left the same. Pass on their other events."""
+        events = [event for event in self._channel.receive() if isinstance(event, _FromRank)]
         self._channel.remove()
         self._stack.close()
         ranks: dict[Finding, set[int]] = {}
-        for rank, findings in sorted(reports, key=lambda report: report.rank):
-            for found in findings:
-                ranks.setdefault(found, set()).add(rank)
+        for rank, event in sorted(events, key=lambda event: event.rank):
+            if isinstance(event, Finding) and not event.where:  # one with a line is an earlier test's registration
+                ranks.setdefault(dataclasses.replace(event, owner=""), set()).add(rank)
+            else:
+                current_runner().emit(event)
         return [dataclasses.replace(found, ranks=tuple(sorted(own))) for found, own in ranks.items()]
 
 
 class _RanksRunner(Runner):
-    """Gives a rank the options of its parent's test, and leaves every verdict to that."""
+    """Gives a rank the options of its parent's test, and leaves every verdict to that parent."""
 
-    def __init__(self, test: Any, settings: _Settings, send: Callable[[list[Finding]], None]) -> None:
-        super().__init__()
-        vars(self).update(settings.attributes)
-        self._test, self._options, self._send = test, settings.options, send
-        self.enforces_baseline = False
+    baseline, is_accepting = None, False
 
-    @property
-    def baseline(self) -> None:
-        return None
-
-    @property
-    def is_accepting(self) -> bool:
-        return False
+    def __init__(self, test: Any, settings: _Settings, sink: Sink) -> None:
+        super().__init__(sink, **settings.attributes)
+        self._test, self._options = test, settings.options
 
     def options_for(self, test: Any) -> Options:
         if test is not self._test:
@@ -123,11 +118,8 @@ class _RanksRunner(Runner):
         options = options.overridden(extra_state=attributes_of(test).get("extra_state"), allowed_leaks=_RENDEZVOUS)
         return options.overridden(keep_state=_GROUP) if kind_of_ranks(type(test)) is RankKind.FOR_A_TEST else options
 
-    def on_leaks(self, findings: Sequence[Finding], is_late: bool = False) -> None:
-        if is_late:  # about an earlier test
-            super().on_leaks(findings, is_late)
-        else:
-            self._send(list(findings))
+    def warn(self, findings: Sequence[Finding]) -> None:
+        super().warn([found for found in findings if found.where])  # the parent warns of the rest, once for all ranks
 
 
 def _clean_up(test: Any) -> None:
@@ -142,14 +134,15 @@ def _clean_up(test: Any) -> None:
 
 
 @contextlib.contextmanager
-def _watching_this_thread(send: Callable[[list[Finding]], None]) -> Iterator[None]:
+def _watching_this_thread(send: Sink) -> Iterator[None]:
     """Report the state that belongs to a thread, and ends with it. The parent's scope has the rest."""
     with fixtures_turn:  # torch's setUp may still be going on, whose changes are excused
         before = OF_A_THREAD.read()
     try:
         yield
     finally:
-        send(as_findings("", "test", [leak for _, leak in leaks(before, OF_A_THREAD.read())]))
+        for _, leak in leaks(before, OF_A_THREAD.read()):
+            send(as_finding("", "test", leak))
 
 
 def _run_body(test: Any, mixins: Mixins, body: Callable[[], Any]) -> Any:
@@ -159,8 +152,8 @@ def _run_body(test: Any, mixins: Mixins, body: Callable[[], Any]) -> Any:
         stack.callback(channel.close)
         settings = next(channel.receive(), None)
 
-        def send(findings: Iterable[Finding]) -> None:
-            channel.send(_Found(test.rank, [dataclasses.replace(found, owner="") for found in findings]))
+        def send(event: object) -> None:
+            channel.send(_FromRank(test.rank, event))
 
         stack.enter_context(patched_config(getattr(test, "_compiler_testing_config", {})))
         if kind_of_ranks(type(test)) is RankKind.THREADS:

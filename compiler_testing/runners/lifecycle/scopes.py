@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,11 @@ from ...isolation.catalogue import ALL_TABLES, DYNAMO_CODE, SHARED_CODE, TORCH_S
 from ...isolation.journal import SURROUNDINGS
 from ...isolation.names import check_names
 from ...isolation.objects.models import models_of_class
+from ...isolation.reporting import Reporting
+from ...isolation.row import Restored
 from ...isolation.scope import OwnerScope, open_scopes
 from ...isolation.table import Table
+from ...report.findings import Finding
 from ...report.runner import current_runner
 from .bracket import (
     cleanups_will_run,
@@ -49,6 +52,7 @@ class MixinScope(OwnerScope):
         super().__init__(test.id(), options, seed=getattr(test, "seed", None))
         if kind_of_ranks(type(test)) is RankKind.THREADS:  # some releases turn it off when they start the threads
             self.allowed += ["autograd multithreading"]
+        self._of_ranks: list[Finding] = []
         self._test: Any = test
         self._knows_outcome = is_bracketed(test)  # a lone mixin is not told of a failure or a skip
         self._parts: set[object] = set()  # those that have not been asked back
@@ -68,7 +72,10 @@ class MixinScope(OwnerScope):
 
     def _take_findings(self, ranks: Ranks) -> None:
         found = [found for found in ranks.close() if found.state not in self.allowed and found.state not in self.kept]
-        self.found_elsewhere += [replace(leak, owner=self.name) for leak in found]
+        self._of_ranks += [replace(leak, owner=self.name) for leak in found]
+
+    def findings(self, restored: Restored, elsewhere: Sequence[Finding] = ()) -> list[Finding]:
+        return super().findings(restored, self._of_ranks)
 
     def save(self, table: Table) -> None:
         self._add(table)
@@ -123,10 +130,10 @@ class MixinScope(OwnerScope):
         self.restore_all()  # more of a lone mixin's tearDown may follow, so the cleanup looks once more
         self._close_policy()
 
-    def close(self, failing: bool = False) -> None:
+    def close(self, failing: bool = False, reporting: Reporting | None = None) -> None:
         test, self._test = self._test, None
         _scopes.pop(id(test), None)
-        super().close(failing)
+        super().close(failing, reporting)
 
 
 def _clean_up(test: unittest.TestCase) -> None:

@@ -153,18 +153,18 @@ class OwnProcess:
         finally:
             leave()
 
-    def events(self) -> list[Any]:
-        """List the events that the caller has to act on, and replay the others. This can be called once."""
-        events, others = list(self.child.channel.receive()), []
+    def events(self, *wanted: type) -> list[Any]:
+        """List the child's events of the wanted classes, and act on the others. This can be called once."""
+        events = list(self.child.channel.receive())
         self.child.channel.remove()
         for event in events:
             if isinstance(event, Stopped):
                 self.stop = event
             elif hasattr(event, "replay"):
                 event.replay()
-            else:
-                others.append(event)
-        return others
+            elif not isinstance(event, wanted):
+                current_runner().emit(event)
+        return [event for event in events if isinstance(event, wanted)]
 
     @property
     def ending(self) -> str:

@@ -7,7 +7,8 @@ import traceback
 import unittest
 from typing import Any
 
-from .output import Send, divert_output
+from ...report.events import Sink
+from .output import divert_output
 
 
 class RemoteTraceback(Exception):
@@ -83,7 +84,7 @@ class RunnerSettings:
 
 
 class ChildResult(unittest.TestResult):
-    def __init__(self, send: Send, settings: RunnerSettings) -> None:
+    def __init__(self, send: Sink, settings: RunnerSettings) -> None:
         super().__init__()
         self._send, self.failfast, self.tb_locals = send, settings.failfast, settings.shows_locals
         divert_output(send, settings.streams, settings.attributes)

@@ -13,8 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...isolation.rows.interpreter import set_warning_filters, warning_filters
+from ...report.events import CRASHED, Ended
 from ...report.runner import current_runner
 from ..lifecycle.bracket import method_name
+from ..unittest.results import follow
 from .child import OwnProcess, Stopped
 from .output import streams_in_memory
 from .results import ChildResult, ResultCall, RunnerSettings
@@ -102,19 +104,22 @@ def _run(test: Any, result: Any, run_here: Callable[[Any], object]) -> None:
         if process.is_inside:
             _run_inside(process, run_here, settings)
     finally:
-        calls: list[ResultCall] = process.events()
+        calls: list[ResultCall] = process.events(ResultCall)
     for call in calls:
         call.tell(result, test)
     if process.stop and process.stop.is_interrupt:
         raise KeyboardInterrupt
     if process.stop is None and hasattr(test, "_compiler_testing_on_crash"):
         test._compiler_testing_on_crash(ProcessError(process.ending))
+    if process.stop is None:
+        current_runner().emit(Ended(test.id(), CRASHED, process.ending))
     if process.stop != Stopped():
         raise ProcessError(process.ending)
 
 
 def run_in_own_process(test: unittest.TestCase, result: Any, run_here: Callable[[Any], object]) -> Any:
     result = test.defaultTestResult() if result is None else result
+    follow(result)
     result.startTest(test)
     try:
         _run(test, result, run_here)

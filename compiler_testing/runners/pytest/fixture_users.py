@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from ...isolation.reporting import unlisted
+from ...isolation.reporting import Reporting
 from ...report.baseline import UNLESS_CUT_SHORT
 from ...report.runner import current_runner
 from . import internals
@@ -65,7 +66,7 @@ class FixtureUsers:
     def runs_needed(self, fixturedef: Any) -> int:
         """Count the runs that show all that a fixture does. Each test is one, and so is the end of a wider fixture.
 
-        Unless it can tell its tests apart, some of them may fail or skip.
+        A fixture that takes ``request`` needs all its tests to pass.
         """
         config = self._collected[0].config if self._collected else None
         if not config or not _collects_all_under(config, fixturedef.baseid.partition("::")[0]):
@@ -74,9 +75,12 @@ class FixtureUsers:
             return UNLESS_CUT_SHORT if self._selected[fixturedef] >= self._counts[fixturedef] else sys.maxsize
         return self._counts[fixturedef] + int(fixturedef.scope != "function")
 
-    def note_run(self, item: pytest.Item, baseline: str) -> None:
+    def note_run(self, item: pytest.Item, reporting: Reporting) -> None:
         """Count a test that has run to its end as a run of its fixtures."""
-        for fixturedef in internals.definitions_in_use(item):
+        for fixturedef in internals.definitions_in_use(item) if reporting.baseline else ():
             is_own_run = fixturedef.scope == "function" or fixturedef.argname in self._history.varying
-            if is_own_run and current_runner().is_listed(baseline, name_of(fixturedef)):
-                unlisted([], baseline, name_of(fixturedef), item.nodeid, self.runs_needed(fixturedef))
+            if is_own_run and current_runner().listed(reporting.baseline, name_of(fixturedef)):
+                own = dataclasses.replace(
+                    reporting, owner=name_of(fixturedef), runs_needed=self.runs_needed(fixturedef)
+                )
+                own.to_report([], run=item.nodeid)

@@ -78,9 +78,9 @@ class FixtureOwners:
         self.unwatched: list[Step] = []
 
     def of_fixture(self, fixturedef: Any, kind: type[Owner]) -> Owner:
-        step, runner, baseline = (fixturedef, kind), current_runner(), self._scope.baseline
+        step, runner, baseline = (fixturedef, kind), current_runner(), self._scope.reporting.baseline
         is_idle = self._history.is_idle.get(step) and fixturedef.argname not in self._history.varying
-        needs_name = baseline is not None and (runner.is_accepting or runner.is_listed(baseline, name_of(fixturedef)))
+        needs_name = baseline is not None and (runner.is_accepting or runner.listed(baseline, name_of(fixturedef)))
         if is_idle and not (needs_name or runner.is_thorough):
             self.unwatched += [] if _is_pytests(fixturedef) else [step]
             return self._scope

@@ -155,7 +155,8 @@ class Isolation:
             self._fixtures.note_users(internals.fixtures_in_use(item), report.failed)
         if call.excinfo:
             for scope in open_scopes():
-                scope.has_failed |= scope.is_test
+                if scope.is_test:
+                    scope.note_failure()
         if call.excinfo and (self._test or is_ours(class_of(item))):
             self._errors.append(call.excinfo.value)
         if call.excinfo and self._test:  # whose scope may not have opened

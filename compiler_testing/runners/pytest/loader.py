@@ -13,6 +13,7 @@ from ..._base.blocks import requiring_entry
 from ..._base.options import isolates_itself
 from . import importing
 from .options import MARKER, class_of, has_own_process, is_isolated, isolates_all
+from .overrides import IN_A_CHILD
 from .runner import PytestRunner
 from .summary import Summary
 from .top_level import TopLevel
@@ -43,7 +44,9 @@ class Loader:
         self._config, self._runner = config, PytestRunner(config)
         config.add_cleanup(self._runner.take_over())
         config.pluginmanager.register(self._runner, "compiler-runner")
-        if not hasattr(config, "workerinput"):  # pytest-xdist's workers send all that they find
+        if not (
+            hasattr(config, "workerinput") or config.pluginmanager.has_plugin(IN_A_CHILD)
+        ):  # which sends its events
             config.pluginmanager.register(Summary(config, self._runner), "compiler-leak-summary")
         self._collected: list[pytest.Item] = []
         self._obstacle: str | None = None

@@ -14,8 +14,8 @@ _OFF = {
     **{"numprocesses": 0, "dist": "no", "tx": [], "distload": False, "looponfail": False},
     **{"randomly_reorganize": False, "maxfail": 0, "usepdb": False, "trace": False, "lf": False, "failedfirst": False},
     **{"stepwise": False, "xmlpath": None, "htmlpath": None, "report_log": None, "no_cov": True},
-    "compiler_report": None,
 }
+IN_A_CHILD = "compiler-overrides"
 _PROBE = "compiler_testing-probe"
 
 
@@ -24,6 +24,7 @@ class Overrides:
 
     def __init__(self, folder: str, targets: Sequence[str] | None, **more: Any) -> None:
         self._targets, self._values = targets, _OFF | {"basetemp": os.path.join(folder, "tmp")} | more
+        self.__name__ = IN_A_CHILD
         self._cache = os.path.join(folder, "pytest")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

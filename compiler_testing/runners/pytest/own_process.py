@@ -21,7 +21,7 @@ from . import internals
 from .options import has_own_process
 from .other_plugins import OtherPlugins
 from .own_process_child import Anew, Marks, Reported, divert, key_of, send_notes, stopped_by
-from .runner import CARRIED, PytestRunner
+from .runner import PytestRunner, carry_over
 
 Phase = Callable[..., pytest.TestReport]
 
@@ -36,8 +36,7 @@ def _merged(own: Any, wider: Any) -> Any:
         own.outcome, own.longrepr = wider.outcome, wider.longrepr
     own.sections += [section for section in wider.sections if section[0].endswith("teardown")]
     own.duration += wider.duration
-    for name in CARRIED:
-        setattr(own, name, [*getattr(own, name, ()), *getattr(wider, name, ())])
+    carry_over(wider, own)
     return own
 
 
@@ -71,7 +70,7 @@ class _Run:
         if not process.is_inside:
             return self._take(process)
         divert(self.item.config, process)
-        self._runner.forget_findings()
+        self._runner.pending.clear()  # the parent reports those
         self._parents_finalizers = internals.leave_wider_teardown_to_parent(self.item, self._fixtures)
         self.others = OtherPlugins(self.item)
         if process.relay.coverage and self.item.config.getoption("cov_context", None) == "test":
@@ -89,7 +88,7 @@ class _Run:
 
     def _take(self, process: OwnProcess) -> None:
         config = self.item.config
-        for event in process.events():
+        for event in process.events(Reported, Marks):
             match event:
                 case Reported(data):
                     self.reports.append(config.hook.pytest_report_from_serializable(config=config, data=data))
@@ -122,7 +121,10 @@ class _Run:
         if when == "call" and (reason := self._why_known(ending)):
             outcome, details = "skipped", (str(item.path), 0, f"Skipped: {reason}")
         keywords = dict.fromkeys(item.keywords, 1)
-        return pytest.TestReport(item.nodeid, item.location, keywords, outcome, details, when, self.output)  # type: ignore[arg-type]
+        has_crashed = self.process is not None and ending == self.process.ending and not stop
+        report = pytest.TestReport(item.nodeid, item.location, keywords, outcome, details, when, self.output)  # type: ignore[arg-type]
+        vars(report)["compiler_crashed"] = has_crashed
+        return report
 
     def _why_known(self, ending: str) -> str | None:
         """Tell a test case that keeps a baseline of crashes, and give its reason if it knows of this one."""

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from ..._base.patching import patched
+from ...report.events import Notice
 from ..own_process.child import OwnProcess, Stopped
-from ..own_process.output import Notice
 from . import internals
 from .other_plugins import OtherPlugins
 from .overrides import Overrides

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import os
+import pickle
 import shlex
 import traceback
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,22 @@ import pytest
 from ..._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
 from ..._base.origin import Origin, author
 from ...report.baseline import Observation
-from ...report.findings import Finding
-from ...report.operator_table import OperatorResult
-from ...report.runner import ORDER, WARNING_FILTERS, CompileCost, Runner
+from ...report.events import CompileCost, FailingOwner
+from ...report.runner import ORDER, WARNING_FILTERS, Runner
+from ..default_backend import look_for_backend
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
 
-#: The lists of plain data on the report of a teardown. The third has the owners that fail the run.
-CARRIED = LEAKS, OBSERVATIONS, FAILING, NOTICES, OPERATORS = (
-    "compiler_leaks",
-    "compiler_observations",
-    "compiler_failing",
-    "compiler_notices",
-    "compiler_operators",
-)
+_CARRIED = "compiler_events"
+
+
+def events_of(report: pytest.TestReport) -> list[object]:
+    """List the events that a teardown's report carries. They are text, which every plugin can send or store."""
+    return [pickle.loads(base64.b64decode(text)) for text in getattr(report, _CARRIED, ())]
+
+
+def carry_over(source: pytest.TestReport, target: pytest.TestReport) -> None:
+    setattr(target, _CARRIED, [*getattr(target, _CARRIED, ()), *getattr(source, _CARRIED, ())])
 
 
 def _is_about_leaks(error: BaseException) -> bool:
@@ -42,20 +46,18 @@ def _is_leak_with_no_line(error: BaseException) -> bool:
 
 class PytestRunner(Runner):
     def __init__(self, config: pytest.Config) -> None:
-        super().__init__()
+        #: The events that no report has yet taken to the summary.
+        self.pending: list[object] = []
+        super().__init__(self.pending.append)
         self.on_leak, self.seed = config.option.compiler_on_leak, config.option.compiler_seed
         self._config = config
         self.item: pytest.Item | None = None
         self.is_sharing = False
         #: The names of what the running test's module has set at its top level.
         self.top_level: list[str] = []
-        #: Is given a test module's file, and what its top level has changed. ``leaks`` sets it.
-        self.on_top_level: Callable[[Path, list[Finding]], None] = lambda *_: None
         if config.pluginmanager.has_plugin("warnings"):
             self.own_state = (WARNING_FILTERS,)
         self._is_calling = False
-        self._pending: dict[str, list[Any]] = {name: [] for name in CARRIED}
-        self._costs: list[CompileCost] = []
         self._from_conftests: dict[Path, Options] = {}
         try:
             self._read_settings()
@@ -69,7 +71,7 @@ class PytestRunner(Runner):
         self.default_baseline = beside(ini_file, self._config.getini("compiler_baseline")) or None
         _ = self.is_accepting, may_fork()
         if self.baseline:
-            self.comparison(self.baseline)
+            self.report.comparison(self.baseline)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -81,6 +83,9 @@ class PytestRunner(Runner):
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["compiler_seed"] = self.run_seed()
+
+    def pytest_collection_finish(self) -> None:
+        look_for_backend()  # pytest-xdist's controller imports no tests, which may be what registers it
 
     def seed_for(self, owner: str, kind: str) -> str:
         attempt = getattr(self.item, "execution_count", 1) if kind == "test" else 1  # a fork cannot count by itself
@@ -107,21 +112,11 @@ class PytestRunner(Runner):
             return f"{self.item.parent.nodeid}::{self.item.name}"  # pytest-xdist may have added a group
         return owner if "/" in owner or owner.endswith(".py") else super().id_of(owner, baseline)
 
-    def observe(self, seen: Observation) -> None:
-        if self._config.getoption("setuponly", False):  # no test's body runs
-            seen = seen._replace(run=None)
-        self._pending[OBSERVATIONS].append(list(seen))
-
-    def on_operator(self, result: OperatorResult) -> None:
-        self._pending[OPERATORS].append(list(result))
-
-    def on_pause(self) -> None:
-        """Leave the baselines to the end of the run."""
-
-    def notify(self, message: str) -> None:
-        if message not in self._has_said:
-            self._has_said.add(message)
-            self._pending[NOTICES].append(message)
+    def emit(self, event: object) -> None:
+        if isinstance(event, Observation) and self._config.getoption("setuponly", False):  # no test's body runs
+            event = event._replace(run=None)
+        if not (isinstance(event, CompileCost) and self.is_sharing):  # or there is nothing left to advise
+            super().emit(event)
 
     def show(self, level: int, message: str) -> None:
         if self.item is None or self.item.config.getoption("no_summary", True):  # or the summary has it
@@ -165,15 +160,6 @@ class PytestRunner(Runner):
         _, is_subtest, subtest = owner.partition(f".{self.item.name} ")
         return self.item.nodeid + (f" {subtest}" if is_subtest else "")
 
-    def collect(self, findings: Sequence[Finding], is_late: bool) -> None:
-        for found in findings:
-            owner = found.owner if is_late else self.name_of(found.owner, found.kind)
-            self._pending[LEAKS].append(dataclasses.replace(found, owner=owner).plain())
-
-    def forget_findings(self) -> None:
-        """Drop what a fork has inherited, as its parent reports that."""
-        self._pending, self._costs = {name: [] for name in CARRIED}, []
-
     def should_fork(self, test: Any) -> bool:
         is_pytests = self.item is not None and type(test) is getattr(self.item, "cls", None)
         return not is_pytests and super().should_fork(test)  # the plugin starts the processes of pytest's own tests
@@ -185,12 +171,9 @@ class PytestRunner(Runner):
         """Leave it to the summary, as pytest would pin an error on the owner's last test."""
         if self._is_calling:  # the owner is of a run within this test
             return error
-        self._pending[FAILING] += {found.label: None for found in vars(error)["compiler_leaks"]}
+        for found in vars(error)["compiler_leaks"]:
+            self.emit(FailingOwner(found.label))
         return None
-
-    def on_compiles(self, costs: Sequence[CompileCost]) -> None:
-        if not self.is_sharing:  # or there is nothing left to advise
-            self._costs += costs
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -211,7 +194,7 @@ class PytestRunner(Runner):
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        """Put the findings on the report as plain data, which pytest-xdist can send to the summary."""
+        """Put the events on the report, which pytest-xdist can send to the summary."""
         report = yield
         if hasattr(report, "wasxfail") and call.excinfo and _is_about_leaks(call.excinfo.value):
             report.outcome = "failed"  # a leak is not the failure that was expected
@@ -219,15 +202,13 @@ class PytestRunner(Runner):
         if report.failed and call.excinfo and _is_leak_with_no_line(call.excinfo.value):
             report.longrepr = call.excinfo.getrepr(style="value")  # pytest shows all frames if all are hidden
         if call.when == "teardown":
-            vars(report).update({name: list(items) for name, items in self._pending.items() if items})
+            if self.pending:
+                setattr(report, _CARRIED, [base64.b64encode(pickle.dumps(event)).decode() for event in self.pending])
             cls = class_of(item)
             if is_isolated(item) or is_ours(cls):
                 report.compiler_follows_seed = not is_ours(cls) or getattr(cls, "seed", None) is None
-            if self._costs:
-                report.compiler_costs, self._costs = list(map(list, self._costs)), []
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Drop findings once a report that has them is logged. That of a test which is run again may never be."""
-        for name, items in self._pending.items():
-            del items[: len(getattr(report, name, ()))]
+        """Drop events once a report that has them is logged. The report of a test that is run again may never be."""
+        del self.pending[: len(getattr(report, _CARRIED, ()))]

@@ -5,20 +5,25 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ...report.baseline import ACCEPT_VARIABLE, BaselineError
-from ...report.findings import list_by_object, list_by_state
+from ...report.baseline import ACCEPT_VARIABLE
+from ...report.events import BackendUsed, CompileCost, Notice
+from ...report.files import replace_file
 from ...report.operator_table import table
+from ...report.report import REPORT_VARIABLE, why_unwritable
 from ...report.runner import BASELINE_VARIABLE
+from ...report.summary import leaks_by_state
+from ..default_backend import about_backend
 from .results import Results
-from .runner import PytestRunner
+from .runner import PytestRunner, events_of
 
-_MAX_LINES, _MAX_WIDTH, _MAX_MODULES, _MAX_FAILING = 30, 200, 5, 3
+_MAX_MODULES, _MAX_FAILING = 5, 3
 _NEED_ISOLATION = ("--compiler-report", "--compiler-seed", "--compiler-on-leak")
 # Advice is worth reading from this many seconds and tests, and this share of the module's time and of the run's.
 _WORTH_SECONDS, _WORTH_TESTS, _SHARE_OF_MODULE, _SHARE_OF_RUN = 1.0, 3, 0.25, 0.05
@@ -33,7 +38,7 @@ class _ModuleTimes:
 
     def add(self, report: pytest.TestReport) -> None:
         self.seconds += report.duration
-        costs = getattr(report, "compiler_costs", ())
+        costs = [event for event in events_of(report) if isinstance(event, CompileCost)]
         for frame, seconds in costs:
             if frame in self.frames:
                 self.repeated_seconds += seconds
@@ -47,42 +52,38 @@ class _ModuleTimes:
         return self.repeated_seconds >= worth and len(self.repeaters) >= _WORTH_TESTS
 
 
-def _report_file(config: pytest.Config) -> Path | None:
-    if config.option.compiler_report is None:
-        return None
-    file: Path = config.invocation_params.dir / os.path.expanduser(config.option.compiler_report)
-    folder = next(parent for parent in file.parents if parent.exists())
-    if file.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+def _report_file(config: pytest.Config, runner: PytestRunner) -> Path | None:
+    name = config.option.compiler_report or runner.variable(REPORT_VARIABLE)
+    file = config.invocation_params.dir / os.path.expanduser(name)
+    if name and (problem := why_unwritable(file)):
         raise pytest.UsageError(
-            f"--compiler-report cannot write to {file}. Give a file in a folder that can be written."
+            f"{'--compiler-report' if config.option.compiler_report else REPORT_VARIABLE} {problem}"
         )
-    return file
+    return file if name else None
 
 
 class Summary:
     def __init__(self, config: pytest.Config, runner: PytestRunner) -> None:
-        self._config, self._runner, self._results = config, runner, Results(runner)
+        self._config, self._runner, self._report, self._results = config, runner, runner.report, Results(runner)
         config.pluginmanager.register(self._results, "compiler-results")
-        self._report = _report_file(config)
-        #: What has become of the baselines, and what has gone wrong in writing a file.
-        self.about_baselines: list[str] = []
-        self._errors: list[str] = []
+        self._file = _report_file(config, runner)
+        self._about_baselines: list[str] = []
         self._modules: dict[str, _ModuleTimes] = collections.defaultdict(_ModuleTimes)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._modules[report.nodeid.partition("::")[0]].add(report)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        try:
-            self.about_baselines = self._runner.settle_baselines() if self._results.has_isolated else []
-        except BaselineError as error:
-            self._errors.append(str(error))
-        try:
-            if self._report:
-                self._results.write_report(self._report)
-        except OSError as error:
-            self._errors.append(f"--compiler-report could not write to {self._report}: {error}")
-        if (self._results.failing or self._errors) and session.exitstatus == pytest.ExitCode.OK:
+        for event in self._runner.pending:  # no report has taken these, so what they say of an owner is incomplete
+            if isinstance(event, Notice | BackendUsed):
+                self._report.add(event)
+        if self._modules and (notice := about_backend(self._report)):
+            self._report.add(notice)
+        if self._results.has_isolated:
+            self._about_baselines = self._report.settle_baselines(self._runner.is_accepting)
+        if self._file:
+            self._report.write(self._file, self._report.document("pytest"))
+        if (self._report.failing or self._report.errors) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _idle_switches(self) -> list[str]:
@@ -113,43 +114,35 @@ class Summary:
 
     def _where_all_are(self) -> str:
         """Say where the whole list is, which is in pytest's cache unless a file has been asked for."""
+        count = len(self._report.findings)
         with contextlib.suppress(AttributeError, OSError):  # there may be no cache
-            file = self._report or self._config.cache.mkdir("compiler_testing") / "leaks.json"
-            if not self._report:
-                self._results.write_report(file)
-            return f"All {len(self._results.findings)} are in {file}"
-        return f"To get all {len(self._results.findings)}, pass --compiler-report=FILE"
-
-    def _show_leaks(self, terminal: Any) -> None:
-        terminal.section("compiler state leaks", yellow=True)
-        lines = list(list_by_state(self._results.findings))
-        if len(lines) > _MAX_LINES:
-            lines = [line[:_MAX_WIDTH] for line in list_by_object(self._results.findings, _MAX_LINES - 1)]
-            lines.append(self._where_all_are())
-        for line in lines:
-            terminal.line(line)
-        terminal.section('"python -m compiler_testing leaks --pytest" finds the lines', yellow=True)
+            file = self._file or self._config.cache.mkdir("compiler_testing") / "leaks.json"
+            if not self._file:
+                replace_file(file, json.dumps(self._report.document("pytest"), indent=2))
+            return f"All {count} are in {file}"
+        return f"To get all {count}, pass --compiler-report=FILE"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        notices = list(self._results.notices)
+        terminal, report = terminalreporter, self._report
+        notices = [notice.text for notice in report.notices if not notice.fails_run]
         if switches := self._idle_switches():
             notices.append(f"{' and '.join(switches)} had no effect, as no test was isolated. Add --compiler-isolate.")
         for notice in notices:
-            terminalreporter.line(notice, yellow=True)
-        self._show_repeated_compiles(terminalreporter)
-        if self._results.findings:
-            self._show_leaks(terminalreporter)
-        if self._results.operators:
-            terminalreporter.section("operators")
-            terminalreporter.line("\n".join(table(self._results.operators)))
-        for line in self.about_baselines:
-            terminalreporter.line(line, green=True)
-        if failing := list(self._results.failing):
+            terminal.line(notice, yellow=True)
+        self._show_repeated_compiles(terminal)
+        if report.findings:
+            terminal.section("compiler state leaks", yellow=True)
+            terminal.line("\n".join(leaks_by_state(report.findings, self._where_all_are)))
+            terminal.section('"python -m compiler_testing leaks --pytest" finds the lines', yellow=True)
+        if report.operators:
+            terminal.section("operators")
+            terminal.line("\n".join(table(report.operators)))
+        for line in self._about_baselines:
+            terminal.line(line, green=True)
+        if failing := list(report.failing):
             more = f" and {len(failing) - _MAX_FAILING} more" if len(failing) > _MAX_FAILING else ""
-            terminalreporter.line(
-                f"The run fails for the leaks of {', '.join(failing[:_MAX_FAILING])}{more}.", red=True
-            )
-        for error in self._errors:
-            terminalreporter.line(error, red=True)
+            terminal.line(f"The run fails for the leaks of {', '.join(failing[:_MAX_FAILING])}{more}.", red=True)
+        for error in report.errors:
+            terminal.line(error, red=True)
         if self._results.needs_seed:
-            terminalreporter.line(self._runner.how_to_replay())
+            terminal.line(self._runner.how_to_replay())

@@ -29,7 +29,7 @@ from ...isolation import journal
 from ...isolation.catalogue import ALL_TABLES, TORCH_STATE
 from ...isolation.journal import SURROUNDINGS, Owner
 from ...isolation.objects.models import models_of_class
-from ...isolation.reporting import announce, conclude
+from ...isolation.reporting import conclude
 from ...isolation.restoring import Teardown, except_put_back, restore
 from ...isolation.rows.config import CONFIG
 from ...isolation.scope import OwnerScope, watched_tables
@@ -97,7 +97,7 @@ class IsolatedTest:
         self._item, self.options, self._history, self._users, self._models = item, options, history, users, models
         self._start: Snapshot = {}
         self._scope = OwnerScope(item.nodeid, options)
-        self.has_opened = False
+        self.has_opened = self._has_run = False
         #: The error of a getter or a clear function of the user's, which is for the set-up to raise.
         self.error: Exception | None = None
         self._is_between_fixtures = False
@@ -127,7 +127,7 @@ class IsolatedTest:
         self._scope.turn.owner = first or self._hooks
 
     def note_failure(self) -> None:
-        self._scope.has_failed = True
+        self._scope.note_failure()
 
     def _hand_to(self, owner: Owner) -> None:
         if self._scope.turn:
@@ -181,7 +181,7 @@ class IsolatedTest:
     def _run(self, runtest: Callable[[], None]) -> None:
         __tracebackhide__ = True
         item: Any = self._item
-        case = getattr(item, "instance", None)
+        case, self._has_run = getattr(item, "instance", None), True
         with contextlib.ExitStack() as stack:
             stack.callback(self._hand_to, self._later_hooks)
             self._hand_to(self._scope)
@@ -223,22 +223,24 @@ class IsolatedTest:
         __tracebackhide__ = True
         if self._scope.has_ended:
             return
-        self._scope.has_failed |= failing
+        if failing or not self._has_run:  # with own_process, only the child has seen the test
+            self._scope.note_failure()
+        reporting = self._scope.reporting
         entries, test = self._scope.entries, self._item.nodeid
         restored = self._scope.release()
 
         findings = []
         for found in self._scope.findings(restored):
-            key = found.owner, found.state, self._scope.on_leak
+            key = found.owner, found.state, reporting.on_leak
             if found.kind != FUNCTION_FIXTURE:
                 findings.append(dataclasses.replace(found, or_fixture=bool(self._owners.unwatched)))
             elif self._history.blamed.setdefault(key, test) == test:
                 findings.append(found)
         self._owners.finish(entries, has_leaked=any(found.kind == "test" for found in findings))
-        if self._scope.baseline and self._scope.has_shown_all and self._scope.on_leak != "ignore":
-            self._users.note_run(self._item, self._scope.baseline)
+        if self._scope.has_shown_all:
+            self._users.note_run(self._item, reporting)
         leaked = None
-        if failure := announce(findings, self._scope.on_leak, self._scope.baseline):
+        if failure := reporting.announce(findings):
             leaked = pytest.fail.Exception(str(failure), pytrace=False)
             vars(leaked).update(vars(failure))
         conclude(test, restored.errors, leaked, failing)

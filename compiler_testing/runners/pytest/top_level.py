@@ -23,7 +23,7 @@ from ..._base.import_hooks import after_each_import, around_first_imports
 from ..._base.options import Options, with_classes_of
 from ..._base.origin import Origin, origin
 from ..._base.patching import OpenBlocks, Patch
-from ...report.findings import Finding
+from ...report.findings import Finding, summed_up
 from . import importing, internals
 from .options import options_at
 from .runner import PytestRunner
@@ -136,10 +136,14 @@ class TopLevel:
         if loaded:
             self._settings[module.file] = settings
             self._modules |= {id(loaded): module.file} if settings else {}
-        findings = [*self._changed[module.file], *_state().as_findings(module.name, "import", settings.leaks)]
+        findings = [
+            *self._changed[module.file],
+            *summed_up(_state().as_findings(module.name, "import", settings.leaks)),
+        ]
         self._changed[module.file] = list({found.state: found for found in findings}.values())
         unexcused = _state().unexcused(module.name, settings.leaks, options, is_complete=bool(loaded))
-        self._runner.on_top_level(module.file, unexcused)
+        for found in unexcused if self._runner.is_thorough else ():  # only ``leaks`` lists them
+            self._runner.emit(found)
 
     def _on_first_import(self, session: pytest.Session, name: str, origin: str | None) -> Callable[[], None]:
         stack, file = contextlib.ExitStack(), Path(origin or "").resolve() if self._thread else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..._base.options import Options
@@ -33,13 +34,10 @@ def _scope_for(fixturedef: Any, request: Any, options: Options) -> FixtureScope:
         options = options.overridden(allowed_leaks=[THREAD, PROCESS])
     for prefix, kind in _GENERATED.items():
         if fixturedef.argname.startswith(prefix):
-            scope = FixtureScope(request.node.nodeid, options, kind)
-            scope.id = request.module.__name__ if kind == "module" else ""  # as under unittest
-            return scope
+            listed_as = request.module.__name__ if kind == "module" else None  # as under unittest
+            return FixtureScope(request.node.nodeid, options, kind, listed_as)
     name = f"{request.node.nodeid}::{fixturedef.argname}".lstrip(":")
-    scope = FixtureScope(name, options, f"{request.scope} fixture")
-    scope.id = name_of(fixturedef)
-    return scope
+    return FixtureScope(name, options, f"{request.scope} fixture", name_of(fixturedef))
 
 
 def _settings_of(scope: FixtureScope) -> list[Finding]:
@@ -104,7 +102,7 @@ class WiderFixtures:
                 code.keep()
         except BaseException:
             if scope:
-                scope.has_failed = True
+                scope.note_failure()
             request.node.addfinalizer(functools.partial(self._abandon, fixturedef))
             raise
         finally:
@@ -112,7 +110,7 @@ class WiderFixtures:
                 scope.pause()
                 fixturedef.addfinalizer(scope.resume)
 
-    def _end(self, fixturedef: Any) -> None:
+    def _end(self, fixturedef: Any, is_silent: bool = False) -> None:
         if fixturedef in self._code:
             self._code.pop(fixturedef).release()
         self._models.pop(fixturedef, None)
@@ -123,27 +121,22 @@ class WiderFixtures:
         for later in alive[alive.index(scope) + 1 :]:  # what such a one has seeded has to stay seeded
             scope.generators.hand_over(later.moved, later.generators)
         scope.resume()
-        if scope.baseline and scope.kind.endswith("fixture"):
-            scope.runs_needed = self._users.runs_needed(fixturedef)
+        reporting = scope.reporting
+        if reporting.baseline and scope.kind.endswith("fixture"):
+            reporting = replace(reporting, runs_needed=self._users.runs_needed(fixturedef))
         if fixturedef.scope == "session":
             has_failed = self._not_used_by_all.pop(fixturedef, None)
-            if has_failed is None and self._users.is_used_by_all(fixturedef):
-                scope.on_leak = "ignore"
-            elif has_failed is None:  # every test after it has asked for its settings
-                scope.is_harmless = True
+            if has_failed is None:  # every test after it has asked for its settings
+                reporting = replace(reporting, is_harmless=True)
+                is_silent |= self._users.is_used_by_all(fixturedef)
             elif has_failed:  # its teardown has come too late, however tidy it is
                 for leak in scope.settings:
                     scope.note(leak)
-        scope.close()
+        scope.close(reporting=replace(reporting, on_leak="ignore") if is_silent else reporting)
 
     def _abandon(self, fixturedef: Any) -> None:
-        """End a fixture in silence.
-
-        pytest-rerunfailures drops the finalizers of one that failed, so it cannot tidy up.
-        """
-        if fixturedef in self._scopes:
-            self._scopes[fixturedef].on_leak = "ignore"
-        self._end(fixturedef)
+        """End a fixture in silence. pytest-rerunfailures drops the finalizers of one that failed."""
+        self._end(fixturedef, is_silent=True)
 
     def close(self) -> None:
         for fixturedef in [*reversed(self._scopes), *self._code]:

@@ -1,0 +1,131 @@
+"""The report, which adds up the events of a run, and writes the JSON report and the baselines."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .._base.secrets import masked
+from .baseline import UNLESS_CUT_SHORT, BaselineError, Comparison, Observation
+from .events import CRASHED, PASSED, SKIPPED, BackendUsed, Collected, CutShort, Ended, FailingOwner, Notice
+from .files import replace_file
+from .findings import Finding
+from .operator_table import OperatorResult
+
+VERSION = 1
+REPORT_VARIABLE = "COMPILER_TESTING_REPORT"
+
+
+def why_unwritable(file: Path) -> str | None:
+    """Check a report's file before the run, and return the end of a sentence that begins with the option's name."""
+    folder = next(parent for parent in file.absolute().parents if parent.exists())
+    if file.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        return f"cannot write to {file}. Give a file in a folder that can be written."
+    return None
+
+
+class Report:
+    """All that is known of a run. Dicts serve as sets that keep their order."""
+
+    def __init__(self) -> None:
+        self.findings: dict[Finding, None] = {}
+        self.notices: dict[Notice, None] = {}
+        self.failing: dict[str, None] = {}
+        self.operators: list[OperatorResult] = []
+        self.outcomes: dict[str, Ended] = {}
+        #: How many graphs the chosen backend has been given, or None if no process has found that backend.
+        self.graphs: int | None = None
+        #: The tests that have run, and that are not among ``outcomes``.
+        self.unnamed_tests = 0
+        self._collected: dict[str, None] = {}
+        self._is_cut_short = False
+        self._comparisons: dict[str, Comparison] = {}
+        self._unless_cut_short: list[Observation] = []
+
+    def add(self, event: object) -> None:
+        match event:
+            case Finding():
+                self.findings[event] = None
+            case Observation() if event.runs_needed == UNLESS_CUT_SHORT:
+                self._unless_cut_short.append(event)
+                self.comparison(event.baseline).add(event._replace(run=None))
+            case Observation():
+                self.comparison(event.baseline).add(event)
+            case Collected(tests):
+                self._collected |= dict.fromkeys(tests)
+            case Ended(test) if not self.has_failed(test):
+                self.outcomes[test] = event
+            case CutShort():
+                self._is_cut_short = True
+            case Notice():
+                self.notices[event] = None
+            case FailingOwner(label):
+                self.failing[label] = None
+            case OperatorResult():
+                self.operators.append(event)
+            case BackendUsed(graphs):
+                self.graphs = (self.graphs or 0) + graphs
+
+    def has_failed(self, test: str) -> bool:
+        return test in self.outcomes and self.outcomes[test].outcome not in (PASSED, SKIPPED)
+
+    def not_run(self) -> list[str]:
+        return [test for test in self._collected if test not in self.outcomes]
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self._is_cut_short or self.not_run())
+
+    @property
+    def errors(self) -> list[str]:
+        """The notices that fail the run."""
+        return [notice.text for notice in self.notices if notice.fails_run]
+
+    def comparison(self, baseline: str) -> Comparison:
+        """Return the run's comparison with a baseline, which is read on first use."""
+        if baseline not in self._comparisons:
+            self._comparisons[baseline] = Comparison(baseline)
+        return self._comparisons[baseline]
+
+    def settle_baselines(self, is_accepting: bool) -> list[str]:
+        """Accept what has been observed, or else name what is fixed. Return the lines to show."""
+        # A crash loses the teardown of the fixtures that its process had.
+        if self.is_complete and all(ended.outcome != CRASHED for ended in self.outcomes.values()):
+            for seen in self._unless_cut_short:
+                self.comparison(seen.baseline).add(seen)
+        lines = []
+        while self._comparisons:
+            _, comparison = self._comparisons.popitem()
+            try:
+                lines += comparison.accept() if is_accepting else comparison.about_fixed()
+            except BaselineError as error:
+                self.add(Notice(str(error), fails_run=True))
+        return lines
+
+    def document(self, runner: str) -> dict[str, Any]:
+        """Return the JSON report of ``leaks``, as far as one run can know it."""
+        not_passed = [
+            {"test": test, "outcome": outcome, "message": masked(message), "broken_by_isolation": None}
+            for test, outcome, message in self.outcomes.values()
+            if self.has_failed(test)
+        ]
+        return {
+            "version": VERSION,
+            "command": "leaks",
+            "runner": runner,
+            "complete": self.is_complete,
+            "not_run": self.not_run(),
+            "files": [],
+            "tests": len(self.outcomes) + self.unnamed_tests,
+            "leaks": [found.plain() for found in self.findings],
+            "not_passed": not_passed,
+        }
+
+    def write(self, file: Path, document: dict[str, Any]) -> None:
+        """Write a JSON report. If that fails, so does the run."""
+        try:
+            replace_file(file, json.dumps(document, indent=2) + "\n")
+        except OSError as error:
+            self.add(Notice(f"The report {file} could not be written: {error}. Give another file.", fails_run=True))
