@@ -296,7 +296,8 @@ class OwnerScope(Owner):
         self._has_failed |= failing
         self.reporting = reporting or self.reporting
         restored = self.release()
-        is_in_a_test = self.is_block or any(scope.is_test for scope in _open)  # which may assert what is logged
+        # A test may assert what is logged inside it.
+        is_in_a_test = self.is_block or any(scope.is_test and not scope.is_block for scope in _open)
         leaked: Exception | None = self.reporting.announce(self.findings(restored), may_hold_back=not is_in_a_test)
         if not self.is_test:
             leaked = leaked and current_runner().fail_run(leaked)

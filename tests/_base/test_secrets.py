@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import logging
 import os
 import pathlib
 import sys
@@ -11,7 +12,8 @@ import types
 import pytest
 import torch
 
-from compiler_testing import Setting, isolated
+from compiler_testing import Setting, isolated, record_compiles
+from compiler_testing._base.secrets import without_values
 from tests.helpers import messages
 
 SECRET = "made-up-123"
@@ -125,3 +127,48 @@ def test_value_whose_repr_raises_is_shown_by_its_type(library, caplog):
     with isolated(watch_packages="mylibrary"):
         library.value = Mode("fast")
     assert "(None -> <Mode>)" in messages(caplog)[0]
+
+
+TOKENS = [LONG_SECRET, SECRET, "hunter2", "xoxb-1234-5678-abcdef", "https://me:pw@example.invalid/x", "it's a secret!"]
+
+
+@pytest.mark.parametrize("token", TOKENS)
+@pytest.mark.parametrize("wrap", [lambda text: text, lambda text: ("me", text)], ids=["alone", "in a tuple"])
+def test_no_secret_in_the_reason_of_a_recompile(token, wrap):
+    fn = torch.compile(lambda x, password: x + 1 if password == wrap("a") else x + 2, backend="eager")
+    with record_compiles() as record:
+        fn(torch.ones(1), wrap(token))
+        fn(torch.ones(1), wrap("a"))
+    assert "password" in str(record)
+    assert token not in str(record)
+
+
+@pytest.mark.parametrize("token", TOKENS)
+def test_no_secret_in_the_reason_of_a_graph_break(token, monkeypatch):
+    def fn(x):
+        logging.getLogger("mylibrary").debug("using %s", os.environ["SERVICE_TOKEN"])
+        return x + 1
+
+    monkeypatch.setenv("SERVICE_TOKEN", token)
+    with record_compiles() as record:
+        torch.compile(fn, backend="eager")(torch.ones(1))
+    assert record.graph_breaks
+    assert token not in str(record) + repr(record.graph_breaks)
+
+
+@pytest.mark.parametrize("text", ["mode == 'nearest'", "tensor 'x' size mismatch", "Qwen2VLForConditionalGeneration"])
+def test_names_and_words_stay_in_dynamos_texts(text):
+    assert without_values(text) == text
+
+
+def test_no_value_of_the_command_line_is_shown(caplog, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train", "--fast", "--user", "me", "-p", "old"])
+    text = reported(lambda: sys.argv.__setitem__(slice(5, 6), ["hunter", "--slow"]), caplog)
+    assert "--slow" in text
+    assert "hunter" not in text
+
+
+@pytest.mark.parametrize("key", ["hunter-two", "xoxb-1234-5678-abcdef", "01234567-89ab-cdef-0123-456789abcdef"])
+def test_no_secret_in_the_name_of_a_key(key, library, caplog, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter-two")
+    assert key not in reported(lambda: library.clients.update({key: 1}), caplog, watch_packages="mylibrary")

@@ -109,4 +109,17 @@ def test_findings_are_printed_if_the_report_cannot_be_written(tmp_path):
     write(tmp_path, test_it=source)
     output = command(tmp_path, "leaks", "--json", "out.json", status=2)[0]
     assert "grad mode: True -> False" in output
-    assert "--json could not write out.json" in output
+    assert "The report out.json could not be written" in output
+
+
+@pytest.mark.spawns
+def test_gives_the_line_when_only_another_module_makes_a_watched_package_importable(tmp_path):
+    (tmp_path / "src").mkdir()
+    write(tmp_path / "src", mylib="MODE = 1")
+    case = "import sys, unittest, torch\n{}\nclass T(unittest.TestCase):\n    def test(self):\n        {}"
+    write(
+        tmp_path,
+        test_clean=case.format("sys.path.insert(0, 'src'); import mylib", "pass"),
+        test_leaky=case.format("", "torch.set_grad_enabled(False)"),
+    )
+    assert "test_leaky.py:5" in command(tmp_path, "leaks", "--watch-packages", "mylib")[0]

@@ -12,7 +12,7 @@ from compiler_testing.cli.order import OrderSearch
 from compiler_testing.cli.protocol import Invocation, Mode
 from compiler_testing.cli.suite import Suite
 from compiler_testing.cli.trial import Trial
-from compiler_testing.report.events import CRASHED, FAILED, PASSED
+from compiler_testing.report.events import CRASHED, FAILED, PASSED, Ended
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ class FakePool:
             if outcome == CRASHED and job.mode is not Mode.EACH_ALONE:
                 trial.cut_short(CRASHED, "")
                 return trial
-            trial.take(protocol.Ended(test, outcome))
+            trial.take(Ended(test, outcome))
             ran.add(test)
         trial.take(protocol.Finished())
         return trial
@@ -90,7 +90,7 @@ def searched(fakes, **options):
     search = OrderSearch(Suite(FakePool(fakes), Invocation("unittest", ())), **options)
     search.run()
     assert search.not_run() == []
-    return search.report()
+    return search.document()
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -328,3 +328,12 @@ def test_first_use_of_a_pydantic_model_is_no_leak(library):
     for _ in range(2):
         with isolated("fail", watch_packages=module.__name__):
             assert module.Outer(inner={"x": 1}).inner.x == 1
+
+
+def test_reload_is_one_leak(library):
+    module = library("".join(f"def f{number}(): pass\n" for number in range(5)))
+    before = module.f0
+    with isolated(on_leak="ignore", watch_packages=module.__name__) as scope:
+        importlib.reload(module)
+    assert names(scope, module.__name__) == ["lib.__spec__"]
+    assert module.f0 is before

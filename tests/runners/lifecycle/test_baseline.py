@@ -1,7 +1,9 @@
 """The baseline under unittest."""
 
 import json
+import os
 import unittest
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,12 +121,49 @@ def test_only_ignore_is_exempt(run):
     assert len(run(test=double, on_leak="warn")) == 1
 
 
-def test_filled_container_is_one_entry_whatever_its_keys(run, library):
+def test_filled_container_excuses_no_other_key_unless_a_wildcard_is_written(run, library):
     module = library("WORDS = {}")
     members = {"watch_packages": [module.__name__]}
     run(accept=True, test=lambda _: module.WORDS.update(dict.fromkeys(range(100))), **members)
-    assert run.entries() == {"T.test": {f"{module.__name__}.WORDS[*]"}}
+    assert len(run.entries()["T.test"]) == 100
+    (problem,) = run(test=lambda _: module.WORDS.update(dict.fromkeys(range(101))), **members)
+    assert f"{module.__name__}.WORDS[100]" in problem
+    assert f"write the entry {module.__name__}.WORDS[*]" in problem
+    run.file.write_text(run.file.read_text().replace("WORDS[0]", "WORDS[*]"))
     assert run(test=lambda _: module.WORDS.update(other=1), **members) == []
+
+
+def no_tf32(*_):
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def test_flag_excuses_no_other_of_its_row(run):
+    run(accept=True, test=no_tf32)
+    assert run(test=no_tf32) == []
+    (problem,) = run(test=lambda _: no_tf32() or torch.set_float32_matmul_precision("medium"))
+    assert "float32_matmul_precision" in problem
+
+
+def test_hook_is_known_by_its_name_whatever_its_number(run):
+    add = torch.nn.modules.module.register_module_forward_hook
+    run(accept=True, test=lambda _: add(nothing) and None)
+    assert run.entries() == {"T.test": {"module forward hooks[nothing]"}}
+    assert run(test=lambda _: add(nothing) and None) == []
+    assert "hooks[nothing #2]" in run(test=lambda _: add(nothing) and add(nothing) and None)[0]
+
+
+@pytest.mark.parametrize("accept", [False, True])
+def test_file_of_the_last_release_holds_whole_and_unchanged(run, caplog, accept):
+    written = Path(__file__).with_name("baseline_of_5089b7e.json").read_text().replace("test_old.", f"{__name__}.")
+    run.file.write_text(written)
+    tests = {
+        "test_variables": lambda _: os.environ.update({f"DOTENV_{number}": "1" for number in range(30)}),
+        "test_flag": no_tf32,
+        "test_hook": lambda _: torch.nn.modules.module.register_module_forward_hook(print) and None,
+        "test_dtype": double,
+    }
+    assert run(accept, **tests) + messages(caplog) == []
+    assert run.file.read_text() == written
 
 
 def test_damaged_file_is_an_error_and_stays(run):

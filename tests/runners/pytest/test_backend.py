@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from compiler_testing._base.gate import exists
-from compiler_testing.runners.default_backend import DefaultBackend
+from compiler_testing.report.runner import current_runner
+from compiler_testing.runners.default_backend import DefaultBackend, about_backend
 from tests.helpers import python, write
 from tests.runners.pytest.helpers import run
 
@@ -45,7 +46,35 @@ def test_option_reaches_what_a_conftest_imports_and_leaves_torch_to_be_imported_
         test_it=SUITE,
         conftest="import sys\nassert 'torch' not in sys.modules\nimport project",
     )
-    assert "3 passed" in run(tmp_path, "--compiler-backend=vendor", "-n1", fork=False)
+    output = run(tmp_path, "--compiler-backend=vendor", "-n1", fork=False)
+    assert "3 passed" in output
+    assert "6 graphs went to the backend 'vendor'." in output
+
+
+@pytest.mark.spawns
+def test_plugin_that_a_conftest_loads(tmp_path):
+    write(tmp_path, project=PROJECT, test_it=SUITE, conftest="pytest_plugins = ['compiler_testing.pytest_plugin']")
+    assert "6 graphs went" in run(tmp_path, "--compiler-backend=vendor", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("name, status, text", [("vendor", 0, "No graph went to"), ("vendr", 1, "which is no backend")])
+def test_backend_that_no_test_has_used(tmp_path, name, status, text):
+    write(tmp_path, project=PROJECT, test_it=SUITE)
+    assert text in run(tmp_path, f"--compiler-backend={name}", "-k", "test_named", status=status)
+
+
+@pytest.mark.parametrize(
+    "name, expected", [("eager", "before the backend 'eager'"), ("inductor", "1 graph")]
+)
+def test_code_that_was_wrapped_before_the_choice(name, expected, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *args, **kwargs: graph.forward)
+    earlier, report = torch.compile(torch.sin), current_runner().report
+    with DefaultBackend(name):
+        torch.compile(torch.cos, backend="inductor")(torch.ones(1)) if name == "eager" else None
+        assert report.errors == []
+        earlier(torch.ones(1))
+        assert expected in (report.errors or [about_backend(report).text])[0]
 
 
 @pytest.mark.spawns
