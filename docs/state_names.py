@@ -8,6 +8,7 @@ from compiler_testing.isolation.objects import models
 from compiler_testing.isolation.row import Policy
 
 PAGE = Path(__file__).with_name("state-names.rst")
+MAX_WIDTH = 120
 HEADER = """\
 .. Written by state_names.py. Change the rows, and run that.
 
@@ -46,13 +47,22 @@ def sections():
     return found
 
 
+def csv_row(name, api, how):
+    """Format one row of a table. CSV allows a line break only inside quotes."""
+    api_cell = "The same" if api == name else f"``{api}``"
+    row = f"   ``{name}``, {api_cell}, {how}"
+    if len(row) <= MAX_WIDTH:
+        return row
+    return f'   ``{name}``, "\n   {api_cell}", {how}'
+
+
 def page():
     parts = [HEADER]
     for title, lines in sections().items():
         parts.append(f"{title}\n{'-' * len(title)}\n")
         table = ['.. csv-table::\n   :header: "Name", "API", "Treatment"\n   :class: state-names\n']
         for name, api, how in lines:
-            table.append(f"   ``{name}``, {'The same' if api == name else f'``{api}``'}, {how}")
+            table.append(csv_row(name, api, how))
         parts.append("\n".join(table) + "\n")
     return "\n".join(parts)
 

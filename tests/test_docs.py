@@ -94,6 +94,13 @@ def test_readme_stands_alone_as_a_package_description():
     assert named and all((ROOT / path).exists() for path in named)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_lines_fit(page):
+    # .ci/run takes the README's test command from one line.
+    lines = [line for line in page.read_text().splitlines() if not re.search("venv .*-m pytest", line)]
+    assert [line for line in lines if len(line) > 120] == []
+
+
 @pytest.mark.locates
 @pytest.mark.parametrize("name", compiler_testing.__all__)
 def test_public_name_has_an_example_that_works(name):
