@@ -1,1 +1,1 @@
-"""What every layer shares. Only ``gate``, ``values``, ``secrets`` and ``introspection`` import torch."""
+"""What every layer shares. Only ``gate``, ``values``, ``showing`` and ``introspection`` import torch."""

@@ -25,6 +25,7 @@ Entries = dict[str, set[str]]
 
 _CONFLICT = re.compile(rb"^(<{7}|>{7})", re.MULTILINE)
 _NUMBERED_HOOK = re.compile(r"(.*hooks\[)\d+\]")
+_KEYS = {"<hidden>": r"b?['\"].*['\"]", "<int>": r"\d{10,}"}
 _MAX_LISTED = 5
 
 
@@ -104,9 +105,16 @@ def entry_for(name: str, listed: set[str]) -> str | None:
     for entry in (*wholes, *map(object_of, wholes)):
         if entry in listed:
             return entry
-    # A file may name a hook by the number of its handle, which says only in which table it is.
-    hooks = filter(None, map(_NUMBERED_HOOK.fullmatch, sorted(listed) if "hooks[" in name else ()))
-    return next((hook[0] for hook in hooks if name.startswith(hook[1])), None)
+    if "hooks[" in name or "<" in name:
+        return next((entry for entry in sorted(listed) if _is_earlier_name(entry, name)), None)
+    return None
+
+
+def _is_earlier_name(entry: str, name: str) -> bool:
+    """Whether an entry shows a key that names now leave out: a hook's number, an address or a secret."""
+    if hook := _NUMBERED_HOOK.fullmatch(entry):
+        return name.startswith(hook[1])
+    return bool(re.fullmatch(re.sub("<hidden>|<int>", lambda hidden: _KEYS[hidden[0]], re.escape(name)), entry))
 
 
 class Observation(NamedTuple):

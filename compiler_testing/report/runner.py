@@ -226,6 +226,10 @@ class Runner:
         if more := findings[MAX_OF_ONE_OWNER:]:
             self.tell(logging.WARNING, f"{more[0].owner} has {len(more)} more leaks.\n  {ADVICE}")
 
+    def real_stderr(self) -> int | None:
+        """Return the descriptor that gets past the capturing of output, if it is not the usual one."""
+        return None
+
     def objects_of_test(self) -> list[Any]:
         """List what the runner holds for the running test, and will drop after it."""
         return []

@@ -23,8 +23,8 @@ BACKEND_VARIABLE = "COMPILER_TESTING_BACKEND"
 
 _CHOICE = f"--compiler-backend or ${BACKEND_VARIABLE}"
 _TOO_LATE = (
-    "Code that was given to torch.compile before the backend {!r} was chosen has gone to Inductor. Import "
-    "compiler_testing ahead of that code, or start pytest with -p compiler_testing.pytest_plugin."
+    "Code that was given to torch.compile before the backend {!r} was chosen has gone to Inductor. Put "
+    "'from compiler_testing import ...' ahead of that code, or start pytest with -p compiler_testing.pytest_plugin."
 )
 _INDUCTOR = "_TorchCompileInductorWrapper"
 _REGISTRY = "torch._dynamo.backends.registry"

@@ -34,7 +34,7 @@ def test_clean_suite(tmp_path, args, text):
     [
         ([], "required: command"),
         (["order", "--jobs", "0"], "must be greater than 0"),
-        (["leaks", "--json", "no/folder.json"], "cannot write to no/folder.json"),
+        (["leaks", "--json", "."], "cannot write to ."),
         (["leaks", "missing.py"], "no such file or folder: missing.py"),
         (["leaks", "broken"], "No module named 'no_such_dependency'"),
         (["order", "invalid.py"], "SyntaxError"),

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from compiler_testing.report.baseline import BaselineError, Comparison, Observation, read
+from compiler_testing.report.baseline import BaselineError, Comparison, Observation, entry_for, read
 
 # A stored format: every later release has to read this text as it stands.
 VERSION_1 = b"""\
@@ -129,3 +129,20 @@ def test_two_branches_merge(tmp_path):
     accept(files[2], {"test_a": ["default dtype"], "test_e": []})
     subprocess.run(["git", "merge-file", *files], check=True)
     assert list(json.loads(files[0].read_bytes())["owners"]) == [f"test_{n}" for n in "abdfgh"]
+
+
+@pytest.mark.parametrize(
+    "entry, name, is_covered",
+    [
+        ("lib.CACHE[1099511627776]", "lib.CACHE[<int>]", True),
+        ("lib.CACHE[7]", "lib.CACHE[<int>]", False),
+        ("lib.CLIENTS['01234567-89ab-cdef-0123-456789abcdef']", "lib.CLIENTS[<hidden>]", True),
+        ("lib.model._forward_hooks[3]", "lib.model._forward_hooks[<int>]", True),
+        ("module forward hooks[3]", "module backward hooks[log]", False),
+        ("print options", "print options: precision", True),
+        ("print options: linewidth", "print options: precision", False),
+        ("lib.CACHE", "lib.CACHE['key']", False),
+    ],
+)
+def test_what_an_entry_covers(entry, name, is_covered):
+    assert entry_for(name, {entry}) == (entry if is_covered else None)

@@ -1,1 +1,1 @@
-"""Child processes, for ``own_process``, ranks and the commands. Only ``warm_up`` imports torch."""
+"""Child processes, for ``own_process``, ranks and the commands. Nothing here imports torch."""

@@ -4,35 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import io
 import os
+import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
 
+from ..._base.blocks import Manager
 from ..._base.gate import Feature, resolve
-from ..comparison.calls import CallRunner, all_calls, check_call
+from ..._base.secrets import masked
+from ..comparison.calls import all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.copying import Call, Copier
+from ..comparison.copying import Call, Copier, Further, name_of_root
 from ..comparison.criteria import Criteria, Ignored, Tolerances, usable_device
-from ..comparison.internals import COMPARING, additional_inputs
-from ..comparison.judge import Judge, ending
+from ..comparison.eager_side import EagerSide
+from ..comparison.further import LAYOUTS, SIZES, CallMaker, chosen_names
+from ..comparison.internals import COMPARING, additional_inputs, with_state_of
+from ..comparison.judge import ending
+from ..comparison.originals import PythonCalls
 from ..comparison.outcome import Outcome
-from ..comparison.walk import MODEL, parts
+from ..comparison.variations import NO_MODE, Modes
+from ..comparison.walk import MODEL, is_in_model, parts, tensors
 from ..comparison.wrappers import uncompiled
 from ..recording import kernels
+from ..sites.site import users_lines
 from .locating import ExportSearch, locating
-from .verdicts import Verdicts, mismatch, name_of
+from .verdicts import Verdicts, check_is_not_the_original, check_runs_as_shipped, mismatch, name_of
 
 __unittest = True
 
 Through = Callable[[ExportedProgram], Any]
 
+_AGAIN = Further("")  # the first call once more, which is made whatever ``vary`` is
+_REFUSAL = re.compile("Guard failed|Expected input at|Runtime assertion failed|Invalid value range")
 _IF_FOR_INFERENCE = "The model is in training mode. If the export is only for inference, call model.eval() first."
 
 
@@ -82,7 +93,8 @@ def _failing_as(step: str, eager_error: Exception | None = None, is_export: bool
     except Exception as error:
         also = f"\nThe inputs may be wrong, as eager {ending(eager_error)}" if eager_error else ""
         own = getattr(error, "inner_exception", error)
-        failure = mismatch(f"{step} raised {type(own).__name__}: {own}{also}", "not compiled")
+        lines = "".join(f"\nIt was raised on {file}:{line}" for file, line in users_lines(error)) if is_export else ""
+        failure = mismatch(f"{step} raised {type(own).__name__}: {masked(str(own))}{lines}{also}", "not compiled")
         failure._says_nothing = "torch.export cannot export it" if is_export else None
         raise failure from error
 
@@ -126,87 +138,156 @@ def _parameters_of(target: Any, model: torch.nn.Module) -> dict[str, Any]:
     return found
 
 
-def _check_next_output(subject: str, judge: Judge, outcome: Outcome) -> None:
-    """Judge the call that follows the user's own, which shows state that the export has frozen."""
-    if judge.expected[-1].error:  # the model has no next output
-        return
-    verdict = judge.verdict(len(judge.expected) - 1, outcome)
-    for found in verdict.differences:
-        if found.kind == "values" or outcome.error:
-            raise mismatch(
-                f"{subject} differs from eager when the first call is made again: {found.text}\n"
-                "It has frozen state that decides the next output, such as a Python counter or random number. "
-                "Keep that state in a buffer, and update it in place.",
-                found.kind,
-            ) from outcome.error
+def _frozen_state(eager: EagerSide) -> list[str]:
+    """List the Python counters that eager advances in the model, and the generators outside torch that it draws from."""
+    first, ignored = eager.judge.expected[0], eager.criteria.ignored
+    frozen = sorted(first.other_draws)
+    index = len(eager.given)
+    if eager.further and eager.further[0].further == _AGAIN:
+        for label, entry in eager.judge.expected[index].entries.items():
+            is_counter = type(entry.value) in (int, float) and is_in_model(entry.path) and entry.is_written
+            earlier = first.entries.get(label)
+            if is_counter and earlier and earlier.is_written and earlier.value != entry.value:
+                frozen += [entry.path] * eager.judge.is_repeatable(index, label)
+    return [path for path in frozen if not ignored.covers("writes", path)]
 
 
-def _run(target: Any, runner: CallRunner, pristine: Checkpoint) -> list[Outcome]:
-    parameters = _parameters_of(target, runner.fn)
-    can_train = isinstance(uncompiled(target), torch.nn.Module) and bool(parameters or not _tied_names(runner.fn))
-    copies = runner.copier.copy(with_fn=False)
-    copies.twins |= pristine.twins
-    try:
-        with runner.undone():
-            state = _state_of(target) | parameters
-            return runner.observe(target, copies, state, kernels.around_compared_call(), can_train)
-    finally:
-        pristine.restore()
+class _Function(torch.nn.Module):
+    """A function or a method as the module that ``torch.export`` needs."""
+
+    def __init__(self, fn: Any) -> None:
+        super().__init__()
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return fn(*args, **kwargs)
+
+        with contextlib.suppress(ValueError):  # a builtin has none
+            vars(forward)["__signature__"] = inspect.signature(fn)  # dynamic_shapes goes by the names
+        self.forward = forward
 
 
-def _check(subject: str, outcomes: list[Outcome], runner: CallRunner, judge: Judge) -> Verdicts:
-    findings = Verdicts(subject, judge, runner.calls[:-1], outcomes)
-    findings.check_differences(_IF_FOR_INFERENCE)
-    _check_next_output(subject, judge, outcomes[-1])
-    return findings
+def _as_module(fn: Any) -> torch.nn.Module:
+    if isinstance(fn, torch.nn.Module):
+        return fn
+    owner = getattr(fn, "__self__", None)
+    return with_state_of(_Function(fn), owner) if isinstance(owner, torch.nn.Module) else _Function(fn).eval()
 
 
 class _ExportedRun:
-    """The exported side of a comparison. ``program`` is that of the latest ``check``, if it got so far."""
+    """The exported side of a comparison. ``program`` is that of the latest ``export``, if it got so far."""
 
-    def __init__(self, runner: CallRunner, judge: Judge, options: dict[str, Any]) -> None:
-        self._runner, self._judge, self._options = runner, judge, options
+    def __init__(self, eager: EagerSide, options: dict[str, Any]) -> None:
+        self.eager, self._options, self._subject = eager, options, f"Exported {name_of(eager.runner.fn)}"
         self.program: ExportedProgram | None = None
 
-    @property
-    def calls(self) -> Sequence[Call]:
-        return self._runner.calls[:-1]
+    def export(self) -> ExportedProgram:
+        runner, copies = self.eager.runner, self.eager.runner.copier.copy()
+        with runner.undone(), _failing_as(f"Exporting {name_of(runner.fn)}", self.eager.judge.expected[0].error, True):
+            first = copies.calls[0]
+            self.program = torch.export.export(_as_module(copies.fn), first.args, first.kwargs, **self._options)
+        program = self.program
+        held = {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
+        self._pristine = Checkpoint.of_all_in(held, copies.twins)
+        return program
+
+    def _run(self, target: Any, python: Manager = NO_MODE) -> list[Outcome]:
+        runner, model = self.eager.runner, _as_module(self.eager.runner.fn)
+        parameters = _parameters_of(target, model)
+        can_train = isinstance(uncompiled(target), torch.nn.Module) and bool(parameters or not _tied_names(model))
+        copies = runner.copier.copy(with_fn=False)
+        copies.twins |= self._pristine.twins
+        state = _state_of(target) | parameters
+        if not isinstance(getattr(runner.fn, "__self__", runner.fn), torch.nn.Module):
+            state = {name_of_root(runner.fn): runner.fn}  # what a function holds, its export holds too
+        try:
+            with runner.undone():
+                return runner.observe(
+                    target, copies, state, lambda _: Modes(kernels.around_compared_call, lambda: python), can_train
+                )
+        finally:
+            self._pristine.restore()
+
+    def _run_what_is_served(
+        self, target: Any, is_refused: Callable[[Further, Exception], bool], python: Manager = NO_MODE
+    ) -> list[Outcome]:
+        """Run the calls, less the further ones that the target does not claim to serve."""
+        outcomes = self._run(target, python)
+        pairs = enumerate(zip(self.eager.runner.calls, outcomes, strict=True))
+        if refused := [
+            i for i, (call, seen) in pairs if call.further and seen.error and is_refused(call.further, seen.error)
+        ]:
+            self.eager.drop(refused)
+            return self._run_what_is_served(target, is_refused, python)
+        return outcomes
+
+    def _lower(self, through: Any, as_shipped: bool = False) -> tuple[Any, bool]:
+        """Return the callable that ``through`` makes, and whether it has come from another program."""
+        assert self.program is not None
+        step = f"through={getattr(through, '__name__', through)!r}" + " without fallback_random" * as_shipped
+        with self.eager.runner.undone(as_shipped=as_shipped), _failing_as(step):
+            target = _lowering(through)(self.program)
+            is_lowered_program = isinstance(target, ExportedProgram) and target is not self.program
+            target = target.module() if isinstance(target, ExportedProgram) else target
+        if not callable(target):
+            raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
+        return target, is_lowered_program
 
     def check(self, through: Any) -> list[Verdicts]:
         """Export, lower, run and judge."""
-        runner, judge, name = self._runner, self._judge, name_of(self._runner.fn)
-        copies = runner.copier.copy()
-        with runner.undone(), _failing_as(f"Exporting {name}", judge.expected[0].error, is_export=True):
-            first = copies.calls[0]
-            program = self.program = torch.export.export(copies.fn, first.args, first.kwargs, **self._options)
-        held = {"state": program.state_dict, "constants": program.constants, "inputs": program.example_inputs}
-        pristine = Checkpoint.of_all_in(held, copies.twins)
+        program, self.python = self.export(), PythonCalls(self.eager.runner.fn)
+        if through is not None and any(call.further and call.further.name for call in self.eager.further):
+            self._run_what_is_served(program.module(), _program_refuses)  # a runtime need not check its inputs
         try:
-            with runner.undone(), _failing_as(f"through={getattr(through, '__name__', through)!r}"):
-                target = _lowering(through)(program)
-                is_lowered_program = isinstance(target, ExportedProgram) and target is not program
-                target = target.module() if isinstance(target, ExportedProgram) else target
-            if not callable(target):
-                raise TypeError(f"through must return a callable or an ExportedProgram, got {target!r}.")
-            runs = [_run(target, runner, pristine)]
+            target, is_lowered_program = self._lower(through)
+            if through is None:
+                runs = [self._run_what_is_served(target, _program_refuses)]
+            else:
+                runs = [self._run_what_is_served(target, _runtime_refuses, self.python)]
         finally:
-            pristine.restore()
+            self._pristine.restore()
         # What has been lowered for inference has no backward pass, so the program itself answers for the gradients.
-        if through is not None and any(outcome.loss_terms for outcome in judge.expected):
+        if through is not None and any(outcome.loss_terms for outcome in self.eager.judge.expected):
             for outcome in runs[0]:
                 if outcome.backward_error and is_lowered_program:
                     outcome.backward_error = outcome.loss_terms = None
-            if any(outcome.loss_terms is None for outcome in runs[0][:-1]):
-                runs.append(_run(program.module(), runner, pristine))
-        return [_check(f"Exported {name}", outcomes, runner, judge) for outcomes in runs]
+            if any(outcome.loss_terms is None for outcome in runs[0][: len(self.eager.given)]):
+                runs.append(self._run(program.module()))
+        verdicts = [Verdicts(self._subject, self.eager, outcomes) for outcomes in runs]
+        for found in verdicts:
+            found.check_differences(_IF_FOR_INFERENCE)
+        if frozen := _frozen_state(self.eager):
+            raise mismatch(
+                f"{self._subject} has frozen {' and '.join(frozen)}, which each eager call advances. Keep a counter "
+                f"in a buffer, and draw with torch. If no result ever depends on it, pass ignore={frozen!r}.",
+                "writes",
+            )
+        return verdicts
+
+    def check_lowering(self, through: Any) -> None:
+        """Check that ``through`` has made something of its own, which also runs with Inductor's own random numbers."""
+        check_is_not_the_original(self._subject, self.eager, self.python)
+        eager = self.eager.judge.expected
+        if (through == "aoti" or callable(through)) and any(outcome.has_drawn for outcome in eager):
+            self.export()  # a lowering may have edited the program
+            check_runs_as_shipped(self._subject, self._run(self._lower(through, as_shipped=True)[0]), eager)
+
+
+def _program_refuses(further: Further, error: Exception) -> bool:
+    """Whether a program's own checks have turned a call away. No strides are among those, and it promises none."""
+    return bool(further.name) and (further.name == LAYOUTS or bool(_REFUSAL.search(str(error))))
+
+
+def _runtime_refuses(further: Further, error: Exception) -> bool:
+    return further.may_be_refused and not (further.sizes and min(further.sizes.values()) > 1)
 
 
 def assert_export_matches_eager(
-    model: torch.nn.Module,
+    model: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
     also: Iterable[tuple[Any, ...] | Mapping[str, Any]] = (),
+    vary: str | Iterable[str] | None = None,
     dynamic_shapes: Any = None,
     strict: bool = False,
     through: str | Through | None = None,
@@ -220,7 +301,7 @@ def assert_export_matches_eager(
     grad_rtol: float | None = None,
     grad_atol: float | None = None,
 ) -> ExportedProgram:
-    """Assert that the model's export agrees with eager, and return the program.
+    """Assert that the export of a module, a function or a method agrees with eager, and return the program.
 
     An export can succeed and still have fixed a value or a shape that should vary. Outputs and writes are compared,
     and in training mode gradients too. ``also`` lists further ``args`` or ``kwargs``, which are run in order on the
@@ -232,8 +313,6 @@ def assert_export_matches_eager(
     """
     COMPARING.require()
     started = time.monotonic()
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {model!r}. Call a function from a module's forward.")
     check_call(model, args, kwargs)
     model, lower = uncompiled(model), _lowering(through)
     criteria = Criteria(
@@ -247,20 +326,29 @@ def assert_export_matches_eager(
     calls = all_calls(args, kwargs, also)
     for index, (more_args, more_kwargs) in enumerate(additional_inputs(dynamic_shapes)):
         calls.append(Call(more_args, more_kwargs or {}, f"additional input {index}"))
-    is_training = any(module.training for module in model.modules())
-    calls = [call._replace(with_gradients=is_training) for call in calls]
-    (again,) = Copier(None, calls[:1]).copy().calls  # with arguments that no earlier call has written to
-    calls.append(again._replace(with_gradients=False))
+    module = _as_module(model)
+    is_training = any(inner.training for inner in module.modules())
+    # A function has no mode, and its export takes the tensors that it holds for constants.
+    is_function = not isinstance(getattr(model, "__self__", model), torch.nn.Module)
+    has_gradients = is_training or (is_function and not any(t.requires_grad for t in tensors({"fn": model})))
+    calls = [call._replace(with_gradients=has_gradients) for call in calls]
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, calls[0].kwargs)
-    runner = CallRunner(model, calls, criteria)
-    judge = Judge(runner.run_eagerly, criteria)
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, calls[0].kwargs)
+    names, required = chosen_names(vary)
+    names = [name for name in names if name != SIZES or dynamic_shapes is not None]
+    (again,) = Copier(None, calls[:1]).copy().calls  # with arguments that no earlier call has written to
+    further = CallMaker(model, calls, follows_model=False, is_dynamic=dynamic_shapes is not None).make(names)
+    again = again._replace(label="the first call, made again", with_gradients=False, further=_AGAIN)
+    eager = EagerSide(model, calls, [again, *further], criteria)
 
-    run = _ExportedRun(runner, judge, {"dynamic_shapes": dynamic_shapes, "strict": strict})
+    run = _ExportedRun(eager, {"dynamic_shapes": dynamic_shapes, "strict": strict})
     search = ExportSearch(criteria, None if through is None else lower, run)
     with locating(locate, search.find, started):
-        findings = run.check(through)
-    for found in findings:
+        verdicts = run.check(through)
+    for found in verdicts:
         found.check_evidence(f"Fix the call. {_IF_FOR_INFERENCE if is_training else ''}".strip())
-    assert run.program is not None
-    return run.program
+    eager.check_has_calls(required)
+    program = run.program
+    run.check_lowering(through)
+    assert program is not None
+    return program

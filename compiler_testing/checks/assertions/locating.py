@@ -17,15 +17,20 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from ..._base.blocks import Manager
+from ..._base.processes.last_words import last_words
+from ...report.runner import current_runner
 from ..comparison.checkpoint import Checkpoint, repeatable
 from ..comparison.copying import Call
 from ..comparison.criteria import Criteria
+from ..comparison.eager_side import EagerSide
+from ..comparison.variations import NO_MODE, Modes, ToldCompiling, Variation
 from ..recording import kernels
 from ..recording.events import CompileRecord
 from ..sites import site
 from ..sites.capturing import SWAPPING, GraphRun, noting_runs, splicing, with_backend
 from ..sites.probes import GraphProbe, Symptom, fails_on_a_copy
-from ..sites.site import Search, Site
+from ..sites.site import Search, Site, users_lines
 from ..sites.stretches import Lower, Stretches, name_operators, unlowered
 from .verdicts import ParityError
 
@@ -35,11 +40,16 @@ __unittest = True
 Fails = Callable[[Lower, Sequence[Node]], bool]
 
 _COPY_IS_WRONG = "No operator is named, as even a graph that only copies its input fails."
+_DIED = "The process died in the search for the site of that failure. locate=False turns the search off."
+_WITH_NO_COMPILER = (
+    "It shows with no compiler too. So the code branches on is_compiling(), compile_with changes the code, or eager "
+    "differs from run to run."
+)
 _NO_STRETCH = "No operator is named, as no part of the graph brings the failure about by itself."
 
 
 @contextlib.contextmanager
-def locating(is_wanted: bool, find: Callable[[Symptom, Search], None], started: float) -> Iterator[None]:
+def locating(is_wanted: bool, find: Callable[[ParityError, Search], None], started: float) -> Iterator[None]:
     """Have a failure of the block look for its site. ``started`` is when the comparison began."""
     __tracebackhide__ = True
     try:
@@ -47,8 +57,12 @@ def locating(is_wanted: bool, find: Callable[[Symptom, Search], None], started: 
     except ParityError as error:
         if is_wanted and error._differs and not site.is_paused():
             search = Search(time.monotonic() - started)
-            with repeatable(Checkpoint([])), kernels.in_comparisons(is_on=False):
-                search.run(functools.partial(find, Symptom.of([error.kind], error.__cause__)))
+            with (
+                last_words(f"\n{error}\n{_DIED}", current_runner().real_stderr()),
+                repeatable(Checkpoint([])),
+                kernels.in_comparisons(is_on=False),
+            ):
+                search.run(functools.partial(find, error))
             error.site, error.args = search.site, ("\n".join([str(error), *search.lines()]),)
         raise
 
@@ -70,31 +84,39 @@ class _Suspect:
     """One call of one graph."""
 
     stretches: Stretches
-    inputs: Sequence[Any]
+    #: The inputs of that call, after those of the earlier calls that may bring its fault about.
+    calls: Sequence[Sequence[Any]]
     lower: Lower
     in_full: Fails
     module_of: Callable[[Node], str | None]
     modes: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    #: Whether the graph's results are all that the comparison judges, so that the graph's own verdict is final.
+    is_whole: bool = False
+    #: Is given the failing stretch, and a way to try that with another backend.
+    on_found: Callable[[Callable[[Lower], bool]], None] = lambda fails_with: None
 
     def _is_the_cause(self, nodes: Sequence[Node], quick: GraphProbe) -> bool:
         """Whether a stretch fails the comparison itself, and does so because of the backend and not of the cut."""
         with self.modes():
             is_the_cuts = quick.fails(unlowered, nodes)
-        return not is_the_cuts and self.in_full(self.lower, nodes)
+        return not is_the_cuts and (self.is_whole or self.in_full(self.lower, nodes))
 
     def blame(self, criteria: Criteria, symptom: Symptom, search: Search) -> bool:
         """Look for the operator in this graph, and say whether the search is over."""
         probe = functools.partial(GraphProbe, criteria=criteria, symptom=symptom)
         with self.modes():
-            quick = probe(self.stretches, self.inputs)
+            quick = probe(self.stretches, self.calls)
             nodes = self.stretches.shortest_failing(functools.partial(quick.fails, self.lower), search)
-            if nodes and fails_on_a_copy(self.lower, self.inputs, probe):
+            if nodes and fails_on_a_copy(self.lower, self.calls, probe):
                 search.notes.append(_COPY_IS_WRONG)
                 return True
-        if nodes and not self._is_the_cause(nodes, quick):  # what it spoils is ignored, or comes to nothing
+        # What it spoils may be ignored. Or it needs the very tensors of an earlier call, which a probe has not.
+        if not self._is_the_cause(nodes, quick) if nodes else len(self.calls) > 1:
             nodes = self.stretches.shortest_failing(functools.partial(self.in_full, self.lower), search)
             nodes = nodes if nodes and self._is_the_cause(nodes, quick) else []
         if nodes:
+            with self.modes():
+                self.on_found(lambda lower: quick.fails(lower, nodes))
             name_operators(search, nodes, self.module_of(nodes[-1]), "gradients" in symptom.kinds)
         return bool(nodes)
 
@@ -104,46 +126,63 @@ def _blame_one(suspects: Iterator[_Suspect], criteria: Criteria, symptom: Sympto
         search.notes.append(_NO_STRETCH)
 
 
+def _symptom(error: ParityError) -> Symptom:
+    return Symptom.of([error.kind], error.__cause__)
+
+
 class CompiledRun(Protocol):
     record: CompileRecord
+    eager: EagerSide
+    index: int
 
-    def check(self, names: dict[torch.nn.Module, str] | None = None, stance: str | None = None) -> None: ...
+    def check(self, count: int | None = ..., mode: Manager = ..., names: dict[Any, str] | None = ...) -> None: ...
 
 
 @dataclasses.dataclass
 class CompiledSearch:
-    """Makes a comparison of compiled code again, with less and less of the compiler."""
+    """Makes a comparison of compiled code again, as far as the call that has failed, with less of the compiler."""
 
     criteria: Criteria
     run: CompiledRun
 
-    def _recurs_with(self, symptom: Symptom, choose: Callable[[Any], Any], **options: Any) -> bool:
+    def _recurs_with(self, symptom: Symptom, choose: Callable[[Any], Any], mode: Manager = NO_MODE) -> bool:
         with with_backend(choose):
-            return _recurs(symptom, functools.partial(self.run.check, **options))
+            return _recurs(symptom, functools.partial(self.run.check, self._count, mode))
 
-    def find(self, symptom: Symptom, search: Search) -> None:
+    def _recurs_with_no_compiler(self, symptom: Symptom, variation: Variation) -> bool:
+        mode = Modes(lambda: torch.compiler.set_stance("force_eager"), lambda: variation.applied({}))
+        return self._recurs_with(symptom, lambda own: own, mode)
+
+    def find(self, error: ParityError, search: Search) -> None:
         if not (self.run.record._attempts and SWAPPING.works):  # such as TorchScript
             return
+        symptom, names = _symptom(error), dict[torch.nn.Module, str]()
+        self._count = error._index + 1 if error.call else len(self.run.eager.given)
+        self._has_aot_autograd = bool(self.run.record._lowered)
         runs: list[GraphRun] = []
-        names: dict[torch.nn.Module, str] = {}
-        has_aot_autograd, backend = bool(self.run.record._lowered), None
-        with with_backend(functools.partial(noting_runs, runs)):
-            with_dynamo_alone = _symptom_of(functools.partial(self.run.check, names))
-        if symptom.shows_in(with_dynamo_alone):
-            if self.criteria.reference_device and self._recurs_with(symptom, lambda own: own, stance="force_eager"):
-                search.site = Site("backend")
-                search.notes.append("The device's own kernels fail with no compiler too.")
-                self._blame_a_kernel(symptom, search, runs, names)
-            else:
-                search.site = Site("dynamo")
-            return
-        if not runs or (with_dynamo_alone and with_dynamo_alone.error):  # a run that has not ended clears no stage
-            return
-        if has_aot_autograd and self._recurs_with(symptom, lambda _: "aot_eager"):
-            backend = "aot_eager"
-        search.site = Site("aot_autograd" if backend else "backend")
-        suspects = (self._suspect(symptom, runs, index, backend, names) for index in range(len(runs)))
-        _blame_one(suspects, self.criteria, symptom, search)
+        with with_backend(functools.partial(noting_runs, runs, lambda: self.run.index)):
+            with_dynamo_alone = _symptom_of(functools.partial(self.run.check, self._count, names=names))
+        if not symptom.shows_in(with_dynamo_alone):
+            if runs and not (with_dynamo_alone and with_dynamo_alone.error):  # a run that has not ended clears no stage
+                self._blame_an_operator(symptom, search, runs, error._index, names)
+        elif self.criteria.reference_device and self._recurs_with_no_compiler(symptom, Variation()):
+            search.site = Site("backend")
+            search.notes.append("The device's own kernels fail with no compiler too.")
+            self._blame_a_kernel(symptom, search, runs, names)
+        elif self._recurs_with_no_compiler(symptom, ToldCompiling(Variation(), is_export=False)):
+            search.notes.append(_WITH_NO_COMPILER)
+        else:
+            search.site = Site("dynamo")
+
+    def _blame_an_operator(
+        self, symptom: Symptom, search: Search, runs: list[GraphRun], call: int, names: dict[Any, str]
+    ) -> None:
+        """Search the graphs of the call that has failed, and then the others, which may have spoilt its state."""
+        search.site = None if self._has_aot_autograd else Site("backend")
+        numbers = sorted(range(len(runs)), key=lambda number: runs[number].call != call)
+        _blame_one((self._suspect(symptom, search, runs, n, names) for n in numbers), self.criteria, symptom, search)
+        if search.site is None:
+            search.site = Site("aot_autograd" if self._recurs_with(symptom, lambda _: "aot_eager") else "backend")
 
     def _blame_a_kernel(self, symptom: Symptom, search: Search, runs: list[GraphRun], names: dict[Any, str]) -> None:
         """Compare stretches by themselves, as the rest of the graph has no other kernels to run on."""
@@ -152,7 +191,7 @@ class CompiledSearch:
 
             def fails(nodes: Sequence[Node], stretches: Stretches = stretches, run: GraphRun = run) -> bool:
                 alone, inputs = stretches.cut(nodes, run.inputs)
-                return GraphProbe(alone, inputs, self.criteria, symptom).fails(unlowered, alone.nodes)
+                return GraphProbe(alone, [inputs], self.criteria, symptom).fails(unlowered, alone.nodes)
 
             with run.modes():
                 nodes = stretches.shortest_failing(fails, search)
@@ -161,23 +200,28 @@ class CompiledSearch:
         return search.notes.append(_NO_STRETCH)
 
     def _suspect(
-        self, symptom: Symptom, runs: list[GraphRun], index: int, backend: str | None, names: dict[Any, str]
+        self, symptom: Symptom, search: Search, runs: list[GraphRun], number: int, names: dict[Any, str]
     ) -> _Suspect:
-        run = runs[index]
+        run = runs[number]
+        earlier = [index for index in range(number) if runs[index].graph is run.graph and runs[index].call < run.call]
+        numbers = list(dict.fromkeys([*earlier[:1], *earlier[-1:], number]))  # it was compiled for the first
 
         def in_full(lower: Lower, nodes: Sequence[Node]) -> bool:
-            return self._recurs_with(symptom, splicing(index, nodes, lower))
+            return self._recurs_with(symptom, splicing(numbers, nodes, lower))
 
-        module_of = functools.partial(run.module_of, names)
-        lower = functools.partial(torch.compile, backend=backend or run.backend, dynamic=run.is_dynamic)
-        return _Suspect(Stretches(run.graph), run.inputs, lower, in_full, module_of, run.modes)
+        def on_found(fails_with: Callable[[Lower], bool]) -> None:
+            is_aot_autograds = self._has_aot_autograd and fails_with(functools.partial(lower, backend="aot_eager"))
+            search.site = Site("aot_autograd" if is_aot_autograds else "backend")
+
+        lower = functools.partial(torch.compile, backend=run.backend, dynamic=run.is_dynamic)
+        is_whole = len({other.call for other in runs}) == len(runs) and not self.criteria.ignored.has_paths
+        calls, module_of = [runs[index].inputs for index in numbers], functools.partial(run.module_of, names)
+        return _Suspect(Stretches(run.graph), calls, lower, in_full, module_of, run.modes, is_whole, on_found)
 
 
 class ExportedRun(Protocol):
     program: ExportedProgram | None
-
-    @property
-    def calls(self) -> Sequence[Call]: ...
+    eager: EagerSide
 
     def check(self, through: Any) -> object: ...
 
@@ -196,30 +240,39 @@ class ExportSearch:
     through: Callable[[ExportedProgram], Any] | None
     run: ExportedRun
 
-    def find(self, symptom: Symptom, search: Search) -> None:
-        is_exports = self.through is None or self.run.program is None
-        if is_exports or _recurs(symptom, functools.partial(self.run.check, None)):
+    def find(self, error: ParityError, search: Search) -> None:
+        symptom = _symptom(error)
+        if self.run.program is None and error.__cause__:  # the export itself has raised
+            file, line = next(reversed(users_lines(error.__cause__)), (None, None))
+            search.site = Site("export", file=file, line=line)
+            return
+        if self.through is None or _recurs(symptom, functools.partial(self.run.check, None)):
             search.site = Site("export")
             return
         program = self.run.program  # a new one, which no lowering has edited
         assert program is not None
         search.site = Site("through")
-        suspects = (self._suspect(symptom, program, call) for call in self.run.calls)
+        calls = [self.run.eager.runner.calls[error._index]] if error.call else self.run.eager.given
+        suspects = (self._suspect(symptom, program, call) for call in calls)
         _blame_one(suspects, self.criteria, symptom, search)
 
     def _flat(self, graph: GraphModule, call: Call) -> list[Any]:
-        keywords = [call.kwargs[name] for name in self.run.calls[0].kwargs]
+        keywords = [call.kwargs[name] for name in self.run.eager.given[0].kwargs]
         return list(graph.graph.process_inputs(*call.args, *keywords))
 
     def _lower(self, is_dynamic: bool, needs_gradients: bool, stretch: GraphModule) -> Callable[..., Any]:
+        lowered: list[Any] = []
+
         def run(*inputs: Any) -> Any:
             if not needs_gradients:  # which a runtime may refuse
                 inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
-            sizes = [[torch.export.Dim.AUTO] * x.dim() if isinstance(x, torch.Tensor) else None for x in inputs]
-            program = torch.export.export(stretch, inputs, dynamic_shapes=sizes if is_dynamic else None)
-            assert self.through is not None
-            target = self.through(program)
-            results = (target.module() if isinstance(target, ExportedProgram) else target)(*inputs)
+            if not lowered:
+                sizes = [[torch.export.Dim.AUTO] * x.dim() if isinstance(x, torch.Tensor) else None for x in inputs]
+                program = torch.export.export(stretch, inputs, dynamic_shapes=sizes if is_dynamic else None)
+                assert self.through is not None
+                target = self.through(program)
+                lowered.append(target.module() if isinstance(target, ExportedProgram) else target)
+            results = lowered[0](*inputs)
             return results if isinstance(results, list | tuple) else [results]
 
         return run
@@ -233,4 +286,6 @@ class ExportSearch:
 
         graph = program.module()
         lower = functools.partial(self._lower, bool(program.range_constraints), "gradients" in symptom.kinds)
-        return _Suspect(Stretches(graph), self._flat(graph, call), lower, in_full, _exported_module)
+        first = self.run.eager.given[0]  # which it is lowered for
+        calls = [self._flat(graph, other) for other in ([call] if call is first else [first, call])]
+        return _Suspect(Stretches(graph), calls, lower, in_full, _exported_module)

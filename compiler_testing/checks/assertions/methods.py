@@ -57,7 +57,7 @@ class CompileAssertions(EqualityAssertions):
         assert_matches_eager(fn, args, kwargs, **options)
 
     def assertExportMatchesEager(
-        self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
+        self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> torch.export.ExportedProgram:
         """Call :func:`assert_export_matches_eager` as a method."""
         return assert_export_matches_eager(model, args, kwargs, **options)

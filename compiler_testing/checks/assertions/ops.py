@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from ..._base.introspection import is_foreign
 from ..recording.events import CompileRecord
 from ..recording.messages import may_hide_operators
-from ..recording.operators import IDENTIFYING, Operator, called_by, identify
+from ..recording.operators import IDENTIFYING, Operator, aten_operators, called_by, identify
 from .counts import NOTHING_COMPILED, listing
 
 __unittest = True
@@ -96,6 +96,18 @@ def _why_presence_is_unknown(wanted: list[Operator], uses: list[_Use]) -> Iterat
             )
 
 
+def _inside_calls(graph: GraphModule, unwanted: list[Operator]) -> Iterator[str]:
+    """Name the ATen operators that one of Dynamo's graphs calls in other words, as ``x @ y`` calls ``mm``."""
+    try:
+        called = aten_operators(graph) if unwanted else []
+    except Exception as error:
+        yield f"assert_ops() cannot see the ATen operators of a graph ({error!r:.200}). Use the backend 'aot_eager'."
+        return
+    for operator in unwanted:
+        if any(found.name == operator.name and operator.overload in (None, found.overload) for found in called):
+            yield f"{operator} is called inside a call that Dynamo's graph has not lowered."
+
+
 def _why_absence_is_unknown(unwanted: list[Operator], uses: list[_Use], source: Any) -> Iterator[str]:
     captured, lowered = _graphs(source)
     if any(use.operator.overload for use in uses) and not lowered:
@@ -105,6 +117,11 @@ def _why_absence_is_unknown(unwanted: list[Operator], uses: list[_Use], source: 
     if closed := _closed_modules([graph for graph in captured if graph not in getattr(source, "_lowered", ())]):
         names = ", ".join(closed)
         yield f"assert_ops() cannot see what these modules or functions call: {names}. Export the model instead."
+    for graph in captured:
+        if graph not in getattr(source, "_lowered", ()):
+            yield from _inside_calls(graph, [operator for operator in unwanted if operator.function is None])
+    if getattr(getattr(source, "_cached_calls", None), "has_run_warm_code", False):
+        yield "assert_ops() cannot see the code that was compiled before the block. Call torch.compiler.reset() first."
     if isinstance(source, CompileRecord):
         breaks = [found for found in source.graph_breaks if may_hide_operators(found.reason)]
         if eager := [*source.fallbacks, *breaks]:

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from ..._base.blocks import Manager
+from ..._base.gate import patched_config
+from ..._base.origin import is_library_file
 from ...isolation.door import saved_generators
 from ..comparison import wrappers
-from ..comparison.calls import CallRunner, all_calls, check_call
+from ..comparison.calls import all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.copying import Copies
+from ..comparison.copying import Call, Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
+from ..comparison.eager_side import EagerSide
+from ..comparison.further import CallMaker, chosen_names, mark_resized
 from ..comparison.internals import COMPARING
-from ..comparison.judge import Judge, ending
+from ..comparison.judge import ending
+from ..comparison.originals import PythonCalls, entry_point
 from ..comparison.outcome import Outcome
+from ..comparison.variations import NO_MODE, Modes
 from ..comparison.walk import MODEL, Converted, edges
 from ..recording import kernels
 from ..recording.events import CompileRecord
@@ -26,13 +35,24 @@ from ..recording.recorder import recording
 from ..sites.capturing import module_names
 from .counts import NOTHING_COMPILED, listing
 from .locating import CompiledSearch, locating
-from .verdicts import ParityError, Verdicts, inconclusive, mismatch, name_of
+from .verdicts import (
+    ParityError,
+    Verdicts,
+    check_is_not_the_original,
+    check_runs_as_shipped,
+    inconclusive,
+    mismatch,
+    name_of,
+)
 
 __unittest = True
 
 #: Gives what is to be called in place of a run's own copy, and what leads to its state.
 Compiler = Callable[[Copies], tuple[Any, Mapping[str, Any]]]
 
+Names = dict[torch.nn.Module, str]
+
+_NO_LIMIT = {f"torch._dynamo.config.{name}recompile_limit": 2**16 for name in ("", "accumulated_")}
 _IF_BOTH_RAISE = "Fix the call. If the error is meant to happen, pass its type as raises=."
 _IF_ANOTHER_ERROR = (
     "That is not the error that raises= stands for, which is the first of its type that the code itself raises. "
@@ -57,10 +77,11 @@ def _with_torch_compile(options: dict[str, Any], copies: Copies) -> tuple[Any, M
 
 
 def _with_function(
-    compile_with: Callable[[Any], Any], eager: list[Outcome], copies: Copies
+    compile_with: Callable[[Any], Any], eager: EagerSide, copies: Copies
 ) -> tuple[Any, Mapping[str, Any]]:
     # A tracer runs the code, which draws random numbers and updates buffers.
-    written = {entry.path for outcome in eager for entry in outcome.entries.values() if entry.is_written}
+    entries = [entry for outcome in eager.judge.expected for entry in outcome.entries.values()]
+    written = {entry.path for entry in entries if entry.is_written}
     buffers = {path: part for path, part in edges(copies.state) if path in written and isinstance(part, torch.Tensor)}
     checkpoint, generators = Checkpoint(buffers.values()), saved_generators()
     try:
@@ -104,6 +125,19 @@ def _check_fallbacks(subject: str, record: CompileRecord, outcomes: list[Outcome
         raise mismatch(listing(title, fell_back), "not compiled")
 
 
+def _check_not_skipped(subject: str, fn: Any, record: CompileRecord) -> None:
+    """Fail if Dynamo has given up on the very function that was passed, whatever it has compiled inside that."""
+    code = getattr(entry_point(fn), "__code__", None)
+    if code is None or is_library_file(code.co_filename):  # Dynamo traces torch's own code from a wrapper
+        places = [dataclasses.astuple(attempt) for attempt in record._attempts[:1]]
+    else:
+        places = [(code.co_name, code.co_filename, code.co_firstlineno)]
+    if skipped := [event for event in record.fallbacks if (event.function, event.filename, event.lineno) in places]:
+        title = f"{subject} was not checked, as Dynamo skipped the whole of it, and its own operators ran eagerly:"
+        advice = "To check only the functions that it calls, pass ignore=['fallbacks']."
+        raise inconclusive(f"{listing(title, skipped[:1])}\n{advice}", "Dynamo skips it", "not compiled")
+
+
 def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
     # Code that raises may leave no graph, but Dynamo must at least have got to it.
     error = eager[0].error if all(outcome.error for outcome in eager) else None
@@ -113,26 +147,80 @@ def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
         raise inconclusive(message, "there is nothing to compile", "not compiled") from error
 
 
+@contextlib.contextmanager
+def _further_call(may_compile: bool) -> Iterator[None]:
+    """Keep a further call from compiling, or else from using up the recompile limit."""
+    if may_compile:
+        with patched_config(_NO_LIMIT), kernels.around_compared_call():
+            yield
+    else:
+        with torch.compiler.set_stance("eager_on_recompile"):
+            yield
+
+
 class _CompiledRun:
     """The compiled side of a comparison. Its attributes are those of the latest ``check``."""
 
-    def __init__(self, subject: str, runner: CallRunner, judge: Judge, compiler: Compiler) -> None:
-        self._subject, self._runner, self._judge, self._compiler = subject, runner, judge, compiler
+    def __init__(self, subject: str, eager: EagerSide, compiler: Compiler) -> None:
+        self._subject, self.eager, self._compiler = subject, eager, compiler
+        #: The index of the call that is running.
+        self.index = 0
 
-    def check(self, names: dict[torch.nn.Module, str] | None = None, stance: str | None = None) -> None:
-        """Compile, run and judge. ``names`` is given those of the run's own modules."""
-        runner, copies = self._runner, self._runner.copier.copy()
-        with runner.undone(), recording() as self.record:
+    def _observe(self, count: int | None, mode: Manager, names: Names | None, as_shipped: bool) -> list[Outcome]:
+        runner, given = self.eager.runner, len(self.eager.given)
+        copies = runner.copier.copy()
+        copies.calls = copies.calls[:count]
+        self.index, self._python = -1, PythonCalls(runner.fn)
+        with runner.undone(as_shipped=as_shipped), recording() as record:
+            self.record = record
             target, state = self._compiler(copies)
-            with torch.compiler.set_stance(stance) if stance else contextlib.nullcontext():
-                outcomes = runner.observe(target, copies, state, kernels.around_compared_call())
-        self.is_dynamos = bool(self.record._attempts) or wrappers.is_compiled(target)
+
+            def modes(call: Call) -> Manager:
+                self.index += 1
+                if self.index == given:  # what Dynamo makes of the further calls is no evidence
+                    self.record = CompileRecord(**{name: copy.copy(events) for name, events in vars(record).items()})
+                own = _further_call(call.further.may_compile) if call.further else kernels.around_compared_call()
+                is_watched = call is copies.calls[-1] and not (record._attempts or wrappers.is_compiled(target))
+                return Modes(lambda: own, lambda: mode, lambda: self._python if is_watched else NO_MODE)
+
+            outcomes = runner.observe(target, copies, state, modes)
+        self.is_dynamos = bool(record._attempts) or wrappers.is_compiled(target)
         if names is not None:
             names |= module_names(copies.roots)
-        del copies, target, state  # judging may run eager again, which needs the memory
-        self.findings = Verdicts(self._subject, self._judge, runner.calls, outcomes)
-        self.findings.check_differences()
-        _check_fallbacks(self._subject, self.record, outcomes)
+        return outcomes
+
+    def check(self, count: int | None = None, mode: Manager = NO_MODE, names: Names | None = None) -> None:
+        """Compile, make the first ``count`` calls under a mode, and judge. ``names`` is given the run's modules."""
+        outcomes = self._observe(count, mode, names, as_shipped=False)
+        pairs = enumerate(zip(self.eager.runner.calls, outcomes, strict=False))
+        refused = [
+            index for index, (call, seen) in pairs if seen.error and call.further and call.further.may_be_refused
+        ]
+        if refused and not self.is_dynamos:
+            self.eager.drop(refused)
+            return self.check(count, mode, names)
+        self.verdicts = Verdicts(self._subject, self.eager, outcomes)
+        self.verdicts.check_differences()
+        if not self.eager.criteria.ignored.covers("fallbacks"):
+            _check_fallbacks(self._subject, self.record, outcomes[: len(self.eager.given)])
+        return None
+
+    def check_was_compiled(self, is_torch_compile: bool) -> None:
+        eager = self.eager.judge_of_given.expected
+        if not (is_torch_compile or self.is_dynamos):
+            return check_is_not_the_original(self._subject, self.eager, self._python)
+        _check_was_compiled(self.record, eager)
+        if not (self.eager.criteria.ignored.covers("fallbacks") or any(outcome.error for outcome in eager)):
+            _check_not_skipped(self._subject, self.eager.runner.fn, self.record)
+        return None
+
+    def check_as_shipped(self) -> None:
+        """Compile random code again without ``fallback_random``. It draws other numbers, but it has to run."""
+        eager = self.eager.judge_of_given.expected
+        if self.record.generated_code and any(outcome.has_drawn for outcome in eager):
+            outcomes = self._observe(len(eager), NO_MODE, None, as_shipped=True)
+            check_runs_as_shipped(self._subject, outcomes, eager)
+            _check_fallbacks(self._subject, self.record, outcomes)
 
 
 def assert_matches_eager(
@@ -141,6 +229,7 @@ def assert_matches_eager(
     kwargs: Mapping[str, Any] | None = None,
     *,
     also: Iterable[tuple[Any, ...] | Mapping[str, Any]] = (),
+    vary: str | Iterable[str] | None = None,
     raises: Raises | None = None,
     ignore: str | Iterable[str] = (),
     compile_with: Callable[..., Any] | None = None,
@@ -157,10 +246,13 @@ def assert_matches_eager(
     """Assert that ``torch.compile(fn, **compile_kwargs)`` does what ``fn`` does eagerly.
 
     Comparing outputs by hand misses wrong gradients, lost writes and aliasing, and needs tuned tolerances.
-    ``also`` lists further ``args`` or ``kwargs``, which are run in order on the same compiled callable. ``raises``
-    is an exception type that both sides must raise. ``ignore`` lists what is not promised. ``compile_with`` takes
-    the place of ``torch.compile``. Eager runs on ``reference_device``, if that is given. ``computes_in`` is a
-    lower precision in which the backend may work. With no tolerance, floats are judged against a run in float64.
+    ``also`` lists further ``args`` or ``kwargs``, which are run in order on the same compiled callable.
+    ``vary`` names the further calls that are made from those: by default ``"values"``, which needs no compile, or
+    ``"layouts"``, ``"sizes"``, ``"special values"``, ``"modes"``, a list of them, ``"all"``, or ``()`` for none.
+    ``raises`` is an exception type that both sides must raise. ``ignore`` lists what is not promised.
+    ``compile_with`` takes the place of ``torch.compile``. Eager runs on ``reference_device``, if that is given.
+    ``computes_in`` is a lower precision in which the backend may work. With no tolerance, floats are judged against a
+    run in float64.
     A failure looks for its :class:`Site`, unless ``locate`` is false.
     Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
 
@@ -183,24 +275,27 @@ def assert_matches_eager(
     calls = all_calls(args, kwargs, also)
     subject = f"Compiled {name_of(wrappers.uncompiled(fn))}"
 
+    names, required = chosen_names(vary)
+    options = wrappers.with_own_options(fn, compile_kwargs)
     if compile_with is None:
         fn, compilers, keeps_regions = _dynamos_compilers(fn, compile_kwargs)
-        runner = CallRunner(fn, calls, criteria, keeps_regions)
-        judge = Judge(runner.run_eagerly, criteria)
     else:
-        runner = CallRunner(wrappers.uncompiled(fn), calls, criteria)
-        judge = Judge(runner.run_eagerly, criteria)
-        compilers = [
-            functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), judge.expected)
-        ]
+        fn, compilers, keeps_regions = wrappers.uncompiled(fn), [], False
+    follows_model = compile_with is None and not wrappers.freezes(options)
+    maker = CallMaker(fn, calls, follows_model, is_dynamic=bool(options.get("dynamic")))
+    eager = EagerSide(fn, calls, [] if criteria.raises else maker.make(names), criteria, keeps_regions)
+    if compile_with is not None:
+        compilers = [functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), eager)]
+    elif options.get("dynamic") is None:
+        mark_resized(eager.further)
     if criteria.raises:
-        _check_raised(criteria.raises, judge.expected)
+        _check_raised(criteria.raises, eager.judge.expected)
 
     for compiler in compilers:
-        run = _CompiledRun(subject, runner, judge, compiler)
-        again = CompiledSearch(criteria, run)
-        with locating(locate, again.find, started):
+        run = _CompiledRun(subject, eager, compiler)
+        with locating(locate, CompiledSearch(criteria, run).find, started):
             run.check()
-    if compile_with is None or run.is_dynamos:
-        _check_was_compiled(run.record, judge.expected)
-    run.findings.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)
+    run.check_was_compiled(compile_with is None)
+    run.verdicts.check_evidence(_IF_ANOTHER_ERROR if criteria.raises else _IF_BOTH_RAISE)
+    eager.check_has_calls(required)
+    run.check_as_shipped()

@@ -6,26 +6,36 @@ import re
 import sys
 import typing
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..._base.origin import user_frame
+from ..._base.values import same
 from ..comparison import evidence, walk
 from ..comparison.copying import Call
 from ..comparison.criteria import IGNORABLE_KINDS, Kind, Tolerances
+from ..comparison.eager_side import EagerSide
 from ..comparison.floats import flat_values
+from ..comparison.further import LAYOUTS
 from ..comparison.half_precision import deviation
-from ..comparison.judge import Difference, Judge, Verdict
+from ..comparison.judge import Difference, ending
+from ..comparison.originals import PythonCalls
 from ..comparison.outcome import Outcome
 from ..comparison.pairs import Inexact
 from ..sites.site import Site
 
 __unittest = True
 
+_KINDS = typing.get_args(Kind)
 _MAX_LISTED = 10
-_ROUGHLY = 0.04
+_ABOUT_FURTHER_CALL = "That is a further call, whose arguments are in the error's .call. vary=() makes only your own."
+_ABOUT_FROZEN_STATE = (
+    "It has frozen state that decides the next output, such as a Python counter or random number. "
+    "Keep that state in a buffer, and update it in place."
+)
+_ROUGHLY, _A_TRACE, _FEW = 0.04, 0.01, 8
 _LOWER_PRECISIONS = {torch.float64: [torch.float32], torch.float32: [torch.bfloat16, torch.float16]}
 _IF_NO_KERNEL = 'If the device cannot run this eagerly, pass reference_device="cpu".'
 _AUTOCAST_ADVICE = (
@@ -51,6 +61,8 @@ class ParityError(AssertionError):
     kind: str
     #: Where it has gone wrong, or None if that was not looked for or not found.
     site: Site | None = None
+    #: The ``args`` and ``kwargs`` of the further call that has failed, to put in ``also``. None for a given call.
+    call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
     def __init__(self, message: str, kind: str = "values") -> None:
         super().__init__(message)
@@ -59,11 +71,13 @@ class ParityError(AssertionError):
         self._differs: Collection[str] = ()
         # Why it says nothing about a backend, if it does not.
         self._says_nothing: str | None = None
+        # The index of the first call that differs.
+        self._index = 0
 
 
 def mismatch(message: str, *kinds: str) -> ParityError:
     """Make the error for a difference from eager."""
-    error = ParityError(message, min(kinds, key=typing.get_args(Kind).index))
+    error = ParityError(message, min(kinds, key=_KINDS.index))
     error._differs = kinds
     return error
 
@@ -100,6 +114,8 @@ def _patterns(differences: Sequence[Difference]) -> list[str]:
     """Return what ``ignore`` would have to list, or nothing if the failure is not one to ignore."""
     if any(found.path == "" or (found.kind, found.path) == ("values", "output") for found in differences):
         return []
+    if any(found.label and not re.search(r"[.:]_", found.path) for found in differences):  # wrong numbers are a fault
+        return []
     patterns = []
     for kind in dict.fromkeys(found.kind for found in differences):
         paths = list(dict.fromkeys(found.path for found in differences if found.kind == kind))
@@ -127,17 +143,19 @@ def _has_inexact(differences: Sequence[Difference]) -> bool:
     return any(isinstance(found.text, Inexact) for found in differences)
 
 
-def _is_roughly_right(actual: Outcome, eager: Outcome) -> bool:
+def _looks_like_rounding(actual: Outcome, eager: Outcome) -> bool:
+    """Whether no output is far off, off in a few elements alone, or off by one factor throughout."""
     for path, entry in eager.entries.items():
-        if entry.kind == "values" and path in actual.entries:
-            got, wanted = flat_values(actual.entries[path].value), flat_values(entry.value)
-            if (
-                got is not None
-                and wanted is not None
-                and got.shape == wanted.shape
-                and deviation(got, wanted).rms > _ROUGHLY
-            ):
-                return False
+        if entry.kind != "values" or path not in actual.entries:
+            continue
+        got, wanted = flat_values(actual.entries[path].value), flat_values(entry.value)
+        if got is None or wanted is None or got.shape != wanted.shape:
+            continue
+        found = deviation(got, wanted)
+        is_wrong = ((got - wanted).abs() > _A_TRACE * (got - wanted).abs().nan_to_num(0.0).max()) if len(got) else got
+        has_pattern = 2 * is_wrong.sum() < wanted.count_nonzero() or found.scatter < _A_TRACE * found.rms
+        if found.rms > _ROUGHLY or (has_pattern and found.rms > 0 and wanted.unique().numel() > _FEW):
+            return False
     return True
 
 
@@ -145,27 +163,48 @@ def _fails_on_a_device(eager: Outcome) -> bool:
     return bool(eager.any_error) and bool(eager.devices - {"cpu", "meta"})
 
 
+def check_is_not_the_original(subject: str, eager: EagerSide, seen: PythonCalls) -> None:
+    """Fail if the latest call has run all the Python code that eager runs, as a runtime's silent fallback does."""
+    if seen.has_run_original and not eager.criteria.ignored.covers("fallbacks"):
+        wanted = PythonCalls(eager.runner.fn)
+        eager.runner.run_eagerly(wanted)
+        if wanted.counts <= seen.counts:
+            raise mismatch(
+                f"{subject} only runs the original code, so eager was compared with itself. Check that the compiler "
+                "has not fallen back. If it has to run that code, as under a dispatch mode, pass ignore=['fallbacks'].",
+                "not compiled",
+            )
+
+
+def check_runs_as_shipped(subject: str, outcomes: Sequence[Outcome], eager: Sequence[Outcome]) -> None:
+    for actual, expected in zip(outcomes, eager, strict=False):
+        if actual.any_error and not expected.any_error:
+            message = f"{subject} matches eager only with Inductor's fallback_random, which the comparison has set."
+            raise mismatch(f"{message} As it ships, it {ending(actual.any_error)}", "exception") from actual.any_error
+
+
 class Verdicts:
     """The verdicts on the calls of one run, of which ``subject`` says what was run."""
 
-    def __init__(self, subject: str, judge: Judge, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> None:
-        self._subject, self._judge, self._calls, self._outcomes = subject, judge, calls, outcomes
-        self._verdicts: list[Verdict] = [judge.verdict(index, outcomes[index]) for index in range(len(calls))]
+    def __init__(self, subject: str, eager: EagerSide, outcomes: Sequence[Outcome]) -> None:
+        self._subject, self._eager, self._calls, self._outcomes = subject, eager, eager.runner.calls, outcomes
+        self._judge = eager.judge_of_given
+        self._verdicts = [self._judge.verdict(index, outcomes[index]) for index in range(len(eager.given))]
 
     def _error_of(self, index: int) -> Exception | None:
-        actual, expected = self._outcomes[index], self._judge.expected[index]
-        return actual.any_error or expected.any_error
+        return self._outcomes[index].any_error or self._judge.expected[index].any_error
 
-    def _numbers_agree_in(self, dtype: torch.dtype) -> bool:
-        if not all(map(_is_roughly_right, self._outcomes, self._judge.expected)):  # spares a plain fault many runs
+    def _numbers_agree_in(self, dtype: torch.dtype, failed: Mapping[int, list[Difference]]) -> bool:
+        inexact = [index for index, differences in failed.items() if _has_inexact(differences)]
+        if not all(_looks_like_rounding(self._outcomes[index], self._judge.expected[index]) for index in inexact):
             return False
         judge = self._judge.allowing(dtype)
-        inexact = [index for index, verdict in enumerate(self._verdicts) if _has_inexact(verdict.differences)]
         return not any(_has_inexact(judge.verdict(index, self._outcomes[index]).differences) for index in inexact)
 
-    def _advice_on_devices(self, differences: Sequence[Difference]) -> list[str]:
+    def _advice_on_devices(self, failed: Mapping[int, list[Difference]]) -> list[str]:
         """Return the keyword that describes what the backend or the device seems to do."""
         criteria, eager = self._judge.criteria, self._judge.expected
+        differences = [found for own in failed.values() for found in own]
         kinds = {found.kind for found in differences}
         if "strides" in kinds:
             return ["Strides are compared because of exact_stride=True."]
@@ -182,48 +221,88 @@ class Verdicts:
             return []
         dtypes = {getattr(entry.value, "dtype", None) for outcome in eager for entry in outcome.entries.values()}
         for wider, lower in _LOWER_PRECISIONS.items():
-            if wider in dtypes and self._numbers_agree_in(lower[0]):
+            if wider in dtypes and self._numbers_agree_in(lower[0], failed):
                 keywords = " or ".join(f"computes_in={dtype}" for dtype in lower)
                 return [f"The numbers agree to a lower precision. If the backend computes in one, pass {keywords}."]
         return []
 
+    def _has_other_draws(self, index: int) -> bool:
+        """Whether the two sides of a further call need not have the same random numbers, which follow the layout."""
+        eager, further = self._judge.expected, self._calls[index].further
+        is_in_step = same(self._outcomes[index - 1].random_state, eager[index - 1].random_state)
+        is_in_step |= self._judge.criteria.reference_device is not None and not eager[index].has_drawn
+        return eager[index].has_drawn and (not is_in_step or bool(further and further.name == LAYOUTS))
+
+    def _first_further_failure(self) -> dict[int, list[Difference]]:
+        """Judge the further calls. Their inputs are ours, so numbers for which eager has no one answer are excused."""
+        self._judge = self._eager.judge
+        for index in range(len(self._verdicts), len(self._outcomes)):
+            differences = self._judge.verdict(index, self._outcomes[index]).differences
+            if differences and self._has_other_draws(index):
+                certain = [found for found in differences if found.kind == "exception"]
+            else:
+                certain = [found for found in differences if not self._judge.is_unstable(index, found)]
+            if certain:
+                return {index: certain}
+            if any(found.kind == "writes" for found in differences):  # later calls would start from other state
+                break
+        return {}
+
     def check_differences(self, advice: str = "") -> None:
-        """Fail on any difference. ``advice`` is for one in the gradients."""
-        differences, lines, cause = [], [], None
-        for index, (call, verdict) in enumerate(zip(self._calls, self._verdicts, strict=True)):
-            differences += verdict.differences
-            lines += [_of(call, found.text) for found in verdict.differences]
-            if verdict.differences:
-                cause = cause or self._error_of(index)
-        if not differences:
+        """Fail on any difference in the given calls, or else in a further one. ``advice`` is for one in gradients."""
+        failed = {index: verdict.differences for index, verdict in enumerate(self._verdicts) if verdict.differences}
+        failed = failed or self._first_further_failure()
+        if not failed:
             return
-        kind = min((found.kind for found in differences), key=typing.get_args(Kind).index)
-        message = [_numbered(f"{self._subject} differs from eager in {len(lines)} place(s):", lines)]
-        message += self._advice_on_devices(differences) + _advice(differences)
-        if advice and (kind == "gradients" or any(outcome.backward_error for outcome in self._outcomes)):
+        differences = [found for own in failed.values() for found in own]
+        kinds, first = {found.kind for found in differences}, self._calls[min(failed)]
+        title = f"{self._subject} differs from eager in {len(differences)} place(s)"
+        if first.further:
+            message = [_numbered(f"{title} in {first.label}:", [found.text for found in differences])]
+        else:
+            message = [_numbered(f"{title}:", [_of(self._calls[i], found.text) for i in failed for found in failed[i]])]
+        message += self._advice_on_devices(failed) + _advice(differences)
+        has_backward_error = any(self._outcomes[index].backward_error for index in failed)
+        if advice and (min(kinds, key=_KINDS.index) == "gradients" or has_backward_error):
             message.append(advice)
-        raise mismatch("\n".join(message), *{found.kind for found in differences}) from cause
+        if first.further:
+            message.append(_ABOUT_FURTHER_CALL if first.further.name else _ABOUT_FROZEN_STATE)
+        error = mismatch("\n".join(message), *kinds)
+        error._index, error.call = min(failed), (first.args, first.kwargs) if first.further else None
+        raise error from next(filter(None, map(self._error_of, failed)), None)
+
+    def _check_finite_parts(self, title: str) -> None:
+        is_finite: dict[str, bool] = {}
+        for verdict in self._verdicts:
+            is_finite |= {part: is_finite.get(part, False) or has for part, has in verdict.is_finite.items()}
+        if parts := [part for part, has in is_finite.items() if not has]:
+            message = (
+                f"{title} eager has no finite number in {' or in '.join(parts).replace('gradients', 'any gradient')}. "
+                f"Give inputs for which there is one. If that part is not promised, pass ignore={parts!r}."
+            )
+            raise inconclusive(message, "a part of its result has no finite number")
 
     def check_evidence(self, advice_on_errors: str) -> None:
         """Fail if agreement with eager shows nothing, and warn of parts that could not be compared."""
         title = f"{self._subject} was not checked:"
-        for index, (call, verdict) in enumerate(zip(self._calls, self._verdicts, strict=True)):
+        for index, (call, verdict) in enumerate(zip(self._eager.given, self._verdicts, strict=True)):
             if verdict.unasked_error:
                 message = f"{title} {_of(call, verdict.unasked_error)}\n{advice_on_errors}"
                 raise inconclusive(message, "eager raises too", "exception") from self._error_of(index)
         has_evidence = any(verdict.has_evidence for verdict in self._verdicts)
-        for call, verdict in zip(self._calls, self._verdicts, strict=True):
+        for call, verdict in zip(self._eager.given, self._verdicts, strict=True):
             if not verdict.not_finite:
                 continue
             if not (has_evidence and evidence.has_non_finite_input(walk.reachable({"call": call}))):
                 raise inconclusive(f"{title} {_of(call, verdict.not_finite)}.", "its result has no finite number")
         doubts = [
             _of(call, text)
-            for call, verdict in zip(self._calls, self._verdicts, strict=True)
+            for call, verdict in zip(self._eager.given, self._verdicts, strict=True)
             for text in verdict.doubts
         ]
         if not has_evidence:
             raise inconclusive(_numbered(f"{title} {evidence.NO_NUMBERS}.", doubts), "its result has no number")
+        self._check_finite_parts(title)
         if doubts:
             title = f"{self._subject} shows no difference from eager, but not all of it was compared:"
             warn_inconclusive(_numbered(title, list(dict.fromkeys(doubts))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from .devices import Moved, move_in_place
 from .outcome import Outcome
 from .running import CallObserver
 from .variations import NO_MODE, Modes, Variation
+
+#: Gives the mode that a call is to run under.
+ModeOf = Callable[[Call], Manager]
 
 
 def check_call(fn: Any, args: Any, kwargs: Any) -> None:
@@ -47,6 +50,10 @@ def all_calls(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, also: Any
     return calls
 
 
+def _no_mode(call: Call) -> Manager:
+    return NO_MODE
+
+
 class CallRunner:
     """Runs ``fn`` on some calls. With ``keeps_regions``, the parts of it that are compiled already stay so.
 
@@ -62,14 +69,17 @@ class CallRunner:
         self._leaks = BackendLeaks()
 
     @contextlib.contextmanager
-    def undone(self, is_eager: bool = False) -> Iterator[None]:
-        """Open a block that starts as the first run did, and leaves nothing changed."""
+    def undone(self, is_eager: bool = False, as_shipped: bool = False) -> Iterator[None]:
+        """Open a block that starts as the first run did, and leaves nothing changed.
+
+        With ``as_shipped``, Inductor has its own random numbers in place of eager's.
+        """
         on_leaks = self._leaks.excuse if is_eager else self._leaks.report
-        with repeatable(self._checkpoint, self._has_kept_graphs, on_leaks):
+        with repeatable(self._checkpoint, self._has_kept_graphs, on_leaks, as_shipped):
             yield
 
     def observe(
-        self, target: Any, copies: Copies, state: Mapping[str, Any], mode: Manager = NO_MODE, can_train: bool = True
+        self, target: Any, copies: Copies, state: Mapping[str, Any], modes: ModeOf = _no_mode, can_train: bool = True
     ) -> list[Outcome]:
         """Call ``target`` with the copied arguments. ``state`` leads to whatever else it may write to."""
         has_callers_graph = any(isinstance(value, torch.Tensor) and not value.is_leaf for value in self.copier.shared)
@@ -84,21 +94,24 @@ class CallRunner:
         for call in copies.calls:
             bound = functools.partial(target, *call.args, **call.kwargs)
             roots = {"args": call.args, "kwargs": call.kwargs, **state}
-            outcomes.append(observer.observe(bound, roots, mode, call.with_gradients and can_train))
+            with call.further.around(roots) if call.further else NO_MODE:
+                outcomes.append(observer.observe(bound, roots, modes(call), call.with_gradients and can_train))
         self._has_kept_graphs |= observer.keeps_graphs
         return outcomes
 
-    def run_eagerly(self, variation: Variation) -> list[Outcome]:
+    def run_eagerly(self, variation: Variation, count: int | None = None) -> list[Outcome]:
+        """Make the first ``count`` calls, or all."""
         device = variation.device or self.criteria.reference_device
         if device and not self._expected and self.copier.devices - {device.type}:
-            self._run_on(None, Variation())  # or a cache that we cannot restore would get the other device's tensors
-        outcomes = self._run_on(device, variation)
+            self._run_on(None, Variation(), count)  # or a cache out of our reach would get the other device's tensors
+        outcomes = self._run_on(device, variation, count)
         self._expected = self._expected or outcomes
         return outcomes
 
-    def _run_on(self, device: torch.device | None, variation: Variation) -> list[Outcome]:
+    def _run_on(self, device: torch.device | None, variation: Variation, count: int | None) -> list[Outcome]:
         devices = self.copier.devices.union(*(outcome.devices for outcome in self._expected))
         copies = self.copier.copy(device)
+        copies.calls = copies.calls[:count]
         with self.undone(is_eager=True), torch.compiler.set_stance("force_eager"):
             if device is None:
                 mode = variation.applied(copies.roots)
@@ -106,7 +119,7 @@ class CallRunner:
                 move_in_place(self.copier.shared, device)
                 moved, varied = Moved(device, devices), variation.applied(copies.roots)
                 mode = Modes(moved.autocast, lambda: varied, lambda: moved)
-            outcomes = self.observe(copies.fn, copies, copies.state, mode)
+            outcomes = self.observe(copies.fn, copies, copies.state, lambda _: mode)
         for outcome in outcomes if device else ():
             outcome.devices = devices
         return outcomes

@@ -203,10 +203,13 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def repeatable(
-    checkpoint: Checkpoint, keeps_graphs: bool = False, on_leaks: Callable[[list[Any]], None] | None = None
+    checkpoint: Checkpoint,
+    keeps_graphs: bool = False,
+    on_leaks: Callable[[list[Any]], None] | None = None,
+    as_shipped: bool = False,
 ) -> Iterator[None]:
     """Compile from nothing, with eager's random numbers, and leave torch and the user's objects as they were found."""
-    config = {"torch._inductor.config.fallback_random": True}
+    config = {} if as_shipped else {"torch._inductor.config.fallback_random": True}
     if keeps_graphs:
         config["torch._functorch.config.donated_buffer"] = False
     try:

@@ -5,16 +5,18 @@ What a function, a hook or a compiled region holds cannot be swapped for a copy.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
+from ..._base.blocks import Manager
 from . import internals, walk
 from .devices import is_elsewhere, moved_copy
 from .walk import MODEL
@@ -23,12 +25,29 @@ from .wrappers import is_compiled
 Memo = dict[int, Any]
 
 
+class Further(NamedTuple):
+    """How a further call differs from the one that it was made from."""
+
+    #: Its name in ``vary``.
+    name: str
+    #: If not, code that has no graph for the call runs eagerly.
+    may_compile: bool = False
+    #: Whether a runtime outside Dynamo may raise, as one may for strides that it was not built for.
+    may_be_refused: bool = False
+    #: By the path of a tensor and a dimension, the size that it has been given.
+    sizes: Mapping[tuple[str, int], int] = {}
+    #: Is given the roots of the call's state, and surrounds the call.
+    around: Callable[[Mapping[str, Any]], Manager] = contextlib.nullcontext
+
+
 class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     #: How a failure refers to it. The first has no label.
     label: str = ""
     with_gradients: bool = True
+    #: None for a call that the user has given.
+    further: Further | None = None
 
 
 @dataclasses.dataclass
@@ -44,20 +63,20 @@ class Copies:
 
     @property
     def state(self) -> dict[str, Any]:
-        return {_name(self.fn): self.fn}
+        return {name_of_root(self.fn): self.fn}
 
     @property
     def roots(self) -> dict[str, Any]:
         return _roots(self.fn, self.calls)
 
 
-def _name(fn: Any) -> str:
+def name_of_root(fn: Any) -> str:
     is_model = isinstance(getattr(fn, "__self__", fn), torch.nn.Module) or isinstance(fn, functools.partial)
     return MODEL if is_model else "fn"
 
 
 def _roots(fn: Any, calls: Sequence[Call]) -> dict[str, Any]:
-    return {"args": [call.args for call in calls], "kwargs": [call.kwargs for call in calls], _name(fn): fn}
+    return {"args": [call.args for call in calls], "kwargs": [call.kwargs for call in calls], name_of_root(fn): fn}
 
 
 def _shared(roots: Mapping[str, Any], everything: list[Any], keeps_regions: bool) -> list[Any]:
@@ -145,6 +164,31 @@ class _Tensors:
         return result
 
 
+def with_tensors(call: Call, new: Memo, is_shared: Callable[[str, Any], bool]) -> Call:
+    """Copy the arguments of a call, with new tensors in the place of some, which are given by their ids."""
+    found = list(walk.edges({"args": call.args, "kwargs": call.kwargs}, is_leaf=is_shared))
+    memo = {id(value): value for path, value in found if is_shared(path, value) or type(value) is torch.nn.Parameter}
+    tensors = _Tensors(memo := memo | new, None)
+    with torch.enable_grad():
+        for _, value in found:
+            if isinstance(value, torch.Tensor):
+                tensors.copy(value)
+    args, kwargs = _deep_copy("args", call.args, memo), _deep_copy("kwargs", call.kwargs, memo)
+    return call._replace(args=args, kwargs=kwargs)
+
+
+def _deep_copy(name: str, value: Any, memo: Memo) -> Any:
+    try:
+        return copy.deepcopy(value, memo)
+    except RecursionError:
+        raise walk.too_deep(name) from None
+    except Exception as error:
+        raise TypeError(
+            f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
+            "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
+        ) from error
+
+
 class Copier:
     """Copies a callable and its calls. With ``keeps_regions``, modules that are compiled on their own stay so."""
 
@@ -171,19 +215,9 @@ class Copier:
             for tensor in self._tensors if with_fn else walk.tensors(roots):
                 if not torch.nn.parameter.is_lazy(tensor):
                     tensors.copy(tensor)
-        copied = {}
-        for name, value in roots.items():
-            try:
-                copied[name] = copy.deepcopy(value, memo)
-            except RecursionError:
-                raise walk.too_deep(name) from None
-            except Exception as error:
-                raise TypeError(
-                    f"The {name} cannot be copied ({error!r}), and each side needs a copy of its own. Remove the "
-                    "part that cannot be, such as a lock or an open file, or give its class a __deepcopy__."
-                ) from error
+        copied = {name: _deep_copy(name, value, memo) for name, value in roots.items()}
         calls = [
             call._replace(args=args, kwargs=kwargs)
             for call, args, kwargs in zip(self._calls, copied["args"], copied["kwargs"], strict=True)
         ]
-        return Copies(copied[_name(fn)], calls, tensors.leaves, tensors.twins)
+        return Copies(copied[name_of_root(fn)], calls, tensors.leaves, tensors.twins)

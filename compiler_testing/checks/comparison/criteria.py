@@ -15,7 +15,7 @@ from .walk import is_in_model
 Raises = type[BaseException] | tuple[type[BaseException], ...]
 Kind = Literal["not compiled", "exception", "values", "writes", "gradients", "aliasing", "strides"]
 
-IGNORABLE_KINDS = ("aliasing", "gradients", "writes")
+IGNORABLE_KINDS = ("aliasing", "fallbacks", "gradients", "writes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,11 @@ class Ignored:
         patterns = [".*".join(map(re.escape, path.split("*"))) for path in paths]
         self._paths = [re.compile(rf"{pattern}(?:\Z|[.\[:]| \(after )", re.DOTALL) for pattern in patterns]
 
-    def covers(self, kind: Kind, label: str = "") -> bool:
+    @property
+    def has_paths(self) -> bool:
+        return bool(self._paths)
+
+    def covers(self, kind: str, label: str = "") -> bool:
         return kind in self._kinds or (bool(label) and any(path.match(label) for path in self._paths))
 
 

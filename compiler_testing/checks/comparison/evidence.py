@@ -77,6 +77,18 @@ def results_of(compared: Iterable[Entry], eager: Outcome) -> list[Entry]:
     return [entry for entry in entries if entry.kind == "values" and isinstance(entry.value, numbers.Integral)]
 
 
+def finite_parts(compared: Iterable[Entry], eager: Outcome) -> dict[str, bool]:
+    """Say of each tensor or array that a call has returned, and of its gradients, whether a number is finite."""
+    found: dict[str, bool] = {}
+    for entry in compared:
+        is_output = entry.kind == "values" and entry.path not in eager.echoed
+        is_gradient = entry.kind == "gradients" and entry.is_from_backward and entry.is_written
+        if (is_output or is_gradient) and _has_numbers(entry.value) and not isinstance(entry.value, float | complex):
+            part = entry.path if is_output else "gradients"
+            found[part] = found.get(part, False) or _has_finite_number(entry.value)
+    return found
+
+
 def why_not_finite(results: Sequence[Entry]) -> str | None:
     if not results or any(_has_finite_number(entry.value) for entry in results):
         return None

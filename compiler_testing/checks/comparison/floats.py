@@ -99,7 +99,7 @@ class FloatJudge:
         by_scale = Yardstick(eager, eager, dtype).complaint(got, _is_coarse(dtype))
         if not by_scale and self._is_always_allowed(key, got):
             return None
-        if not self._is_repeatable(key):
+        if not self.is_repeatable(key):
             return by_scale and f"{by_scale}. Judged against eager by scale, as eager itself differs from run to run"
         basis = self._basis(key)
         found = by_scale and self._beyond_the_error_limit(key, basis, got)
@@ -212,7 +212,7 @@ class FloatJudge:
     def _zero_floor(self, key: Key) -> float:
         return min(limits.ZERO_AT_MOST, limits.ZERO_ROUNDINGS * unit_roundoff(self._dtype(key)) * self._largest)
 
-    def _is_repeatable(self, key: Key) -> bool:
+    def is_repeatable(self, key: Key) -> bool:
         """Whether eager gives the same result twice, but for rounding.
 
         If state that is out of reach changes the result, further runs would pass that off as rounding.

@@ -23,13 +23,14 @@ _PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"
 _IS_WRAPPER_SUBCLASS = "torch.utils._python_dispatch.is_traceable_wrapper_subclass"
 _pytree_nodes, _is_wrapper_subclass = lazy(_PYTREE_NODES), lazy(_IS_WRAPPER_SUBCLASS)
 
+FREEZING = "torch._inductor.config.freezing"
 #: It also lists the names that ``wrappers`` uses.
 COMPARING = Feature(
     "A comparison with eager cannot work",
     [
-        *(_PYTREE_NODES, _IS_WRAPPER_SUBCLASS, "torch._subclasses.FakeTensor"),
+        *(_PYTREE_NODES, _IS_WRAPPER_SUBCLASS, "torch._subclasses.FakeTensor", "torch._dynamo.maybe_mark_dynamic"),
         *("torch._C._autograd._unsafe_set_version_counter", "torch._C._get_fp32_precision_getter"),
-        *("torch._TorchCompileInductorWrapper", "torch._TorchCompileWrapper"),
+        *("torch._TorchCompileInductorWrapper", "torch._TorchCompileWrapper", FREEZING),
         *(f"torch._dynamo.eval_frame.{name}" for name in ("OptimizedModule", "OptimizeContext", "innermost_fn")),
         *(f"torch._dynamo.exc.{name}" for name in ("TorchDynamoException", "TorchRuntimeError", "Unsupported")),
         *(f"torch.nn.modules.module.{name}" for name in _GLOBAL_HOOKS),
@@ -104,6 +105,23 @@ def pytree_contents(value: Any) -> list[tuple[str, Any]] | None:
 def additional_inputs(dynamic_shapes: Any) -> list[tuple[tuple[Any, ...], dict[str, Any] | None]]:
     """Return the ``args`` and ``kwargs`` of each call that has been added to an ``AdditionalInputs``."""
     return list(dynamic_shapes._examples) if isinstance(dynamic_shapes, torch.export.AdditionalInputs) else []
+
+
+def marked_dims(tensor: torch.Tensor) -> set[int]:
+    """Return the dimensions that ``mark_dynamic`` or ``maybe_mark_dynamic`` has marked."""
+    return {dim for name in ("dynamic", "weak_dynamic") for dim in getattr(tensor, f"_dynamo_{name}_indices", ())}
+
+
+def mark_dims(tensor: torch.Tensor, dims: list[int]) -> None:
+    if dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def with_state_of(module: torch.nn.Module, owner: torch.nn.Module) -> torch.nn.Module:
+    """Give a new module the very tables of another, so that an export which swaps their tensors reaches both."""
+    vars(module).update({name: vars(owner)[name] for name in (*_MODULE_TABLES, "_non_persistent_buffers_set")})
+    module.training = owner.training
+    return module
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -21,7 +21,7 @@ from .criteria import Criteria, Kind
 from .floats import FloatJudge
 from .internals import is_compiler_error, is_tracing_error
 from .outcome import Entry, Outcome, gradient_path, is_identical, paired_outputs
-from .pairs import Doubt, PairJudge
+from .pairs import VALUES_DIFFER, Doubt, Inexact, PairJudge
 from .references import Key, References, RunEagerly
 from .variations import ToldCompiling, Variation
 from .walk import is_in_model
@@ -32,6 +32,8 @@ class Difference(NamedTuple):
     text: str
     #: What ``ignore`` would call it, if it can excuse it.
     path: str = ""
+    #: For a difference in numbers, the label of eager's value.
+    label: str = ""
 
 
 @dataclasses.dataclass
@@ -47,6 +49,8 @@ class Verdict:
     unasked_error: str | None = None
     #: Set if the result has no finite number.
     not_finite: str | None = None
+    #: For each output of floats, and for "gradients" as a whole: whether eager has a finite number there.
+    is_finite: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
 def _same_error(actual: Exception, expected: Exception) -> bool:
@@ -67,6 +71,10 @@ def ending(error: Exception | None) -> str:
     return f"raised {type(error).__name__}: {text}"
 
 
+def _difference(kind: Kind, subject: str, found: str, path: str, label: str) -> Difference:
+    return Difference(kind, type(found)(f"{subject} {found}"), path, label if found.startswith(VALUES_DIFFER) else "")
+
+
 def _has_gradients(outcome: Outcome) -> bool:
     return outcome.loss_terms is not None and not outcome.backward_error
 
@@ -74,27 +82,44 @@ def _has_gradients(outcome: Outcome) -> bool:
 class _Eager:
     """An eager run, and the means to compare a value with one of its own."""
 
-    def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
+    def __init__(self, run: RunEagerly, criteria: Criteria, outcomes: list[Outcome] | None = None) -> None:
         started = started_devices()
-        self.outcomes = run(Variation())
+        self.outcomes = outcomes or run(Variation())
         if started_devices() != started:  # that device drew from a seed that no later run gets
             self.outcomes = run(Variation())
-        self._references = References(run, self.outcomes)
+        self.references = References(run, self.outcomes)
         self.pairs = self.pairs_by(criteria)
 
     def pairs_by(self, criteria: Criteria) -> PairJudge:
-        return PairJudge(FloatJudge(self._references, self.outcomes, criteria), criteria)
+        return PairJudge(FloatJudge(self.references, self.outcomes, criteria), criteria)
 
 
 class Judge:
     """Holds an eager run, and compares others with it."""
 
-    def __init__(self, run: RunEagerly, criteria: Criteria) -> None:
+    def __init__(self, run: RunEagerly, criteria: Criteria, expected: list[Outcome] | None = None) -> None:
         self._run, self.criteria = run, criteria
-        self._eager = _Eager(run, criteria)
+        self._eager = _Eager(run, criteria, expected)
         self._pairs = self._eager.pairs
         self.expected = self._eager.outcomes
         self._meant_errors = evidence.meant_errors(self.expected, criteria.raises)
+
+    def with_run(self, run: RunEagerly, count: int) -> Judge:
+        """Return a judge of the first calls alone, which ``run`` makes again."""
+        return self if count == len(self.expected) else Judge(run, self.criteria, self.expected[:count])
+
+    def is_unstable(self, index: int, found: Difference) -> bool:
+        """Whether eager has no one answer for some numbers that differ."""
+        key = index, found.label
+        if isinstance(found.text, Inexact):
+            return not self._pairs.floats.is_repeatable(key)
+        return bool(found.label) and self._eager.references.is_unstable(key)
+
+    def is_repeatable(self, index: int, label: str) -> bool:
+        """Whether a second eager run writes the same value, as it does for a count and not for a time."""
+        key, wanted = (index, label), self.expected[index].entries[label]
+        again = self._eager.references.repeat.values
+        return key in again and is_identical(again[key], wanted.value)
 
     def allowing(self, computes_in: torch.dtype) -> Judge:
         """Return a judge of the same eager run, which allows for a lower precision."""
@@ -142,6 +167,7 @@ class Judge:
         results = evidence.results_of(compared, expected)
         verdict.not_finite = evidence.why_not_finite(results)
         verdict.has_evidence = bool(results) and not verdict.not_finite
+        verdict.is_finite = evidence.finite_parts(compared, expected)
         if not verdict.not_finite:
             verdict.doubts += [f"{entry.path} is all NaN" for entry in compared if evidence.is_all_nan(entry)]
 
@@ -152,7 +178,7 @@ class Judge:
             else:
                 found = "is missing" if wanted else "is not there in eager"
             if found:
-                yield Difference("values", type(found)(f"{path} {found}"), path)
+                yield _difference("values", path, found, path, wanted.path if wanted else "")
             if got and wanted:
                 yield from self._properties(path, got, wanted)
 
@@ -196,7 +222,7 @@ class Judge:
             else:
                 found = self._one_sided(entry, actual, is_eagers=wanted is not None)
             if found and (isinstance(found, Doubt) or not self._is_excused((index, label), entry, actual)):
-                yield Difference(entry.kind, type(found)(f"{label} {found}"), entry.path)
+                yield _difference(entry.kind, label, found, entry.path, label)
 
     def _one_sided(self, entry: Entry, actual: Outcome, is_eagers: bool) -> str | None:
         if (entry.is_from_backward and not entry.is_written) or (entry.kind == "gradients" and entry.value is None):
@@ -210,10 +236,6 @@ class Judge:
             return "is missing"
         return Doubt("is written in eager, but cannot be seen after export")
 
-    @functools.cached_property
-    def _second_run(self) -> list[Outcome]:
-        return self._run(Variation())
-
     def _matters(self, key: Key, got: Entry | None, wanted: Entry | None) -> bool:
         """Whether a piece of state is the call's to answer for."""
         entries = [entry for entry in (got, wanted) if entry]
@@ -224,8 +246,7 @@ class Judge:
         # A count or a flag that only the compiled run changes may be the backend's own, and a time never agrees.
         if not (wanted and wanted.is_written) or (got and is_identical(got.value, wanted.value)):
             return False
-        again = self._second_run[key[0]].entries.get(key[1])
-        return again is not None and is_identical(again.value, wanted.value)
+        return self.is_repeatable(*key)
 
     @functools.cached_property
     def _told(self) -> _Eager:
@@ -239,9 +260,11 @@ class Judge:
         return _Eager(run, self.criteria)
 
     def _is_excused(self, key: Key, entry: Entry, actual: Outcome) -> bool:
-        """Whether eager does the same, once it is told that it is being compiled."""
+        """Whether this is a private cache, and eager does the same once it is told that it is being compiled."""
         index, label = key
         expected, got = self.expected[index], actual.entries.get(label)
+        if entry.kind == "writes" and not entry.is_cache:
+            return False
         # A gradient is held to true eager, unless what the call stored has given the two sides another loss.
         if entry.kind == "gradients" and got and label in expected.entries and actual.loss_terms == expected.loss_terms:
             return False

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import random
 import re
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from .walk import Node, edges, is_installed_object, key_names
 _PLAIN = (int, float, str, type(None))
 # Elsewhere, as on MPS, a pointer may be a handle, and only tensors of one storage can be told to overlap.
 _WITH_ADDRESSES = ("cpu", "cuda", "xpu", "npu")
+_PRIVATE = re.compile(r"[.:]_(?!_)")
 _EARLIER = "what an earlier call returned"
 
 
@@ -42,6 +45,8 @@ class Entry:
     strides: tuple[int, ...] | None = None
     #: For an output that has parts: the path of the entry that each step leads to.
     links: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: For state: whether it is private, and no input, parameter or buffer that the call has found there.
+    is_cache: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Outcome:
     #: The state of torch's generators after the call, and whether the call has changed it.
     random_state: Any = None
     has_drawn: bool = False
+    #: The generators outside torch that the call has drawn from, by paths such as ``random.state``.
+    other_draws: frozenset[str] = frozenset()
 
     @property
     def any_error(self) -> Exception | None:
@@ -204,6 +211,13 @@ class State:
         own = [value.get_state() for value in self.objects.values() if isinstance(value, torch.Generator)]
         return [torch.get_rng_state(), device_random_state(), own]
 
+    def _is_data(self, path: str) -> bool:
+        """Whether a path leads to an input, a parameter or a buffer."""
+        owner, _, name = path.rpartition(".")
+        module = self.objects.get(owner)
+        is_registered = isinstance(module, torch.nn.Module) and any(name in t for t in internals.module_tables(module))
+        return path in self.tensors and (is_registered or path.startswith(("args", "kwargs")))
+
     def entries(self, earlier: State, is_from_backward: bool) -> dict[str, Entry]:
         moment = "after the backward pass" if is_from_backward else "after the call"
         found = {}
@@ -211,10 +225,19 @@ class State:
             is_written = path not in earlier.values or earlier.values[path] is not value
             kind: Kind = "gradients" if path in self.grad_paths else "writes"
             requires_grad = path in self.tensors and self.tensors[path].requires_grad
+            is_cache = bool(_PRIVATE.search(path)) and not earlier._is_data(path)
             found[f"{path} ({moment})"] = Entry(
-                kind, path, value, requires_grad, is_written, is_from_backward, self.devices[path]
+                kind, path, value, requires_grad, is_written, is_from_backward, self.devices[path], is_cache=is_cache
             )
         return found
+
+
+def other_generators() -> dict[str, Any]:
+    """Return the states of Python's and NumPy's global generators, by the paths that ``ignore`` has for them."""
+    states: dict[str, Any] = {"random.state": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy.random.state"] = numpy_random.get_state()
+    return states
 
 
 def output_entries(nodes: Mapping[str, Node], state: State) -> dict[str, Entry]:

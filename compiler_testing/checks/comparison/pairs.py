@@ -19,6 +19,7 @@ from .floats import FloatJudge, as_floats
 from .outcome import Entry, is_identical
 from .references import Key
 
+VALUES_DIFFER = "values differ: "
 # There is one object for each value of these, so another object is another value.
 _SINGLETONS = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 
@@ -129,4 +130,4 @@ class PairJudge:
             complaint = self.floats.complaint(key, actual)
             complaint = complaint and _greatest_difference(actual, expected) + complaint
         text = Inexact if as_floats(expected) is not None else str
-        return complaint and text("values differ: " + " ".join(complaint.split()))
+        return complaint and text(VALUES_DIFFER + " ".join(complaint.split()))

@@ -13,7 +13,7 @@ import torch
 from ..._base.values import same
 from .devices import CPU
 from .nudging import Nudged, Nudges
-from .outcome import Outcome
+from .outcome import Outcome, is_identical
 from .precision import Widened
 from .variations import Variation
 
@@ -72,9 +72,7 @@ class References:
         """The run in float64, on the CPU if the device cannot do all of it."""
         found = self._run(self.widened)
         if found.problem and self._devices - {"cpu"}:
-            as_it_is = Variation()
-            as_it_is.device = CPU
-            self._run(as_it_is)  # or a cache that we cannot restore would be filled in float64
+            self._run(Variation(CPU))  # or a cache that we cannot restore would be filled in float64
             on_cpu = Widened(self._devices, CPU)
             other = self._run(on_cpu)
             if len(other.values) >= len(found.values):
@@ -84,6 +82,12 @@ class References:
     @functools.cached_property
     def precise_repeat(self) -> Rerun:
         return self._run(Widened(self._devices, self.widened.device))
+
+    def is_unstable(self, key: Key) -> bool:
+        """Whether rounding alone changes a value that has no tolerance, as it does the index of a near tie."""
+        expected = self._expected[key[0]].entries[key[1]].value
+        runs = (values for nudges in (Nudges.usual(), Nudges.rare()) for values in self.nudged(nudges, None))
+        return any(key in values and not is_identical(values[key], expected) for values in runs)
 
     def nudged(self, nudges: Nudges, computes_in: torch.dtype | None) -> Iterator[dict[Key, Any]]:
         for seed in nudges.seeds:

@@ -19,6 +19,7 @@ from .outcome import (
     State,
     device_of,
     gradient_path,
+    other_generators,
     output_entries,
     paired_outputs,
     pieces,
@@ -110,7 +111,7 @@ class CallObserver:
         expected = next(self._expected, None)
         before = self._state = State(roots, self._twins, self._state)
         histories = {id(tensor): tensor.grad_fn for tensor in before.tensors.values()}
-        random_state = before.random_state()
+        random_state, others = before.random_state(), other_generators() if self._criteria.is_export else {}
         try:
             with mode:
                 output = call()
@@ -121,6 +122,7 @@ class CallObserver:
         outcome = Outcome(output_entries(nodes, after) | after.entries(before, is_from_backward=False))
         outcome.random_state = after.random_state()
         outcome.has_drawn = not same(random_state, outcome.random_state)
+        outcome.other_draws = frozenset(path for path in others if not same(others[path], other_generators()[path]))
 
         returned: dict[str, torch.Tensor] = {}  # under eager's paths, so that both sides have the same loss
         for _, got, wanted in paired_outputs(outcome, expected or outcome, self._criteria.promises_output):

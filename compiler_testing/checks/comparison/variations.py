@@ -19,6 +19,9 @@ class Variation:
     #: Where it runs, if not where the first eager run did.
     device: torch.device | None = None
 
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+
     def applied(self, roots: Any) -> Manager:
         """Make the change, and give the mode that each call is to run under."""
         return NO_MODE

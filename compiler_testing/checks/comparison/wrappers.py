@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..._base.gate import load_dynamo
+from ..._base.gate import load_dynamo, resolve
+from .internals import FREEZING
 from .walk import closure, reachable
 
 
@@ -88,3 +89,8 @@ def with_own_options(fn: Any, given: dict[str, Any]) -> dict[str, Any]:
     if not given.keys() & {"backend", "mode", "options"}:  # these mean nothing to another backend
         own |= tuning
     return own | {"backend": backend} | given
+
+
+def freezes(options: dict[str, Any]) -> bool:
+    """Whether ``torch.compile`` with some keywords is allowed to take the parameters for constants."""
+    return bool((options.get("options") or {}).get("freezing", resolve(FREEZING)))

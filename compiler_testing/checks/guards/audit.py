@@ -203,7 +203,7 @@ def audit_guard_filter(
     calls: Sequence[Call],
     filter_fn: FilterFn,
     *,
-    backend: Any = "aot_eager",
+    backend: Any = None,
     ignore: str | Iterable[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
@@ -215,7 +215,8 @@ def audit_guard_filter(
 
     It runs ``calls`` eagerly, compiled with all guards and compiled with ``filter_fn``. Each call takes the function,
     as in ``lambda f: f(x)``. What it returns and writes is compared, with the gradients, as by
-    :func:`assert_matches_eager`. Dynamo's caches are empty afterwards.
+    :func:`assert_matches_eager`. The backend is by default the one that ``fn`` was compiled with, or else
+    ``"aot_eager"``. Dynamo's caches are empty afterwards.
 
     >>> calls = [lambda f: f(torch.ones(2)), lambda f: f(torch.zeros(2))]
     >>> audit_guard_filter(lambda x: x * 2, calls, make_npu_guard_filter(disable_hasattr=True)).safe
@@ -235,7 +236,9 @@ def audit_guard_filter(
         )
 
     criteria = Criteria(Tolerances(rtol, atol, grad_rtol, grad_atol), Ignored(ignore))
-    options = with_own_options(fn, {"backend": backend, **compile_kwargs})
+    options = with_own_options(fn, compile_kwargs | ({} if backend is None else {"backend": backend}))
+    options.setdefault("backend", "aot_eager")
+    (options.get("options") or {}).pop("guard_filter_fn", None)  # its own, in whose place the filter is audited
     auditor = _Auditor(uncompiled(fn), calls, filter_fn, options, criteria)
     unfiltered, filtered = auditor.with_guards(None), auditor.with_guards(frozenset())
     if not unfiltered.compiles:

@@ -1,7 +1,7 @@
 """What Dynamo's events cannot show: calls with compiling off, and the breaks and fallbacks of earlier compiles.
 
 Dynamo says nothing when it runs cached code, or skips code that it gave up on. A profile function looks out for
-such code while Dynamo is in charge of the thread: until compiled code has run, or throughout if some has a break.
+such code while Dynamo is in charge of the thread: until warm code has run, or throughout if some has a break.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 from ..._base.gate import Feature, lazy, load_dynamo, unseen_by_dynamo
 from ..._base.patching import OpenBlocks, Patch, passing_through
-from .history import Hidden, suspects
+from .history import Hidden, cached_code, suspects
 
 _FRAMES = "torch._dynamo.eval_frame"
 _MODE_CHECK = "torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals"
@@ -44,6 +44,8 @@ class CachedCalls:
     calls: int = 0
     why_off: str | None = None
     has_run_compiled_code: bool = False
+    #: Whether code that was compiled before ``open`` has run.
+    has_run_warm_code: bool = False
     #: Whether another profiler was in the way.
     is_incomplete: bool = False
     _cached: dict[int, CodeType] = dataclasses.field(default_factory=dict)
@@ -83,7 +85,7 @@ class CachedCalls:
         return list(dict.fromkeys(found))
 
     def _needs_profile(self) -> bool:
-        return bool(self._suspects) or (bool(self._cached) and not self.has_run_compiled_code)
+        return bool(self._suspects) or (bool(self._cached) and not self.has_run_warm_code)
 
 
 _open: OpenBlocks[CachedCalls] = OpenBlocks()
@@ -93,7 +95,8 @@ _open: OpenBlocks[CachedCalls] = OpenBlocks()
 def _profile(frame: FrameType, event: str, _: object) -> None:
     if event == "call":
         for cached_calls in _open:
-            cached_calls.has_run_compiled_code |= id(frame.f_code) in cached_calls._cached
+            if id(frame.f_code) in cached_calls._cached:
+                cached_calls.has_run_compiled_code = cached_calls.has_run_warm_code = True
             if id(frame.f_code) in cached_calls._suspects:
                 cached_calls._ran[id(frame.f_code)] = None
 
@@ -163,3 +166,7 @@ _COUNTING = Feature(
 
 def _patches() -> list[Patch]:
     return _COUNTING.patches
+
+
+def has_warm_code() -> bool:
+    return _COUNTING.works and any(entries for _, entries in cached_code())

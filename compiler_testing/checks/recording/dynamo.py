@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..._base.gate import LIMIT_REACHED, Feature, bind, exists, patches_at, resolve
-from ..._base.origin import Origin, is_library_file, origin, user_frame
+from ..._base.origin import Origin, callers, is_library_file, origin, user_frame
 from ..._base.patching import POLICIES, Patch, passing_through
 from .entries import CACHE_ENTRIES, discards_of, entries_of, is_for_same_model, note_backend
 from .events import Compile, Fallback, GraphBreak, Recompile
@@ -169,7 +169,9 @@ class _Observer:
         stack = stack or torch._guards.TracingContext.extract_stack()
         places = [(frame.name, frame.filename, frame.lineno) for frame in stack] or [self.place]
         shown = next((place for place in places[::-1] if not is_library_file(place[1])), None)
-        event = GraphBreak(*(shown or _caller() or places[-1]), *explain(message))
+        running = [(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno) for frame in callers()]
+        outside = [Compile(*place) for place in places[::-1] + running if not is_library_file(place[1])]
+        event = GraphBreak(*(shown or _caller() or places[-1]), *explain(message), tuple(outside))
         columns = [getattr(frame, name, None) for frame in stack[-1:] for name in ("colno", "end_colno")]
         emit_graph_break((*places[-1][1:], *columns, headline(event.reason)), event)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ..._base.origin import Origin, origin
 from .messages import recompile_fix
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
@@ -104,9 +105,18 @@ class GraphBreak(Compile):
     reason: str
     #: A likely cure, if one is known.
     fix: str | None = None
+    # The calls that lead to it, outside torch, innermost first.
+    _callers: tuple[Compile, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    @property
+    def called_from(self) -> Compile | None:
+        """For a break in an installed package, the innermost line of your own code that leads to it."""
+        own = (caller for caller in self._callers if origin(caller.filename) is Origin.USER)
+        return next(own, None) if origin(self.filename) is not Origin.USER else None
 
     def __str__(self) -> str:
-        return f"{super().__str__()}: {self.reason}"
+        caller = f", called from {self.called_from}" if self.called_from else ""
+        return f"{super().__str__()}{caller}: {self.reason}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -141,6 +151,8 @@ class CompileRecord:
     _aot_graphs: list[Any] = dataclasses.field(default_factory=list, repr=False)
     # Those of ``graphs`` that AOTAutograd went on with.
     _lowered: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    # What was seen of calls of code that had been compiled before, if there was any.
+    _cached_calls: Any = dataclasses.field(default=None, repr=False)
 
     @property
     def aot_graphs(self) -> list[GraphModule]:

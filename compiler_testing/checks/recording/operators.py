@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._base.gate import Feature, lazy
+from ..._base.gate import Feature, lazy, resolve
 
 _ops = lazy("torch._ops")
 IDENTIFYING = Feature(
@@ -18,6 +18,7 @@ IDENTIFYING = Feature(
     [f"torch._ops.{name}" for name in ("HigherOrderOperator", "OpOverload", "OpOverloadPacket")],
 )
 
+_MAKE_FX = "torch.fx.experimental.proxy_tensor.make_fx"
 _ATEN_NAMES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
 _ATEN_NAMES |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
 _ATEN_NAMES |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
@@ -86,3 +87,13 @@ def called_by(node: Any) -> Iterator[Operator]:
         yield found._replace(name=None) if is_on_sizes else found
         # An operator that writes to its inputs, or has effects, is passed to a wrapper.
         yield from filter(None, (identify(arg) for arg in node.args if isinstance(arg, _ops().OpOverload)))
+
+
+def aten_operators(graph: torch.fx.GraphModule) -> list[Operator]:
+    """Run a graph of Dynamo's on its fake inputs, and list the operators that it dispatches. Other graphs have none."""
+    inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    if not any("example_value" in node.meta for node in graph.graph.nodes):
+        return []
+    traced = resolve(_MAKE_FX)(torch.fx.Interpreter(graph).run, tracing_mode="symbolic")(*inputs)
+    modules = [module for module in traced.modules() if isinstance(module, torch.fx.GraphModule)]
+    return [found for module in modules for node in module.graph.nodes for found in called_by(node)]

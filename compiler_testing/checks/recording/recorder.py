@@ -11,13 +11,13 @@ from ..._base.blocks import F, Unentered, decorate
 from ..._base.origin import user_frame
 from ..._base.patching import RECORDINGS, Patch
 from . import dynamo, lowering
-from .cached import CachedCalls
+from .cached import CachedCalls, has_warm_code
 from .events import CompileRecord
 
 
 class _Recording:
     def __init__(self, cached_calls: CachedCalls | None) -> None:
-        self.record, self._cached_calls = CompileRecord(), cached_calls
+        self.record, self._cached_calls = CompileRecord(_cached_calls=cached_calls), cached_calls
 
     def __repr__(self) -> str:
         return "record_compiles()"
@@ -58,7 +58,7 @@ def record_compiles() -> RecordingBlock:
     >>> len(record.graphs)
     1
     """
-    return RecordingBlock("record_compiles", recording)
+    return RecordingBlock("record_compiles", lambda: recording(CachedCalls() if has_warm_code() else None))
 
 
 __unittest = True

@@ -37,6 +37,8 @@ class GraphRun(NamedTuple):
     modes: Callable[[], contextlib.AbstractContextManager[object]]
     #: By node, the modules that it is called in, innermost first.
     modules: dict[Node, list[torch.nn.Module]]
+    #: The index of the comparison's call in which it ran.
+    call: int
 
     def module_of(self, names: Mapping[torch.nn.Module, str], node: Node) -> str | None:
         """Name the innermost module of a node that is part of the model."""
@@ -112,13 +114,13 @@ def _modules_of(graph: GraphModule) -> dict[Node, list[torch.nn.Module]]:
     return found
 
 
-def noting_runs(runs: list[GraphRun], backend: Any) -> Any:
+def noting_runs(runs: list[GraphRun], call: Callable[[], int], backend: Any) -> Any:
     """Make a backend that runs each graph as it is, and adds each such run to a list."""
 
     def noting(graph: GraphModule, example_inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:
             copies = tuple(copies_of(inputs))
-            runs.append(GraphRun(graph, copies, backend, _present_modes(inputs), _modules_of(graph)))
+            runs.append(GraphRun(graph, copies, backend, _present_modes(inputs), _modules_of(graph), call()))
             return graph.forward(*inputs)
 
         return run
@@ -126,18 +128,21 @@ def noting_runs(runs: list[GraphRun], backend: Any) -> Any:
     return noting
 
 
-def splicing(number: int, nodes: Sequence[Node], lower: Lower) -> Callable[[Any], Any]:
-    """Choose backends that run each graph as it is, but for some nodes in the run with a given number."""
+def splicing(numbers: Sequence[int], nodes: Sequence[Node], lower: Lower) -> Callable[[Any], Any]:
+    """Choose backends that run each graph as it is, but for some nodes in the runs with given numbers."""
     runs, is_inside = itertools.count(), False
 
     def backend(graph: GraphModule, example_inputs: Any) -> Any:
+        spliced = functools.cache(lambda: Stretches(graph).with_stretch_lowered(nodes, lower))
+
         def run(*inputs: Any) -> Any:
             nonlocal is_inside
-            if next(runs) != number:
+            if next(runs) not in numbers:
                 return graph.forward(*inputs)
             is_inside = True
             try:
-                return Stretches(graph).with_stretch_lowered(nodes, lower)(*inputs)
+                with torch.compiler.set_stance("default"):  # a further call may have forbidden compiles
+                    return spliced()(*inputs)
             finally:
                 is_inside = False
 

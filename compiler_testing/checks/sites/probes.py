@@ -16,6 +16,8 @@ from ..comparison.criteria import IGNORABLE_KINDS, Criteria, Ignored
 from ..comparison.judge import Judge
 from .stretches import Lower, Stretches
 
+Calls = Sequence[Sequence[Any]]
+
 _ALIKE = {"values": {"values", "writes"}, "writes": {"values", "writes"}}
 
 
@@ -43,29 +45,35 @@ class Symptom(NamedTuple):
 
 
 class GraphProbe:
-    """Judges a graph by its own results. That is quick, as Dynamo need not trace the whole code again."""
+    """Judges a graph by its own results. That is quick, as Dynamo need not trace the whole code again.
 
-    def __init__(self, stretches: Stretches, inputs: Sequence[Any], criteria: Criteria, symptom: Symptom) -> None:
+    ``calls`` has the inputs of each call, of which the last is judged.
+    """
+
+    def __init__(self, stretches: Stretches, calls: Calls, criteria: Criteria, symptom: Symptom) -> None:
         self._stretches, self._symptom = stretches, symptom
-        ignored = [kind for kind in IGNORABLE_KINDS if criteria.ignored.covers(kind)]  # type: ignore[arg-type]
+        ignored = [kind for kind in IGNORABLE_KINDS if criteria.ignored.covers(kind)]
         criteria = dataclasses.replace(criteria, ignored=Ignored(ignored), raises=())
-        call = Call(tuple(inputs), {}, with_gradients=not symptom.kinds.isdisjoint(["gradients", "exception"]))
+        has_gradients = not symptom.kinds.isdisjoint(["gradients", "exception"])
+        own = [Call(tuple(inputs), {}, with_gradients=has_gradients) for inputs in calls]
         whole = stretches.whole()
-        self._runner = CallRunner(lambda *values: whole(*values), [call], criteria)  # a function is not copied
+        self._runner = CallRunner(lambda *values: whole(*values), own, criteria)  # a function is not copied
         self._judge = Judge(self._runner.run_eagerly, criteria)
 
     def fails(self, lower: Lower, nodes: Sequence[Node]) -> bool:
         copies = self._runner.copier.copy()
         with self._runner.undone(), patched_config({"torch._dynamo.config.suppress_errors": False}):
-            (outcome,) = self._runner.observe(self._stretches.spliced(nodes, lower), copies, copies.state)
-        kinds = [found.kind for found in self._judge.verdict(0, outcome).differences]
+            *earlier, outcome = self._runner.observe(self._stretches.spliced(nodes, lower), copies, copies.state)
+        kinds = [found.kind for found in self._judge.verdict(len(earlier), outcome).differences]
         return bool(kinds) and self._symptom.shows_in(Symptom.of(kinds, outcome.any_error))
 
 
-def fails_on_a_copy(lower: Lower, inputs: Sequence[Any], probe: Callable[..., GraphProbe]) -> bool:
+def fails_on_a_copy(lower: Lower, calls: Calls, probe: Callable[..., GraphProbe]) -> bool:
     """Whether the backend fails even a graph that only copies a tensor, so that no operator is to blame."""
     graph = torch.fx.Graph()
     graph.output((graph.call_function(torch.clone, (graph.placeholder("x"),)),))
     stretches = Stretches(torch.fx.GraphModule({}, graph), modes=())
-    floats = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_floating_point()]
-    return bool(floats) and probe(stretches, floats[:1]).fails(lower, stretches.nodes)
+    floats = [
+        [value for value in inputs if torch.is_tensor(value) and value.is_floating_point()][:1] for inputs in calls
+    ]
+    return all(floats) and probe(stretches, floats).fails(lower, stretches.nodes)

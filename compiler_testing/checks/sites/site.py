@@ -7,8 +7,11 @@ import dataclasses
 import signal
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+
+from ..._base.origin import LIBRARIES, Origin, origin
 
 #: A search may take this many seconds, or this many times as long as the check that failed, whichever is more.
 SECONDS, TIMES_THE_CHECK = 60.0, 10.0
@@ -122,3 +125,11 @@ def paused() -> Iterator[None]:
 
 def is_paused() -> bool:
     return bool(_pauses)
+
+
+def users_lines(error: BaseException) -> list[tuple[str, int]]:
+    """Find the innermost line of an error that is not torch's, and if that is a dependency's, the user's own too."""
+    frames = [*traceback.extract_tb(error.__traceback__), *(getattr(error, "real_stack", None) or ())]
+    places = [(frame.filename, frame.lineno or 0) for frame in reversed(frames) if not frame.filename.startswith("<")]
+    innermost = [place for place in places if origin(place[0]) in LIBRARIES][:1]
+    return list(dict.fromkeys(innermost + [place for place in places if origin(place[0]) is Origin.USER][:1]))

@@ -64,7 +64,7 @@ class Observer(ImportObserver):
         self._turn.owner = Owner()
         frames = tuple(sorted(set(map(str, self._record._attempts))))
         self.send(Effects(test, changes, frames, has_inductor=_INDUCTOR in sys.modules))
-        for events in vars(self._record).values():
+        for events in filter(None, vars(self._record).values()):
             events.clear()
 
 

@@ -164,6 +164,9 @@ class PytestRunner(Runner):
         is_pytests = self.item is not None and type(test) is getattr(self.item, "cls", None)
         return not is_pytests and super().should_fork(test)  # the plugin starts the processes of pytest's own tests
 
+    def real_stderr(self) -> int | None:
+        return internals.real_stderr(self._config)
+
     def objects_of_test(self) -> list[Any]:
         return internals.own_objects(self.item) if self.item else []
 

@@ -311,9 +311,9 @@ def test_mixed_with_torchs_own_class(tmp_path):
         """,
     )
     assert "Ran 13 tests" in output
-    assert output.count("Running test changed grad mode: ") == 13
-    assert output.count("changed torch.backends.cudnn.benchmark") == 12
-    assert output.count("Running ") == 25
+    assert "grad mode: left by 13 owners" in output
+    assert "torch.backends.cudnn.benchmark: left by 12 owners" in output
+    assert "To get all 25," in output
 
 
 class Flipping:

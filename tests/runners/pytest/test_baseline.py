@@ -51,7 +51,7 @@ TESTS = """
 OWNERS = {
     "conftest.py::plain": ["warn always"],
     "conftest.py::varying": ["torch.backends.cudnn.benchmark"],
-    "conftest.py::wide": ["print options"],
+    "conftest.py::wide": ["print options: precision"],
     "test_it.py::test_double": ["default dtype"],
 }
 

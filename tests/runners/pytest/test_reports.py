@@ -81,7 +81,7 @@ def test_report_names_the_test_that_crashed_its_worker(tmp_path):
     assert [(test["test"], test["outcome"]) for test in written["not_passed"]] == [
         ("test_it.py::test_crashes", "crashed")
     ]
-    assert (written["not_run"], written["tests"], written["complete"]) == ([], 2, False)
+    assert (written["not_run"], written["tests"], written["complete"]) == ([], 2, True)
 
 
 MANY = """

@@ -1,0 +1,24 @@
+"""A message that is printed only if this process dies during a block."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+# It reads until the writer is gone.
+_READER = "import sys; sys.stderr.buffer.write(sys.stdin.buffer.read())"
+
+
+@contextlib.contextmanager
+def last_words(message: str, stderr: int | None = None) -> Iterator[None]:
+    """Leave a message with a small process, which writes it to a descriptor if the block never ends."""
+    command = [sys.executable, "-I", "-S", "-c", _READER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=stderr, bufsize=0, start_new_session=True) as reader:
+        assert reader.stdin is not None
+        reader.stdin.write(f"{message}\n".encode(errors="backslashreplace"))
+        try:
+            yield
+        finally:
+            reader.kill()
