@@ -306,7 +306,7 @@ def test_order_of_an_ordered_dict():
         return lambda recent, x: fn(recent.copy(), x)
 
     args = collections.OrderedDict(old=1, new=2), torch.ones(2)
-    assert_matches_eager(fn, args, compile_with=functools.partial)
+    assert_matches_eager(fn, args, compile_with=functools.partial, ignore="fallbacks")
     assert "args[0].keys()" in str(failure(fn, args, compile_with=forgetful))
 
 

@@ -119,7 +119,7 @@ def test_output_of_a_replayed_graph_may_be_overwritten(monkeypatch):
 def test_outputs_that_overlap_in_a_runtimes_arena():
     arena = numpy.zeros(64, numpy.float32)
     in_arena = rewriting(lambda out, args: torch.from_numpy(arena[len(out) :][: len(out)]).copy_(out))
-    options = {"backend": in_arena, "dynamic": False}
+    options = {"backend": in_arena, "dynamic": False, "vary": ()}
     assert_matches_eager(torch.sin, (torch.randn(8),), also=[(torch.randn(16),)], **options)
     with pytest.raises(ParityError, match="an earlier call returned"):
         assert_matches_eager(torch.sin, (torch.randn(8),), also=[(torch.randn(10),)], **options)

@@ -341,7 +341,7 @@ CASES = [
     Case("working directory", lambda: os.chdir(os.path.dirname(__file__)), os.getcwd),
     Case("sys.modules", lambda: sys.modules.update(not_installed=None), lambda: "not_installed" in sys.modules,
          reported="sys.modules['not_installed']"),
-    Case("monkeypatches of torch", lambda: setattr(nn.functional, "mish", helper), lambda: nn.functional.mish,
+    Case("monkeypatches of torch", lambda: setattr(nn.functional, "mish", lambda x: x), lambda: nn.functional.mish,
          reported="torch.nn.functional.mish"),
     Case("Inductor's choices handler", lambda: V.set_choices_handler(Choices()), lambda: type(V.choices)),
     Case("registered Inductor choices", lambda: torch._inductor.choices.register_inductor_choices("mine", Choices),

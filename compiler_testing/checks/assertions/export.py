@@ -31,7 +31,7 @@ from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls
 from ..comparison.outcome import Outcome
 from ..comparison.variations import NO_MODE, Modes
-from ..comparison.walk import MODEL, is_in_model, parts, tensors
+from ..comparison.walk import MODEL, is_in_model, outermost_modules, parts, tensors
 from ..comparison.wrappers import uncompiled
 from ..recording import kernels
 from ..sites.site import users_lines
@@ -170,7 +170,12 @@ def _as_module(fn: Any) -> torch.nn.Module:
     if isinstance(fn, torch.nn.Module):
         return fn
     owner = getattr(fn, "__self__", None)
-    return with_state_of(_Function(fn), owner) if isinstance(owner, torch.nn.Module) else _Function(fn).eval()
+    if isinstance(owner, torch.nn.Module):
+        return with_state_of(_Function(fn), owner)
+    module = _Function(fn).eval()
+    for index, held in enumerate(outermost_modules({"fn": fn})):  # so that their tensors are the program's state
+        module.add_module(f"held_{index}", held)
+    return module
 
 
 class _ExportedRun:
@@ -328,7 +333,7 @@ def assert_export_matches_eager(
         calls.append(Call(more_args, more_kwargs or {}, f"additional input {index}"))
     module = _as_module(model)
     is_training = any(inner.training for inner in module.modules())
-    # A function has no mode, and its export takes the tensors that it holds for constants.
+    # A function has no mode, and its export takes the tensors that it holds outside any module for constants.
     is_function = not isinstance(getattr(model, "__self__", model), torch.nn.Module)
     has_gradients = is_training or (is_function and not any(t.requires_grad for t in tensors({"fn": model})))
     calls = [call._replace(with_gradients=has_gradients) for call in calls]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ from ..comparison.outcome import Outcome
 from ..comparison.variations import NO_MODE, Modes
 from ..comparison.walk import MODEL, Converted, edges
 from ..recording import kernels
-from ..recording.events import CompileRecord
+from ..recording.events import Compile, CompileRecord
 from ..recording.recorder import recording
 from ..sites.capturing import module_names
 from .counts import NOTHING_COMPILED, listing
@@ -128,11 +127,14 @@ def _check_fallbacks(subject: str, record: CompileRecord, outcomes: list[Outcome
 def _check_not_skipped(subject: str, fn: Any, record: CompileRecord) -> None:
     """Fail if Dynamo has given up on the very function that was passed, whatever it has compiled inside that."""
     code = getattr(entry_point(fn), "__code__", None)
-    if code is None or is_library_file(code.co_filename):  # Dynamo traces torch's own code from a wrapper
-        places = [dataclasses.astuple(attempt) for attempt in record._attempts[:1]]
+    skipped: Sequence[Compile]
+    if code is None or is_library_file(code.co_filename):
+        # Dynamo traces torch's own code from a wrapper. After a break, it leaves that code to Python.
+        skipped = [*record.graph_breaks, *record.fallbacks] * (record._attempts[0] not in record._with_graphs)
     else:
-        places = [(code.co_name, code.co_filename, code.co_firstlineno)]
-    if skipped := [event for event in record.fallbacks if (event.function, event.filename, event.lineno) in places]:
+        place = code.co_name, code.co_filename, code.co_firstlineno
+        skipped = [event for event in record.fallbacks if (event.function, event.filename, event.lineno) == place]
+    if skipped:
         title = f"{subject} was not checked, as Dynamo skipped the whole of it, and its own operators ran eagerly:"
         advice = "To check only the functions that it calls, pass ignore=['fallbacks']."
         raise inconclusive(f"{listing(title, skipped[:1])}\n{advice}", "Dynamo skips it", "not compiled")
@@ -210,7 +212,7 @@ class _CompiledRun:
         if not (is_torch_compile or self.is_dynamos):
             return check_is_not_the_original(self._subject, self.eager, self._python)
         _check_was_compiled(self.record, eager)
-        if not (self.eager.criteria.ignored.covers("fallbacks") or any(outcome.error for outcome in eager)):
+        if not (self.eager.criteria.ignored.covers("fallbacks") or any(outcome.any_error for outcome in eager)):
             _check_not_skipped(self._subject, self.eager.runner.fn, self.record)
         return None
 

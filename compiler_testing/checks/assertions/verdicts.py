@@ -114,7 +114,7 @@ def _patterns(differences: Sequence[Difference]) -> list[str]:
     """Return what ``ignore`` would have to list, or nothing if the failure is not one to ignore."""
     if any(found.path == "" or (found.kind, found.path) == ("values", "output") for found in differences):
         return []
-    if any(found.label and not re.search(r"[.:]_", found.path) for found in differences):  # wrong numbers are a fault
+    if any(found.is_plain_fault for found in differences):
         return []
     patterns = []
     for kind in dict.fromkeys(found.kind for found in differences):
@@ -258,7 +258,7 @@ class Verdicts:
         kinds, first = {found.kind for found in differences}, self._calls[min(failed)]
         title = f"{self._subject} differs from eager in {len(differences)} place(s)"
         if first.further:
-            message = [_numbered(f"{title} in {first.label}:", [found.text for found in differences])]
+            message = [_numbered(f"{title}, in {first.label}:", [found.text for found in differences])]
         else:
             message = [_numbered(f"{title}:", [_of(self._calls[i], found.text) for i in failed for found in failed[i]])]
         message += self._advice_on_devices(failed) + _advice(differences)

@@ -71,9 +71,8 @@ def _changed_in_place(paths: Sequence[str], with_parameters: bool, roots: Mappin
 
 @contextlib.contextmanager
 def _in_mode(is_training: bool | None, has_gradients: bool, roots: Mapping[str, Any]) -> Iterator[None]:
-    modules = {value: value.training for value in walk.reachable(roots) if isinstance(value, torch.nn.Module)}
-    inner = {part for module in modules for part in module.children()}
-    outermost = [module for module in modules if module not in inner and is_training is not None]
+    outermost = walk.outermost_modules(roots) if is_training is not None else []
+    modules = {module: module.training for model in outermost for module in model.modules()}
     try:
         for module in outermost:
             module.train(bool(is_training))

@@ -34,6 +34,8 @@ class Difference(NamedTuple):
     path: str = ""
     #: For a difference in numbers, the label of eager's value.
     label: str = ""
+    #: Whether those numbers are an output, a gradient, an input, a parameter or a buffer, which nobody should excuse.
+    is_plain_fault: bool = False
 
 
 @dataclasses.dataclass
@@ -71,8 +73,10 @@ def ending(error: Exception | None) -> str:
     return f"raised {type(error).__name__}: {text}"
 
 
-def _difference(kind: Kind, subject: str, found: str, path: str, label: str) -> Difference:
-    return Difference(kind, type(found)(f"{subject} {found}"), path, label if found.startswith(VALUES_DIFFER) else "")
+def _difference(entry: Entry, subject: str, found: str, path: str, label: str) -> Difference:
+    text, is_in_numbers = type(found)(f"{subject} {found}"), found.startswith(VALUES_DIFFER)
+    is_result = entry.kind != "writes" or entry.is_data
+    return Difference(entry.kind, text, path, label if is_in_numbers else "", is_in_numbers and is_result)
 
 
 def _has_gradients(outcome: Outcome) -> bool:
@@ -177,8 +181,8 @@ class Judge:
                 found = self._pairs.difference((index, wanted.path), got, wanted)
             else:
                 found = "is missing" if wanted else "is not there in eager"
-            if found:
-                yield _difference("values", path, found, path, wanted.path if wanted else "")
+            if found and (entry := wanted or got):
+                yield _difference(entry, path, found, path, entry.path)
             if got and wanted:
                 yield from self._properties(path, got, wanted)
 
@@ -222,7 +226,7 @@ class Judge:
             else:
                 found = self._one_sided(entry, actual, is_eagers=wanted is not None)
             if found and (isinstance(found, Doubt) or not self._is_excused((index, label), entry, actual)):
-                yield _difference(entry.kind, label, found, entry.path, label)
+                yield _difference(entry, label, found, entry.path, label)
 
     def _one_sided(self, entry: Entry, actual: Outcome, is_eagers: bool) -> str | None:
         if (entry.is_from_backward and not entry.is_written) or (entry.kind == "gradients" and entry.value is None):

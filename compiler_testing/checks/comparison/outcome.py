@@ -45,8 +45,12 @@ class Entry:
     strides: tuple[int, ...] | None = None
     #: For an output that has parts: the path of the entry that each step leads to.
     links: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    #: For state: whether it is private, and no input, parameter or buffer that the call has found there.
-    is_cache: bool = False
+    #: For state: whether it is an input, a parameter or a buffer that the call has found there.
+    is_data: bool = False
+
+    @property
+    def is_cache(self) -> bool:
+        return bool(_PRIVATE.search(self.path)) and not self.is_data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,9 +229,9 @@ class State:
             is_written = path not in earlier.values or earlier.values[path] is not value
             kind: Kind = "gradients" if path in self.grad_paths else "writes"
             requires_grad = path in self.tensors and self.tensors[path].requires_grad
-            is_cache = bool(_PRIVATE.search(path)) and not earlier._is_data(path)
+            device, is_data = self.devices[path], earlier._is_data(path)
             found[f"{path} ({moment})"] = Entry(
-                kind, path, value, requires_grad, is_written, is_from_backward, self.devices[path], is_cache=is_cache
+                kind, path, value, requires_grad, is_written, is_from_backward, device, is_data=is_data
             )
         return found
 

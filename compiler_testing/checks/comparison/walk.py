@@ -250,6 +250,13 @@ def tensors(roots: Mapping[str, Any]) -> list[torch.Tensor]:
     return [value for value in reachable(roots) if isinstance(value, torch.Tensor)]
 
 
+def outermost_modules(roots: Mapping[str, Any]) -> list[torch.nn.Module]:
+    """List the modules that can be reached, less those that are a part of another."""
+    modules = [value for value in reachable(roots) if isinstance(value, torch.nn.Module)]
+    inner = {part for module in modules for part in module.children()}
+    return [module for module in modules if module not in inner]
+
+
 def _as_returned(value: Any) -> Parts | None:
     """Return the parts by which an output is judged.
 

@@ -177,6 +177,7 @@ class _Observer:
 
     def backend(self, original: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         emit("graphs", module)
+        emit("_with_graphs", Compile(*self.place))
         try:
             return original(output, module, *args, **kwargs)
         except resolve("torch._dynamo.exc.RestartAnalysis"):  # the backend asks for another trace

@@ -142,8 +142,9 @@ class CompileRecord:
     graphs: list[GraphModule] = dataclasses.field(default_factory=list, repr=False)
     #: The source of each Python module that Inductor generated. That of a backward graph comes with that pass.
     generated_code: list[str] = dataclasses.field(default_factory=list, repr=False)
-    # Frames that Dynamo began to trace, whatever came of them.
+    # Frames that Dynamo began to trace, whatever came of them, and those that gave a graph.
     _attempts: list[Compile] = dataclasses.field(default_factory=list, repr=False)
+    _with_graphs: list[Compile] = dataclasses.field(default_factory=list, repr=False)
     # Errors of the backend or of Dynamo itself, whether or not it then went on without the graph.
     _rejections: list[Fallback] = dataclasses.field(default_factory=list, repr=False)
     _break_places: set[Hashable] = dataclasses.field(default_factory=set, repr=False)

@@ -154,9 +154,7 @@ def splicing(numbers: Sequence[int], nodes: Sequence[Node], lower: Lower) -> Cal
 def module_names(roots: Mapping[str, Any]) -> dict[torch.nn.Module, str]:
     """Name each module that can be reached, from the outermost module that has it."""
     names: dict[torch.nn.Module, str] = {}
-    models = [value for value in walk.reachable(roots) if isinstance(value, torch.nn.Module)]
-    inner = {part for model in models for part in model.children()}
-    for model in models:
-        for name, module in model.named_modules() if model not in inner else ():
+    for model in walk.outermost_modules(roots):
+        for name, module in model.named_modules():
             names.setdefault(module, name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip("."))
     return names

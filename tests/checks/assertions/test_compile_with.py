@@ -97,9 +97,26 @@ def test_lost_write_does_not_show_as_wrong_gradients():
     assert_matches_eager(model, data(), ignore="model.last", **options)
 
 
-@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, copy.deepcopy, lambda model: lambda x: model(x)])
+def falling_back(fn):
+    return lambda *args: fn(*args)
+
+
+def with_one_layer_traced(model):
+    model[0] = torch.fx.symbolic_trace(model[0])
+    return falling_back(model)
+
+
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, with_one_layer_traced])
 def test_any_conversion(convert):
     assert_matches_eager(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), data(), compile_with=convert)
+
+
+@pytest.mark.parametrize("convert", [copy.deepcopy, falling_back])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: lambda x: x * 2], ids=["module", "function"])
+def test_conversion_that_only_runs_the_original(make, convert):
+    with pytest.raises(ParityError, match=r"only runs the original|returned what it was given"):
+        assert_matches_eager(make(), data(), compile_with=convert)
+    assert_matches_eager(make(), data(), compile_with=falling_back, ignore="fallbacks")
 
 
 def test_wrapper_of_torch_compile_is_held_to_its_rules():

@@ -1,5 +1,6 @@
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 import compiler_testing as ct
-from compiler_testing import assert_export_matches_eager
+from compiler_testing import ParityError, assert_export_matches_eager
 from tests.helpers import with_every_kernel, with_inductor
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -94,13 +95,53 @@ class Stepping(nn.Module):
 def test_frozen_state_that_decides_the_next_output(factor):
     with pytest.raises(AssertionError, match=r"also\[0\]: output values differ"):
         assert_export_matches_eager(Stepping(factor), data(), also=[data()])
-    with pytest.raises(AssertionError, match=r"(?s)first call is made again.*frozen state"):
+    with pytest.raises(AssertionError, match=r"(?s)first call, made again.*frozen state"):
         assert_export_matches_eager(Stepping(factor), data())
 
 
-@pytest.mark.parametrize("factor", [lambda steps: 2, lambda steps: [2][steps - 1]])
-def test_frozen_state_that_decides_no_output(factor):
-    assert_export_matches_eager(Stepping(factor), data())
+@pytest.mark.parametrize(
+    "factor, frozen",
+    [(lambda steps: 2, ["model.steps"]), (lambda steps: 2 + (random.random() > 2), ["random.state", "model.steps"])],
+)
+def test_frozen_state_that_decides_only_a_later_output(factor, frozen):
+    with pytest.raises(ParityError, match=f"has frozen.*ignore={re.escape(repr(frozen))}"):
+        assert_export_matches_eager(Stepping(factor), data())
+    assert_export_matches_eager(Stepping(factor), data(), ignore=frozen)
+
+
+def test_model_that_has_no_next_output():
+    assert_export_matches_eager(Stepping(lambda steps: [2][steps - 1]), data())
+
+
+def test_through_that_only_runs_the_model():
+    model = nn.Linear(3, 3).eval()
+    with pytest.raises(ParityError, match="only runs the original"):
+        assert_export_matches_eager(model, data(), through=lambda program: lambda x: model(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_functions_and_methods(strict):
+    class Coder(nn.BatchNorm1d):
+        def encode(self, x, scale=2):
+            return self(x).sin() * scale
+
+    layer, batch = nn.Linear(3, 3), {"x": {0: torch.export.Dim.AUTO}}
+    for fn in (torch.sin, lambda x: layer(x).relu(), lambda x: x.mul_(2).sum(), Coder(3).encode):
+        assert_export_matches_eager(fn, data(), strict=strict)
+    assert_export_matches_eager(lambda x: x.mean(0), data(), dynamic_shapes=batch, strict=strict)
+    with pytest.raises(ParityError, match="output values differ"):
+        assert_export_matches_eager(lambda x: x + torch.compiler.is_exporting(), data(), strict=strict)
+
+
+@pytest.mark.locates
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_that_raises_gives_the_line(strict):
+    def fn(x):
+        return x * 0 if torch.equal(x, x.flip(0)) else x
+
+    with pytest.raises(ParityError) as caught:
+        assert_export_matches_eager(fn, data(), strict=strict)
+    assert (caught.value.site.file, caught.value.site.line) == (__file__, fn.__code__.co_firstlineno + 1)
 
 
 class StraightThrough(torch.autograd.Function):
@@ -256,7 +297,7 @@ def test_recording_an_export(strict):
 @pytest.mark.parametrize(
     "model, options, error, text",
     [
-        (torch.sin, {}, TypeError, "must be a torch.nn.Module"),
+        (3, {}, TypeError, "must be a function or a module"),
         (nn.ReLU(), {"through": "onnx"}, ValueError, "'save_load', 'decompose', 'aoti'"),
         (nn.ReLU(), {"through": lambda program: None}, TypeError, "must return a callable"),
         (nn.ReLU(), {"rtol": -1}, ValueError, "rtol must be"),

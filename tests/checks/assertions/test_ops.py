@@ -1,3 +1,4 @@
+import contextlib
 import operator
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 
 import compiler_testing as ct
-from compiler_testing import assert_ops
+from compiler_testing import assert_ops, record_compiles
 
 aten = torch.ops.aten
 
@@ -162,3 +163,22 @@ def test_break_that_hides_no_operator():
 def test_bad_input(source, options, error, text):
     with pytest.raises(error, match=text):
         assert_ops(source, **options)
+
+
+def test_lacks_looks_inside_calls_that_are_not_lowered():
+    with record_compiles() as record:
+        torch.compile(lambda x: (x @ x).flatten(), backend="eager")(torch.ones(2, 2))
+    assert_ops(record, lacks=[torch.ops.aten.bmm])
+    with pytest.raises(AssertionError, match="aten.mm is called inside"):
+        assert_ops(record, lacks=[torch.ops.aten.mm])
+
+
+@pytest.mark.parametrize("runs_warm_code", [False, True])
+def test_lacks_cannot_see_warm_code(runs_warm_code):
+    warm, cold = (torch.compile(fn, backend="aot_eager") for fn in (lambda x: x.sin(), lambda x: x + 1))
+    warm(torch.ones(2))
+    with record_compiles() as record:
+        cold(torch.ones(2))
+        warm(torch.ones(2)) if runs_warm_code else None
+    with pytest.raises(AssertionError, match="before the block") if runs_warm_code else contextlib.nullcontext():
+        assert_ops(record, lacks=[torch.ops.aten.sin])

@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import dataclasses
 import functools
+import re
 import threading
 
 import pytest
@@ -219,7 +221,6 @@ def made_eagerly():
 @pytest.mark.parametrize(
     "fn, text",
     [
-        (lambda x: (x + 1, (-x).log()), r"output\[1\] is all NaN"),
         (lambda x: (x + 1, made_eagerly()), r"output\[1\] is a object, which cannot be compared"),
         (lambda x: (x + 1, (x + 1).to("meta")), "has no values"),
     ],
@@ -365,7 +366,7 @@ def test_also_runs_on_the_same_compiled_callable():
         return lambda *args: [out.clone() for out in seen.setdefault("first", graph(*args))]
 
     x, y = torch.ones(2), torch.zeros(2)
-    assert_matches_eager(torch.sin, (x,), backend=replaying)
+    assert_matches_eager(torch.sin, (x,), backend=replaying, vary=())
     with pytest.raises(AssertionError, match=r"1 place\(s\):\n1\. also\[1\]: output values differ"):
         assert_matches_eager(torch.sin, (x,), also=[(x,), (y,)], backend=replaying)
     matches(nn.BatchNorm1d(3), (data(),), also=iter([(data(),), (torch.randn(7, 3),)]))
@@ -479,3 +480,88 @@ def test_what_the_code_itself_changes_is_no_leak():
 def test_inductor_leaves_nothing():
     with ct.isolated(on_leak="fail"):
         assert_matches_eager(nn.Linear(3, 3), (data(),))
+
+
+@pytest.mark.parametrize(
+    "fn, part",
+    [
+        (lambda x: (x + 1, (-x).log()), "output[1]"),
+        (lambda x: {"a": x + 1, "b": x / 0}, "output['b']"),
+        (lambda x: torch.where(x > 0, x, (-x).sqrt()), "gradients"),
+    ],
+)
+def test_part_with_no_finite_number(fn, part):
+    args = (torch.ones(2, requires_grad=part == "gradients"),)
+    with pytest.raises(ParityError, match=re.escape(f"ignore={[part]!r}")):
+        matches(fn, args)
+    matches(fn, args, ignore=part)
+
+
+def breaking(x):
+    return x * 2 if x.sum() > 0 else x
+
+
+def breaks_in_a_loop(x):
+    for _ in range(2):
+        x = x.tanh() if x.isnan().any() else x.sin()
+    return breaking(x)
+
+
+class Breaking(nn.Module):
+    def forward(self, x):
+        return breaking(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: breaks_in_a_loop,
+        lambda: torch.no_grad()(breaks_in_a_loop),
+        lambda: nn.Sequential(nn.Tanh(), Breaking()),
+    ],
+)
+def test_function_that_dynamo_skips(make):
+    with pytest.raises(ParityError, match=r"(?s)skipped the whole of it.*ignore=\['fallbacks'\]"):
+        matches(make(), (data(),))
+    matches(make(), (data(),), ignore="fallbacks")
+    matches(lambda x: breaking(x.sin()) + 1, (data(),))
+
+
+@pytest.mark.parametrize("name, is_excused", [("_cache", True), ("seen", False), ("_buffer", False), ("x", False)])
+def test_only_a_private_cache_may_be_skipped_when_compiling(name, is_excused):
+    class Model(nn.Module):
+        def forward(self, x):
+            if not torch.compiler.is_compiling():
+                (x if name == "x" else getattr(self, name)).add_(1)
+            return torch.ones(2).sin() * self.scale
+
+    model = Model()
+    model._cache, model.seen, model.scale = torch.zeros(2), torch.zeros(2), torch.ones(2)
+    model.register_buffer("_buffer", torch.zeros(2))
+    with contextlib.nullcontext() if is_excused else pytest.raises(ParityError, match="after the call"):
+        matches(model, (torch.ones(2),))
+
+
+@only_on_cpu
+def test_random_code_has_to_compile_as_it_ships(monkeypatch):
+    from torch._inductor import inductor_prims, lowering
+
+    monkeypatch.setitem(lowering.lowerings, inductor_prims.random, lambda *args, **kwargs: 1 / 0)
+    with pytest.raises(ParityError, match=r"(?s)only with Inductor's fallback_random.*ZeroDivisionError"):
+        assert_matches_eager(lambda x: nn.functional.dropout(x), (data(),))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda out: out * 1.002,
+        lambda out: out.index_fill(0, torch.tensor([0]), out[0].item() * 1.004),
+        lambda out: -out,
+    ],
+    ids=["scaled", "one element", "negated"],
+)
+def test_plain_fault_gets_no_advice_to_excuse_it(spoil):
+    backend = corrupt(lambda outputs, args: [spoil(outputs[0]), outputs[1]])
+    with pytest.raises(ParityError) as caught:
+        assert_matches_eager(lambda x: (x.exp(), x + 1), (torch.randn(64),), backend=backend)
+    assert not re.search("ignore=|computes_in", str(caught.value))

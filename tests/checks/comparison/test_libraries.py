@@ -68,7 +68,8 @@ def test_buffer_that_an_export_is_told_to_leave():
                 self.num_batches_tracked += 1
             return x * 2
 
-    assert_export_matches_eager(Counting(3), data())
+    with pytest.raises(ParityError, match="num_batches_tracked"):
+        assert_export_matches_eager(Counting(3), data())
 
 
 def test_private_list_that_is_made_from_a_set():
@@ -106,7 +107,7 @@ class Logging(nn.Linear):
     def forward(self, x):
         for total in (*self._log, self._logits):
             total.add_(x.sum(0))
-        return {"y": super().forward(x), "debug": x * (2 if is_compiling() else 3) * self.bias}
+        return {"y": super().forward(x), "debug": "compiled" if is_compiling() else "eager"}
 
 
 def test_failure_prints_the_patterns_to_paste():
@@ -181,7 +182,8 @@ def test_each_object_is_walked_once():
         doubled = [doubled, doubled]
     for linked in (mesh(7), doubled):
         # Dynamo itself cannot follow these on every release.
-        assert_matches_eager(lambda x, linked: (x * 2, linked), (torch.ones(2), linked), compile_with=functools.partial)
+        options = {"compile_with": functools.partial, "ignore": "fallbacks"}
+        assert_matches_eager(lambda x, linked: (x * 2, linked), (torch.ones(2), linked), **options)
 
 
 def test_container_that_one_side_returns_twice():

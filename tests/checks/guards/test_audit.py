@@ -211,3 +211,18 @@ def test_call_that_returns_only_a_shape_is_judged_by_the_result_too():
 @pytest.mark.parametrize("dropped, is_safe", [("k", False), ("other", True)])
 def test_audit_is_true_only_if_it_is_safe(dropped, is_safe):
     assert bool(audit_guard_filter(scale, [lambda f: f(x, 2), lambda f: f(x, 3)], drop(dropped))) == is_safe
+
+
+def test_uses_the_backend_that_the_function_was_compiled_with():
+    def static_kernels(graph, example_inputs):
+        rows = len(example_inputs[0])
+        return lambda x: (x[:rows].sum(0),)
+
+    total = torch.compile(lambda x: x.sum(0), backend=static_kernels, dynamic=False)
+    calls = [lambda f: f(torch.ones(2, 3)), lambda f: f(torch.ones(5, 3))]
+
+    def keep(entries):
+        return [entry.guard_type != "TENSOR_MATCH" for entry in entries]
+
+    assert not audit_guard_filter(total, calls, keep).safe
+    assert audit_guard_filter(total, calls, keep, backend="eager").safe

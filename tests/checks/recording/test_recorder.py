@@ -251,3 +251,19 @@ def test_likely_fix_applies(dynamic, first, second, fix):
     with record_compiles() as record:
         compiled(first), compiled(second)
     assert fix in record.recompiles[0].fix
+
+
+def test_break_in_a_dependency_has_the_users_line(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "somedep.py").write_text("def clip(x):\n    return x if x.max() < 9 else x / 9\n")
+    monkeypatch.syspath_prepend(folder)
+    import somedep
+
+    def forward(x):
+        return somedep.clip(x.sin()).cos()
+
+    with record_compiles() as record:
+        torch.compile(forward, backend="eager")(torch.ones(2))
+    (found,) = record.graph_breaks
+    assert (found.function, found.called_from.lineno) == ("clip", forward.__code__.co_firstlineno + 1)
+    assert f"called from forward ({__file__}" in str(found)

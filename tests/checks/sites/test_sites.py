@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from compiler_testing import ParityError, Site, assert_export_matches_eager, assert_matches_eager
 from compiler_testing.checks.sites import site
-from tests.helpers import Counting, needs_torchscript
+from tests.helpers import Counting, needs_torchscript, python, write
 
 pytestmark = pytest.mark.locates
 aten = torch.ops.aten
@@ -206,7 +206,76 @@ def test_code_that_is_compiled_already():
 
 
 def test_dynamo():
-    assert failure(lambda x: x + torch.compiler.is_compiling(), backend="aot_eager").site == Site("dynamo")
+    proxy = torch.fx.Tracer.create_node
+
+    def capturing_cos_as_sin(tracer, kind, target, *args, **kwargs):
+        return proxy(tracer, kind, "sin" if target == "cos" else target, *args, **kwargs)
+
+    with mock.patch.object(torch.fx.Tracer, "create_node", capturing_cos_as_sin):
+        assert failure(lambda x: x.cos(), backend="aot_eager").site == Site("dynamo")
+
+
+@pytest.mark.parametrize(
+    "fn, options",
+    [
+        (lambda x: x + torch.compiler.is_compiling(), {"backend": "aot_eager"}),
+        (lambda x: x + torch.compiler.disable(time.perf_counter_ns)() % 1000, {"backend": "eager"}),
+        (torch.sin, {"compile_with": lambda _: torch.compile(torch.cos, backend="eager")}),
+    ],
+    ids=["a branch", "a clock", "a rewrite"],
+)
+def test_dynamo_is_not_blamed_for_the_users_own_code(fn, options):
+    error = failure(fn, **options)
+    assert error.site is None
+    assert "with no compiler too" in str(error)
+
+
+def replacing_node(name, make):
+    def backend(graph, example_inputs):
+        for node in graph.graph.find_nodes(op="call_method", target=name):
+            node.op, node.target = "call_function", make(node)
+        return torch.fx.Interpreter(graph).run
+
+    return backend
+
+
+def test_fault_of_a_later_size_gets_its_operator():
+    def baked(node):
+        rows = node.args[0].meta["example_value"].shape[0]
+        rows = rows.node.hint if isinstance(rows, torch.SymInt) else rows
+        return lambda x, dim: x.sum(dim) / rows
+
+    error = failure(lambda x: x.sin().mean(0).exp(), backend=replacing_node("mean", baked), dynamic=True)
+    assert (error.site.op, error.call is None) == ("mean", False)
+
+
+def test_stale_weight_gets_its_operator():
+    def packing(node):
+        packed = {}
+        return lambda x, weight: x @ packed.setdefault(weight.data_ptr(), (weight, weight.clone()))[1]
+
+    weight = torch.nn.Parameter(torch.ones(4, 4), requires_grad=False)
+    with pytest.raises(ParityError, match="halved in place") as caught:
+        fn, backend = lambda x: x.sin().matmul(weight).cos(), replacing_node("matmul", packing)
+        assert_matches_eager(fn, (torch.randn(2, 4),), backend=backend)
+    assert caught.value.site.op == "matmul"
+
+
+@pytest.mark.spawns
+def test_failure_is_printed_if_the_search_kills_the_process(tmp_path):
+    source = """
+        import os, torch
+        from compiler_testing import assert_matches_eager
+
+        def backend(graph, inputs, seen=[]):
+            seen.append(os._exit(9) if seen else None)
+            return lambda x: [graph(x)[0] + 1]
+
+        def test():
+            assert_matches_eager(lambda x: x.sin().cos(), (torch.ones(2),), backend=backend)
+    """
+    write(tmp_path, test_it=source)
+    assert "output values differ" in python("-m", "pytest", cwd=tmp_path, status=9, fork=True)
 
 
 def decomposing(table):
