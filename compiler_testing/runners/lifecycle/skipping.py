@@ -30,7 +30,7 @@ def _obstacle(backend: Any, device: str) -> str | None:
     try:
         with without_a_trace(), patched_config({"torch._dynamo.config.suppress_errors": False}):
             x = torch.ones(8, dtype=torch.float32, device=device)
-            with torch.compiler.set_stance("default"):  # the answer outlasts any other
+            with torch.compiler.set_stance("default"):  # the cached answer must hold under any stance
                 _, was_compiled = torch.compile(_double, backend=backend)(x)
     except Exception as error:
         return textwrap.shorten(own_error(error), _MAX_REASON)
@@ -40,7 +40,7 @@ def _obstacle(backend: Any, device: str) -> str | None:
 def _why_not(backend: Any, device: str) -> str | None:
     load_dynamo()
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
-        return "no backend of that name is registered"  # not remembered, as a later import may register it
+        return "no backend of that name is registered"  # not cached, as a later import may register it
     if isinstance(backend, Hashable):
         return _obstacle(backend, device)
     return _obstacle.__wrapped__(backend, device)
@@ -49,7 +49,7 @@ def _why_not(backend: Any, device: str) -> str | None:
 def _is_backend(backend: Any) -> bool:
     if isinstance(backend, str):
         return True
-    if not callable(backend) or str(getattr(backend, "__name__", "")).startswith(("test", "Test")):
+    if not callable(backend):
         return False
     try:
         inspect.signature(backend).bind_partial("graph", "inputs")
@@ -81,13 +81,13 @@ def skip_unless_compiles(
     obstacle = _why_not(backend, str(device))
     reason = f"{getattr(backend, '__name__', backend)} cannot compile for {device}: {obstacle}"
 
-    def decorate(test: Any) -> Any:
+    def decorate(test: Any = None) -> Any:  # with the default, pytest calls this if the parentheses are missing
         if not callable(test) or isinstance(test, unittest.TestCase):
-            raise TypeError(f"skip_unless_compiles() decorates a test or a class; got {test!r}.")
+            raise TypeError(f"skip_unless_compiles(), with the parentheses, decorates a test or a class; got {test!r}.")
         if obstacle is None:
             return test
         test = unittest.skip(reason)(test)
-        if pytest := sys.modules.get("pytest"):  # which would run a function's fixtures, and a plain class's tests
+        if pytest := sys.modules.get("pytest"):  # pytest would run a function's fixtures, and a plain class's tests
             pytest.mark.skip(reason=reason)(test)  # it marks in place
         return test
 

@@ -1,4 +1,4 @@
-"""Measuring a child's coverage as its parent's is measured, and adding it to that."""
+"""Measuring a child's coverage with its parent's settings, and merging it into the parent's data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-# What a command line can choose. The rest is in the configuration file.
+# The options that a command line can set. The others come from the configuration file.
 _OPTIONS = (
     *("branch", "source", "source_pkgs", "include", "omit", "relative_files"),
     *("concurrency", "context", "cover_pylib", "timid"),
@@ -29,25 +29,27 @@ class Covered:
         data = sys.modules["coverage"].CoverageData(no_disk=True)
         data.loads(self.data)
         _running().get_data().update(data)
+        if hasattr(data, "close"):  # older releases of coverage have no such method
+            data.close(force=True)  # without force, a database in memory stays open
 
 
 @dataclasses.dataclass(frozen=True)
 class CoverageSettings:
-    #: What the paths among the options are relative to.
+    #: The folder that the paths among the options are relative to.
     directory: str
     file: str | None
     options: dict[str, Any]
 
     @classmethod
     def of_this_process(cls, directory: str) -> CoverageSettings | None:
-        """Give the settings of the measurement that is running, if one is."""
+        """Return the settings of the running measurement, or None if coverage is not being measured."""
         if running := _running():
             options = {name: running.get_option(f"run:{name}") for name in _OPTIONS}
             return cls(directory, running.config.config_file, options)
         return None
 
     def start(self) -> Any:
-        """Start a measurement in memory, and return it. It takes the place of one that a fork has inherited."""
+        """Start and return a measurement in memory, which replaces any measurement that a fork has inherited."""
         inherited, directory = _running(), os.getcwd()
         if inherited:
             inherited.stop()
@@ -59,6 +61,6 @@ class CoverageSettings:
             own.start()
         finally:
             os.chdir(directory)
-        if inherited:  # pytest-cov goes on calling that one
+        if inherited:  # pytest-cov goes on calling the inherited object
             inherited.start, inherited.stop, inherited.switch_context = own.start, own.stop, own.switch_context
         return own

@@ -98,6 +98,22 @@ def test_missing_parentheses(test):
         skip_unless_compiles(test)
 
 
+def test_missing_parentheses_on_a_test_with_two_fixtures():
+    @skip_unless_compiles
+    def test_both(model, tmp_path):
+        pass
+
+    with pytest.raises(TypeError, match="with the parentheses"):
+        test_both()
+
+
+def test_backend_may_be_named_like_a_test():
+    def test_backend(graph, inputs):
+        return graph
+
+    assert reasons(test_backend) == []
+
+
 def test_bad_device():
     with pytest.raises(TypeError, match="device must be a name"):
         skip_unless_compiles("eager", ["cpu"])
