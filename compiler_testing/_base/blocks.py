@@ -1,4 +1,4 @@
-"""What our context managers have in common: use as a decorator, and failing when one is never entered."""
+"""What our context managers share: use as a decorator, and a failure if a check is never entered."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _discards_result(frame: types.FrameType) -> bool:
 
 
 class Unentered:
-    """A check that ``caller`` is making. If the caller throws it away, that fails at once, under any runner."""
+    """A check that has not been entered yet. If ``caller`` discards the check, it fails at once, under any runner."""
 
     def __init__(self, name: str, caller: types.FrameType) -> None:
         self.is_used = False
@@ -68,7 +68,7 @@ class Unentered:
 
 @contextlib.contextmanager
 def requiring_entry() -> Iterator[None]:
-    """Fail if the block makes a check and ends, with no error of its own, before it has used it."""
+    """Fail if the block creates a check that it never enters, unless the block raises an error of its own."""
     made: list[Unentered] = []
     _waiting.append(made)
     try:

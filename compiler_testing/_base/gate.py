@@ -1,8 +1,8 @@
 """The gate to torch's private API.
 
 Each use of a private name belongs to a ``Feature``, which lists the names that it needs. They are looked up when the
-feature is first used, never on import. If one has gone, the feature warns once and stays off, or raises if a user has
-asked for it by name.
+feature is first used, never on import. If a name is gone, the feature warns once and stays off, or raises if a user has
+asked for the feature explicitly.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ GRAPH_TREES = {
 }
 #: Matches Dynamo's error when it gives up recompiling a frame.
 LIMIT_REACHED = re.compile(r"recompile limit exceeded|recompile_limit reached")
-#: Dynamo's metrics that isolation has cleared. Code can outlast its test, and only its metrics say why it has a break.
+#: Dynamo's metrics that isolation has cleared. Compiled code can outlast its test, and only these explain its breaks.
 CLEARED_METRICS: collections.deque[Any] = collections.deque(maxlen=128)
 
 _ADVICE = "Install a torch release that compiler_testing's README lists as tested."
@@ -53,7 +53,7 @@ def exists(path: str) -> bool:
 
 
 def lazy(path: str) -> Callable[[], Any]:
-    """Return a function that gives the object at a path. It looks only once, so later mocks do not reach it."""
+    """Return a getter for the object at a dotted path. The path is resolved once, so later mocks are not seen."""
     return functools.cache(functools.partial(resolve, path))
 
 
@@ -61,11 +61,11 @@ def lazy(path: str) -> Callable[[], Any]:
 class Feature:
     """One thing that we do through torch's private API."""
 
-    #: What happens if it is off, as the start of a sentence that goes on "on torch 2.13".
+    #: What is lost if the feature is off, as the start of a sentence that goes on "on torch 2.13".
     loss: str
-    #: The dotted paths of the names that it uses.
+    #: The dotted paths of the names that the feature uses.
     needs: Sequence[str] = ()
-    #: By path, the functions that it replaces, and for each a function from the original to the replacement.
+    #: By path, the functions that the feature replaces, each with a function from the original to the replacement.
     wraps: Mapping[str, Wrap] = dataclasses.field(default_factory=dict)
     #: For something that not every release has. If none of these paths exists, nothing is lost and nothing is said.
     only_with: Sequence[str] = ()
@@ -83,7 +83,7 @@ class Feature:
         return f"{self.loss} on torch {torch.__version__}, which {cause}. {_ADVICE}"
 
     def warn(self, cause: str) -> None:
-        """Say what is lost, unless that has been said."""
+        """Warn of the feature's loss, once."""
         if not self.has_warned:
             self.has_warned = True
             warnings.warn(self._message(cause), RuntimeWarning, stacklevel=2)
@@ -97,14 +97,14 @@ class Feature:
         return not missing
 
     def require(self) -> None:
-        """Refuse to go on where a user has asked for the feature, and it would do nothing."""
+        """Raise if the feature cannot work. Call this where a user has asked for the feature explicitly."""
         load_dynamo()
         if missing := self._missing():
             raise RuntimeError(self._message(f"has no {missing}"))
 
     @functools.cached_property
     def patches(self) -> list[Patch]:
-        """The patches that it consists of, or none if it cannot work."""
+        """The feature's patches, or an empty list if it cannot work."""
         return patches_at(self.wraps) if self.works else []
 
 
@@ -129,7 +129,7 @@ def with_fallback(path: str, fallback: Any, loss: str) -> Callable[[], Any]:
 
 
 def load_dynamo() -> Any:
-    """Import Dynamo. That is done on first use, as it takes seconds and writes to the environment."""
+    """Import Dynamo. This waits for first use, as the import takes seconds and writes to the environment."""
     hide_from_dynamo()
     return importlib.import_module("torch._dynamo")
 
@@ -138,7 +138,7 @@ _signature = functools.lru_cache(maxsize=16)(inspect.signature)
 
 
 def bind(fn: Any, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """Give the arguments of a call by name, as their order differs between releases."""
+    """Bind the arguments of a call to their names, as their order differs between releases."""
     return _signature(fn).bind(*args, **kwargs)
 
 
@@ -160,7 +160,7 @@ _IGNORING_MODES = Feature(
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Set a test's function and dispatch modes and its transforms aside, for a look at tensors."""
+    """Disable a test's function modes, dispatch modes and transforms for a block that reads tensors."""
     if not _IGNORING_MODES.works:
         yield
         return
@@ -177,7 +177,7 @@ _to_hide: list[types.CodeType] = []
 
 
 def set_strategy(code: types.CodeType, action: str) -> None:
-    """Tell Dynamo what to do with some code and with what that calls: "SKIP" or "DEFAULT"."""
+    """Set Dynamo's strategy for a code object and its callees to "SKIP" or "DEFAULT"."""
     if _STRATEGIES.works:
         frames = resolve(_FRAMES)
         chosen = getattr(frames._FrameAction, action)
@@ -194,7 +194,7 @@ def unseen_by_dynamo(fn: F) -> F:
 
 
 def hide_from_dynamo() -> None:
-    """Make ``unseen_by_dynamo`` take effect. It cannot by itself, as it runs on import."""
+    """Apply the pending ``unseen_by_dynamo`` marks. The decorator runs on import, too early to apply them itself."""
     while _to_hide:
         set_strategy(_to_hide.pop(), "SKIP")
 
@@ -203,7 +203,7 @@ def hide_from_dynamo() -> None:
 def patched_config(changes: Mapping[str, Any]) -> Iterator[None]:
     """Set config keys, given by their full names, for a block.
 
-    One that this torch lacks is left out, with a warning.
+    A key that the installed torch lacks is skipped, with a warning.
     """
     with contextlib.ExitStack() as stack:
         for path, value in changes.items():
@@ -224,5 +224,5 @@ def _root_among(bases: tuple[type, ...]) -> Any:
 
 
 def torchs_root(cls: type) -> Any:
-    """Find the class that all of torch's test classes derive from among the bases, without importing it."""
+    """Return torch's root test class if it is among a class's bases, without importing it."""
     return _root_among(cls.__mro__)

@@ -1,4 +1,4 @@
-"""Patches that tell of imports. CPython's private import machinery is used only here."""
+"""Patches that report imports. CPython's private import machinery is used only here."""
 
 from __future__ import annotations
 
@@ -12,20 +12,19 @@ from typing import Any
 
 from .patching import Patch
 
-#: Called with the name and the file of a module that is about to run. It returns what to call when that has ended.
+#: Called with the name and the file of a module that is about to run. Returns a callback for the end of the import.
 OnImport = Callable[[str, str | None], Callable[[], None]]
 
 
 @functools.cache
 def _as_importlibs(code: types.CodeType) -> types.CodeType:
-    """Give code importlib's file name, so that warnings, tracebacks and Dynamo all pass over its frames."""
+    """Relabel code with importlib's file name, so that warnings, tracebacks and Dynamo all skip its frames."""
     return code.replace(co_filename=importlib.__import__.__code__.co_filename)
 
 
 def around_first_imports(on_import: OnImport) -> Patch:
     """Make the patch through which every first import passes."""
 
-    @functools.lru_cache(maxsize=1)
     def wrap(load: Any) -> Any:
         def load_unlocked(spec: Any) -> Any:
             finish = on_import(spec.name, spec.origin)
@@ -41,7 +40,7 @@ def around_first_imports(on_import: OnImport) -> Patch:
 
 
 def after_each_import(on_module: Callable[[object], None]) -> Iterator[Patch]:
-    """Make the patches that pass on each module that an import gives, even if it has run before."""
+    """Make the patches that call ``on_module`` with the modules of every import, even those imported before."""
 
     def wrap(original: Any) -> Any:
         def import_module(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -31,8 +31,8 @@ def _identities(entries: dict[Any, Any]) -> int:
     return hash((*map(id, dict.keys(entries)), *map(id, dict.values(entries))))
 
 
-#: Gives a function from a dict to a number that changes with it, at a thousandth of the cost of comparing the dict.
-#: From Python 3.12 on, it misses an ``update`` of an empty dict.
+#: Returns a function that maps a dict to its version number, at a thousandth of the cost of comparing the dict.
+#: From Python 3.12 on, the version misses an ``update`` of an empty dict.
 dict_version = with_fallback("torch._C._dynamo.guards.dict_version", _identities, "Isolating a test takes longer")
 
 
@@ -65,13 +65,13 @@ def from_class(cls: type, name: str, default: Any = None, skip: int = 0) -> Any:
 
 
 def native_method(cls: type, name: str) -> Any:
-    """Return the method that a class has in C, whatever it has put before that in Python."""
+    """Return a class's C implementation of a method, skipping any override in Python."""
     methods = (vars(base).get(name) for base in cls.__mro__)
     return next(method for method in methods if type(method) is types.WrapperDescriptorType)
 
 
 def namespace(value: Any) -> dict[str, Any]:
-    """Return the very dict that holds the attributes of a module, a class or an instance, or else an empty one."""
+    """Return the live dict of a module's, a class's or an instance's attributes, or an empty dict if it has none."""
     if type(value) is types.ModuleType or type(value) is ModuleSpec:  # each import brings hundreds of these here
         return vars(value)
     if is_a(value, type):
@@ -94,9 +94,9 @@ def slots(cls: type) -> dict[str, Any]:
 
 
 def results_of(cached: Any) -> dict[Any, Any] | None:
-    """Find where a ``functools`` cache keeps its results.
+    """Return the dict in which a ``functools`` cache keeps its results, or None for any other object.
 
-    It is safe to take entries out of that, but not to put any in.
+    Removing entries from the dict is safe; adding entries is not.
     """
     if type(cached) is not _CACHE:
         return None
@@ -104,7 +104,7 @@ def results_of(cached: Any) -> dict[Any, Any] | None:
 
 
 def cached_values(cached: Any) -> list[Any]:
-    """Return what a ``functools`` cache holds, its keys among it."""
+    """Return the keys and the results that a ``functools`` cache holds."""
     results = results_of(cached)
     if results is None:
         return []
@@ -138,7 +138,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 
 
 def bare(value: Any) -> Any:
-    """Return an attribute without its static or class method wrapper, and without those that torch has added."""
+    """Strip an attribute of its static or class method wrapper, and of the wrappers that torch has added."""
     for _ in range(_MAX_LAYERS):
         if type(value) in (staticmethod, classmethod) or (
             type(value) is types.MethodType and is_a(value.__self__, type)
@@ -163,11 +163,11 @@ def _wrapped(value: Any) -> Any:
     return _wrapped(value.fget) if is_a(value, property) else value
 
 
-_real: dict[int, Any] = {}  # by id, so that each test does not judge them again
+_real: dict[int, Any] = {}  # by id, to spare each test judging them again
 
 
 def is_tests_stand_in(value: Any) -> bool:
-    """Whether something that we would patch is a mock, or a function of the tests."""
+    """Whether an attribute that we would patch is a mock, or a function of the tests."""
     if id(value) in _real:
         return False
     is_tests = definer(value) is Origin.TESTS
@@ -177,7 +177,7 @@ def is_tests_stand_in(value: Any) -> bool:
 
 
 def definer(value: Any) -> Origin:
-    """Say whose code has defined a function, a class or the class of an object. A mock is of the tests."""
+    """Return whose code defines a function, a class or an object's class. A mock counts as the tests' code."""
     value = _wrapped(value)
     if is_a(value, NonCallableMock):
         return Origin.TESTS

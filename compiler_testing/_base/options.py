@@ -50,7 +50,7 @@ class Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """A cache of your own, for ``extra_state``. Filling one is no fault, so it is emptied in silence at both ends.
+    """A cache of your own, for ``extra_state``. Filling a cache is no fault, so it is emptied in silence at both ends.
 
     >>> plans = {}
     >>> with isolated(extra_state=[Cache("mylib.plans", plans.clear)]):
@@ -79,7 +79,7 @@ class Options:
     baseline: str | None = None
 
     def overridden(self, **given: Any) -> Options:
-        """Add more specific options, which are checked. Lists add up, and None changes nothing."""
+        """Return these options with more specific ones checked and applied. Lists add up, and None changes nothing."""
         changes = {}
         for name, value in given.items():
             if value is not None:
@@ -102,7 +102,7 @@ def parse_switch(variable: str, text: str | None) -> bool | None:
 
 
 def may_fork() -> bool:
-    """Whether ``own_process`` is heeded. It can be turned off, as for a debugger."""
+    """Whether ``own_process`` is in effect. An environment variable turns it off, as for a debugger."""
     text = getenv(OWN_PROCESS_VARIABLE)
     is_on = parse_switch(OWN_PROCESS_VARIABLE, text)
     if is_on:
@@ -126,7 +126,7 @@ def _check_path(name: str, value: Any) -> str:
 
 
 def beside(file: str | os.PathLike[str], path: Any) -> Any:
-    """Make a path that a file gives absolute. A value that is no path is left for the options to refuse."""
+    """Resolve a path relative to a file's folder. Any other value is returned as it is, for the options to refuse."""
     if not isinstance(path, str | os.PathLike) or not path:
         return path
     return os.path.abspath(os.path.join(os.path.dirname(file), os.path.expanduser(path)))
@@ -176,7 +176,7 @@ def _users_namespaces(order: tuple[type, ...]) -> list[Any]:
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
-    """Give the options that a test or a test class sets itself, as opposed to the defaults that it inherits from us."""
+    """Return the options that a test or a test class sets itself, without the defaults that it inherits from us."""
     cls = owner if isinstance(owner, type) else type(owner)
     namespaces = vars(owner), *_users_namespaces(cls.__mro__)
     values = {name: getattr(owner, name) for name in OPTION_NAMES if any(name in own for own in namespaces)}
@@ -184,11 +184,11 @@ def attributes_of(owner: Any) -> dict[str, Any]:
         giver = next((base for base in cls.__mro__ if vars(base).get("baseline") is not None), cls)
         file = getattr(sys.modules.get(giver.__module__), "__file__", None)
         values["baseline"] = beside(file or "", values["baseline"])
-    return {name: value for name, value in values.items() if not isinstance(value, property)}  # on a class, it has none
+    return {name: value for name, value in values.items() if not isinstance(value, property)}  # unreadable on a class
 
 
 def with_classes_of(module: Any, options: Options) -> Options:
-    """Add the options of a module's classes, as it has none of its own."""
+    """Add the options of a module's test classes to ``options``, as a module has no options of its own."""
     for value in list(vars(module).values()):
         if issubclass(type(value), type) and isolates_itself(value) and value.__module__ == module.__name__:
             options = options.overridden(**attributes_of(value))

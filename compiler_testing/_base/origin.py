@@ -23,7 +23,7 @@ class Origin(enum.Enum):
     STANDARD_LIBRARY = enum.auto()
     INSTALLED = enum.auto()
     USER = enum.auto()
-    #: These two are told by the module and not by the file, so only ``author`` gives them.
+    #: The last two depend on the module rather than the file, so only ``author`` returns them.
     TESTS = enum.auto()
     RUNNER = enum.auto()
 
@@ -64,7 +64,7 @@ def _records(folder: Path) -> list[bytes]:
 
 
 def _is_recorded(path: Path) -> bool:
-    """Whether an installer has put a file where it is, as ``pip install --target`` does in any folder."""
+    """Whether an installer's RECORD lists a file, as after ``pip install --target`` in any folder."""
     for folder in path.parents:
         entry = os.fsencode(f"{path.relative_to(folder).as_posix()},")
         if any(entry in record for record in _records(folder)):
@@ -74,7 +74,7 @@ def _is_recorded(path: Path) -> bool:
 
 @functools.cache
 def origin(file: str) -> Origin:
-    """Say whose code a file holds."""
+    """Return whose code a file holds."""
     if is_library_file(file):
         return Origin.OURS if file.startswith(_OURS) else Origin.TORCH
     if {"site-packages", "dist-packages"} & set(Path(file).parts):
@@ -105,7 +105,7 @@ def _author(name: str, file: str) -> Origin:
 
 
 def author(module_globals: dict[str, Any]) -> Origin:
-    """Say whose module this is. It is of the tests if it is named like one, has tests, or holds a test framework."""
+    """Return whose module this is. A test module is named like one, defines tests, or imports a test framework."""
     name, file = module_globals.get("__name__"), module_globals.get("__file__")
     if not isinstance(name, str):  # as in exec()
         return Origin.TESTS
@@ -132,7 +132,7 @@ def user_frame() -> types.FrameType | None:
 
 @functools.lru_cache(maxsize=4096)
 def _import_name(file: str, root: str | None) -> str:
-    """Give the name of a module from the outermost package that its file is in, after the path there from ``root``."""
+    """Return a file's dotted name within its outermost package, prefixed by that package's path from ``root``."""
     folder, name = os.path.split(os.path.splitext(os.path.abspath(file))[0])
     parts = [] if name == "__init__" else [name]
     with contextlib.suppress(OSError):
@@ -145,9 +145,9 @@ def _import_name(file: str, root: str | None) -> str:
 
 
 def stable_name(name: str, root: str | None = None) -> str:
-    """Give a dotted name such as a test's id, whatever its module has been imported as, which may be ``__main__``.
+    """Normalise a dotted name, such as a test's id, so that it does not depend on how its module was imported.
 
-    Modules of one name in different folders under ``root`` get different ones.
+    Modules of the same name in different folders under ``root`` get different names.
     """
     module = "" if "::" in name else name
     while module:

@@ -34,7 +34,7 @@ def passing_through(observer: Callable[..., Any]) -> Wrap:
 
 
 class OpenBlocks(list[B]):
-    """The open blocks of one feature, outermost first. Its patches are in place while there is one."""
+    """The open blocks of one feature, outermost first. The feature's patches are in place while any block is open."""
 
     def __init__(self, is_spared: Callable[[Any], bool] = lambda value: False) -> None:
         """A value for which ``is_spared`` holds, such as a user's mock, is left alone when the first block opens."""
@@ -59,7 +59,7 @@ class OpenBlocks(list[B]):
             setattr(owner, name, replacement)
 
     def _undo(self) -> None:
-        """Take the patches away. One that is under someone else's is inert, and goes once they have put it back."""
+        """Remove the patches. A patch buried under someone else's is inert, and is removed once it resurfaces."""
         buried = []
         for patch in reversed(self._applied):
             owner, name, original, replacement = patch
@@ -73,13 +73,13 @@ class OpenBlocks(list[B]):
         self._applied = buried[::-1]
 
     def add(self, patches: Iterable[Patch]) -> None:
-        """Patch what did not exist when the first block opened, unless that has been done."""
+        """Patch attributes that did not exist when the first block opened, unless they are patched already."""
         with self._lock:
             done = [replacement for *_, replacement in self._applied]
             self._apply([patch for patch in patches if self and getattr(*patch[:2]) not in done])
 
     def leave(self, block: B) -> None:
-        """Close a block, if it is open. The last one takes the patches with it."""
+        """Close a block, if it is open. Closing the last block removes the patches."""
         with self._lock:
             if block in self:
                 self.remove(block)
@@ -87,7 +87,7 @@ class OpenBlocks(list[B]):
                 self._undo()
 
 
-# These live here so that ``state`` can close what a test left open without importing the features.
+# These live here so that ``isolation`` can close what a test left open without importing the features.
 POLICIES: OpenBlocks[Any] = OpenBlocks()
 RECORDINGS: OpenBlocks[Any] = OpenBlocks()
 

@@ -1,4 +1,4 @@
-"""Telling which text may be a secret, by the name that it has and by its shape."""
+"""Telling which text may be a secret, by its name and by its shape."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _SHAPES = (
 )
 _LONG_RUN = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}"
 _SECRETS_TEXT = re.compile("|".join([*_SHAPES, _LONG_RUN]))
-# In running text, a long run needs several digits, or the name of a class such as Qwen2ForQuestionAnswering would go.
+# In running text a long run needs several digits, or a class name such as Qwen2ForQuestionAnswering would be hidden.
 _IN_RUNNING_TEXT = re.compile(rf"(?:{'|'.join(_SHAPES)}|(?=(?:[A-Za-z]*\d){{3}}){_LONG_RUN})[^\s'\"(),\]]*")
 # Such as "fast", "max-autotune", "float32", "cuda:0" and "1".
 WORD = re.compile(r"(?=.{0,20}\Z)(?:[A-Za-z]+(?:[-_ .][A-Za-z]+)*:?)?\d{0,2}")
 _LITERAL = re.compile(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"")
-# What follows these in Dynamo's texts is a value of the user's, and no name.
+# In Dynamo's messages, these markers are followed by a value of the user's rather than a name.
 _BEFORE_VALUES = re.compile(r" [=!]= |\((?:str|bytes|tuple|list|dict|frozenset): ")
 _SHORTEST_VALUE = 6
 
 
 def _values_in_environment() -> list[str]:
-    """List the values of the variables that are named like secrets, the longest first. $PWD and its like are paths."""
+    """List the values of the variables named like secrets, longest first. Paths such as $PWD are left out."""
     values = [os.environ[name] for name in os.environ if SECRETS_NAME.search(name)]
     return sorted((text for text in values if len(text) >= _SHORTEST_VALUE and not os.path.isabs(text)), key=len)[::-1]
 
@@ -40,7 +40,7 @@ def looks_secret(text: str) -> bool:
 
 
 def shown_key(container: str, key: str | bytes) -> str:
-    """Return a key as it stands in the name of an entry. A cache of clients may have their tokens for keys."""
+    """Return a key as shown in an entry's name, hidden if need be: a cache of clients may be keyed by token."""
     text = os.fsdecode(key)
     if looks_secret(text) or (SECRETS_NAME.search(container) and not WORD.fullmatch(text)):
         return HIDDEN

@@ -28,7 +28,7 @@ _TORCHS_PREFIXES = (
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "MKL_", "OMP_"),
     *("ASCEND_", "ACL_", "HCCL_", "NPU_", "ANIR_", "CATLASS_", "INF_NAN_MODE_", "TASK_QUEUE_ENABLE", "COMBINED_ENABLE"),
 )
-# How those of torch's variables end whose values are known to be settings.
+# The endings of torch's variables whose values are known to be settings.
 _SETTINGS_ENDINGS = (
     *("_LOGS", "_TRACE", "_HOME", "_DIR", "_VISIBLE_DEVICES", "_ALLOC_CONF", "_WORKSPACE_CONFIG", "_ARCH_LIST"),
     *("_CAPABILITY", "_CPU_ISA", "_BACKEND", "_BACKENDS", "_MODE", "_DEBUG"),
@@ -96,7 +96,7 @@ def _setting_object(name: str, value: Any, depth: int) -> str | None:
 
 
 def shown(name: str, value: Any, is_setting: bool = False, depth: int = 0) -> str:
-    """Return the text by which a report gives the value of the state ``name``.
+    """Return the text that a report shows for the value of the state ``name``.
 
     ``is_setting`` says that this is one of torch's settings.
     """

@@ -22,18 +22,18 @@ _LOOKAHEAD = 512  # in refills of the state, which is some 160,000 calls of rand
 
 _at_import: Words = random.getstate()[1]
 _unseeded: collections.deque[Words] = collections.deque(maxlen=4)
-# The starts of states that have been judged, which may come back when the state that they follow from is forgotten.
+# The first words of states already found unseeded. Such a state may recur after its ancestor has been forgotten.
 _judged: collections.deque[Words] = collections.deque(maxlen=64)
 
 
 def derive(text: str, bits: int) -> int:
-    """Give the seed that follows from a text. It has exactly so many bits, like one from the system."""
+    """Derive a seed from a text. The seed has exactly ``bits`` bits, like a seed from the system."""
     digest = hashlib.shake_256(text.encode(errors="backslashreplace")).digest(bits // 8 + 1)
     return int.from_bytes(digest, "big") & ((1 << bits) - 1) | 1 << (bits - 1)
 
 
 def words_for(text: str) -> Words:
-    """Give a whole state that follows from a text."""
+    """Derive a whole generator state from a text."""
     return struct.unpack(f"<{_SIZE}I", derive(text, KEY_BITS).to_bytes(KEY_BITS // 8, "little"))
 
 
@@ -56,7 +56,7 @@ def _is_just_seeded(words: Words) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _has_long_key(words: Words) -> bool:
-    """Seeding mixes the key in, over and over, and then stirs. Undo both, and see if the key repeats."""
+    """Whether a fresh state was seeded with a long key. Seeding is reversed, as a short key shows by repeating."""
     mixed = {i: ((words[i] + i) ^ (_spread(words[i - 1]) * 1566083941)) & _MASK for i in range(3, _SIZE)}
     key = [(mixed[i] - (_blank()[i] ^ (_spread(mixed[i - 1]) * 1664525))) & _MASK for i in range(4, _SIZE)]
     return len(set(key)) > _SIZE // 2

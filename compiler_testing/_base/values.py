@@ -36,13 +36,13 @@ def has_only_identity(value: Any) -> bool:
 
 
 def _are_equal_and_dense(a: Tensor, b: Any) -> bool:
-    """Take a first look, which makes no temporaries of the tensors' size."""
+    """Compare two dense tensors quickly, without allocating temporaries of their size."""
     is_float8 = a.is_floating_point() and a.itemsize == 1
     return a.dtype == b.dtype and isinstance(b, Tensor) and a.layout == strided and not is_float8 and a.equal(b)
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two values are equal. It never raises, and it holds for NaN and for equal tensors."""
+    """Whether two values are equal. NaN equals NaN, tensors compare by content, and nothing is raised."""
     if a is b:
         return True
     try:
@@ -60,7 +60,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def surely_equal(a: Any, b: Any) -> bool:
-    """Make a quick comparison, in which False means only that ``same`` has to look."""
+    """Compare two values quickly. False is inconclusive, and means only that ``same`` has to decide."""
     try:
         return bool(a == b)
     except Exception:  # a value such as a tensor

@@ -25,7 +25,7 @@ def _job(suite: Suite, victims: Sequence[Inquiry], culprits: Sequence[str], by_n
 
 
 def _disagreeing(suite: Suite, victims: Sequence[Inquiry], by_name: bool, overlaps: bool = False) -> list[Inquiry]:
-    """Confirm the victims of one cause together, and return those for which that fails.
+    """Confirm the victims of one cause together, and return the victims that could not be confirmed.
 
     With ``overlaps``, the second interpreter starts up while the first one runs.
     """
@@ -58,7 +58,7 @@ def _is_confirmed(suite: Suite, victim: Inquiry) -> bool:
 
 
 def confirm(suite: Suite, inquiries: Sequence[Inquiry]) -> None:
-    """Confirm each finding. One that new interpreters contradict is looked into again, with no forks."""
+    """Confirm each finding. A finding that new interpreters contradict is investigated again, without forks."""
     had_forks = suite.pool.fork
     for victims in _by_cause(inquiries):
         for victim in _disagreeing(suite, victims, by_name=True, overlaps=had_forks):

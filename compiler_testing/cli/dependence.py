@@ -18,7 +18,7 @@ _AFTER = {POLLUTED: ("Fails", "They fail"), DEPENDENT: ("Passes", "They pass")}
 
 @dataclasses.dataclass
 class Dependence:
-    """The fields are the keys of a finding in the JSON report."""
+    """A test whose result depends on other tests. The fields are the keys of a finding in the JSON report."""
 
     test: str
     kind: str
@@ -31,7 +31,7 @@ class Dependence:
     confirmed: bool = False
     #: What the culprits left behind, if restoring that does not bring back the test's own result.
     left: list[str] = dataclasses.field(default_factory=list)
-    #: The number of the shuffled order that showed it, or None for the suite's own.
+    #: The number of the shuffled order that showed the dependence, or None for the suite's own order.
     shuffle: int | None = None
     note: str | None = None
 

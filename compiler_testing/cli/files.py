@@ -11,14 +11,14 @@ _CACHES = ("__pycache__", "node_modules", ".git", ".hg", ".tox", ".nox", ".pytes
 
 
 def walk(root: str | os.PathLike[str]) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Do as ``os.walk`` does, but pass over environments and caches."""
+    """Like ``os.walk``, but skip virtual environments and caches."""
     for folder, folders, files in os.walk(root):
         folders[:] = [] if "pyvenv.cfg" in files else [name for name in folders if name not in _CACHES]
         yield folder, folders, files
 
 
 def find(targets: Iterable[Path], patterns: Sequence[str]) -> Iterator[Path]:
-    """Yield the targets that are Python files, and the files that match in those that are folders."""
+    """Yield the targets that are Python files, and the files that match ``patterns`` in the target folders."""
     for target in targets:
         if target.suffix == ".py" and target.is_file():
             yield target
@@ -28,7 +28,7 @@ def find(targets: Iterable[Path], patterns: Sequence[str]) -> Iterator[Path]:
 
 
 class Files:
-    """Notes the files under a folder."""
+    """The files under a folder at one moment, for noticing later writes."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -47,9 +47,9 @@ class Files:
         return self._stamps() != self._before
 
     def written(self) -> list[str]:
-        """List the paths that have been written since. A new folder stands for all that is in it."""
+        """List the paths written since this object was made. A new folder stands for all its contents."""
         changed = {path for path, stamp in self._stamps().items() if self._before.get(path) != stamp}
         outermost = [path for path in changed if os.path.dirname(path) not in changed]
-        own_output = [os.fstat(descriptor) for descriptor in (1, 2)]  # it may be redirected to here
+        own_output = [os.fstat(descriptor) for descriptor in (1, 2)]  # our output may be redirected to this folder
         kept = [path for path in outermost if not any(os.path.samestat(os.lstat(path), stat) for stat in own_output)]
         return sorted(os.path.relpath(path, self._root) for path in kept)

@@ -26,7 +26,7 @@ class _Flaky(Exception):
 
 
 class Inquiry:
-    """``finding`` is kept up to date, for an interrupt. It is None if the test's result does not depend on others."""
+    """The inquiry into one test. ``finding`` is always current, in case of an interrupt; None means no dependence."""
 
     def __init__(self, suite: Suite, whole: SuiteRun, test: str, alone: Result) -> None:
         self._suite, self.whole, self.test = suite, whole, test
@@ -67,12 +67,12 @@ class Inquiry:
         return result is not _NOT_RUN and (result.verdict == FAILED) == (self.in_suite.verdict == FAILED)
 
     def is_as_in_suite(self, trial: Trial) -> bool | None:
-        """Whether the test has had the suite's result in a trial. It is None if it did not run there."""
+        """Whether the test has the same result in a trial as in the suite, or None if it did not run in the trial."""
         result = result_of(trial, self.test, self.whole.blames_teardown(self.test))
         return self._is_as_in_suite(result) if result else None
 
     def run(self, others: Iterable[Inquiry] = ()) -> None:
-        """Find the cause. Those that ``others`` have found are tried first."""
+        """Find the cause. The causes that ``others`` have found are tried first."""
         self._has_failed.clear()
         try:
             self._explain([other for other in others if other is not self and other.finding and other.finding.culprits])
@@ -83,7 +83,7 @@ class Inquiry:
 
     def _explain(self, solved: list[Inquiry]) -> None:
         show_progress(f"Checking that {self.test} is not flaky")
-        # The first run alone was beside others, so these are the ones that count. A hang costs a timeout each time.
+        # The first run alone ran beside other trials, so only these repeats count. A hang costs a timeout each time.
         if self.finding or self.in_suite.outcome != TIMED_OUT:
             self.alone = self._run(self._job([]), _REPEATS)
             self._compare()

@@ -62,7 +62,7 @@ class LeakSearch:
                     self.report.add(Notice(f"Some lines are missing, as the tests did not load again: {trial.error}"))
 
     def _run_without_isolation(self) -> None:
-        """Run the same tests in the same order, as far as the last that failed. One that hung would cost a timeout."""
+        """Rerun the tests in order, up to the last failure. Tests that hung or crashed are left out."""
         results = self._results()
         failed = [test for test, result in results.items() if result.outcome == FAILED]
         if failed:
@@ -71,7 +71,7 @@ class LeakSearch:
                 self._without_isolation |= {test: found for test in trial.results if (found := result_of(trial, test))}
 
     def conclude(self) -> None:
-        """Fill the report from the trials, as far as they have come, and settle the baselines."""
+        """Fill the report from the trials so far, and settle the baselines."""
         self.report.add(Collected(tuple(self.suite.tests)))
         for event, _ in (pair for trial in self._trials for pair in trial.events):
             if isinstance(event, Finding) and (located := self._located.get(_key(event))):
@@ -83,7 +83,7 @@ class LeakSearch:
             self.report.add(Notice(line))
 
     def _not_passed(self) -> Iterator[tuple[Ended, bool | None]]:
-        """List the tests that did not pass, each with whether isolation is what breaks it, if that is known."""
+        """Yield the tests that did not pass, each with whether isolation breaks it, or None if that is unknown."""
         for test in filter(self.report.has_failed, self.report.outcomes):
             other = self._without_isolation.get(test)
             yield self.report.outcomes[test], other and other.verdict != FAILED

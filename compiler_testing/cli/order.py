@@ -80,7 +80,7 @@ class OrderSearch:
         self._inquiries = {test: self._inquiries[test] for test in tests if test in self._inquiries}
 
     def _look_at(self, whole: SuiteRun) -> None:
-        """Another order is news only for a test that nothing is known against."""
+        """Run the suite in another order, and inquire into the tests that have no finding yet."""
         whole.run(self._only)
         for test in whole.turns:
             known = self._inquiries.get(test)

@@ -25,7 +25,7 @@ _MIN_LOAD_SECONDS = 120  # importing a suite is not a test, and gets at least th
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing torch makes little garbage, and a sixth of its time goes on looking for it."""
+    """Pause the garbage collector. Importing torch makes little garbage, yet spends a sixth of its time collecting."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -54,7 +54,7 @@ class _RunningTrial:
         return isinstance(self.child, ServedChild) and (self.trial.is_declined or self.child.is_orphan)
 
     def poll(self, timeout: float) -> bool:
-        """Take in the child's events, and return whether it is done."""
+        """Take in the child's events, and return whether the trial is done."""
         status = self.child.poll()
         for event in self.child.channel.receive():
             self.trial.take(event)
@@ -87,7 +87,7 @@ class Pool:
 
     def __init__(self, jobs: int, timeout: float, fork: bool) -> None:
         self.jobs, self.timeout = jobs, timeout
-        #: Whether any process may fork, and whether this one may, which imports torch ahead of the suite.
+        #: Whether any process may fork, and whether this process may, which imports torch ahead of the suite.
         self.fork = self._may_fork_here = fork
         self.count = 0
         #: Why trials have had to import more than they usually do.
@@ -119,7 +119,7 @@ class Pool:
                 self.obstacles[server.obstacle] = None
 
     def import_torch_last(self, invocation: Invocation) -> None:
-        """Fork no more from this process, as the suite has to configure torch before that is imported."""
+        """Stop forking from this process, as the suite has to configure torch before torch is imported."""
         self._may_fork_here = False
         self.obstacles[f"the suite sets {invocation.torch_last} on import"] = None
         if self._server:
@@ -169,7 +169,7 @@ class Pool:
             on_progress(running.trial)
 
     def run(self, jobs: Iterable[Job], on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
-        """Yield the trials in the order of their jobs. Those still running are ended if the caller stops."""
+        """Yield the trials in the order of their jobs. Trials that are still running are ended if the caller stops."""
         pending, started = iter(jobs), list[_RunningTrial]()
         job = next(pending, None)
         try:

@@ -19,27 +19,27 @@ def _wait_while(is_pending: Callable[[], bool], seconds: float) -> None:
 
 
 class Server:
-    """The command's end."""
+    """The command's handle on the server."""
 
     def __init__(self, job: Job, may_fork: bool) -> None:
         self._child = Child()
         self.request = Channel(f"{self._child.stem}.requests").send
-        self._statuses: dict[str, int] = {}
+        self.statuses: dict[str, int] = {}  # the exit status of each trial, by its stem
         self._is_busy, self._is_finished = True, False
-        #: Why it cannot fork, once it has said so.
+        #: Why the server cannot fork, once it has said so.
         self.obstacle: str | None = None
         self._child.start(functools.partial(session.main, job=job), may_fork)
 
     @property
     def is_alive(self) -> bool:
-        """Whether it is running. Asking takes in its events."""
+        """Whether the server is running. Reading this property takes in the server's events."""
         has_exited = self._child.poll() is not None
         for event in self._child.channel.receive():
             match event:
                 case Serving():
                     self._is_busy = False
                 case Exited(stem, status):
-                    self._statuses[stem] = status
+                    self.statuses[stem] = status
                 case CannotFork(reason):
                     self.obstacle = reason
                 case Finished():
@@ -50,9 +50,6 @@ class Server:
     def is_usable(self) -> bool:
         return self.is_alive and not (self._is_busy or self._is_finished or self.obstacle)
 
-    def status_of(self, stem: str) -> int | None:
-        return self._statuses.get(stem)
-
     def wait_until_ready(self, seconds: float) -> None:
         _wait_while(lambda: self.is_alive and self._is_busy and not self._is_finished, seconds)
 
@@ -62,7 +59,7 @@ class Server:
         self.wait_until_ready(seconds)
 
     def close(self) -> None:
-        """Let it end as a run does, with the suite's exit handlers, unless it is busy."""
+        """Let the server exit normally, with the suite's exit handlers. A busy server is killed."""
         try:
             self.request(None)
             _wait_while(lambda: self.is_alive and (self._is_finished or not self._is_busy), EXIT_SECONDS)
@@ -71,7 +68,7 @@ class Server:
 
 
 class ServedChild(Child):
-    """A child of the server's, which starts it and ends it for us."""
+    """A trial's process that the server starts and ends on the command's behalf."""
 
     def __init__(self, server: Server, job: Job) -> None:
         super().__init__()
@@ -80,10 +77,10 @@ class ServedChild(Child):
 
     @property
     def is_orphan(self) -> bool:
-        return not self._server.is_alive and self._server.status_of(self.stem) is None
+        return not self._server.is_alive and self.stem not in self._server.statuses
 
     def poll(self, wait: bool = False) -> int | None:
-        return None if self.is_orphan else self._server.status_of(self.stem)
+        return None if self.is_orphan else self._server.statuses.get(self.stem)
 
     def end(self) -> None:
         if self.poll() is None:

@@ -29,7 +29,7 @@ def show_progress(text: str) -> None:
 
 
 def _python() -> str:
-    """Give the word that starts this interpreter. Another environment's ``python`` may be a link to the same file."""
+    """Return the word that starts this interpreter. Another environment's ``python`` may link to the same file."""
     found = shutil.which("python")
     is_beside = found and os.path.samefile(os.path.dirname(found) or os.curdir, os.path.dirname(sys.executable))
     return "python" if found and is_beside and os.path.samefile(found, sys.executable) else sys.executable
@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """A crash or a timeout is a failure."""
+        """The outcome, with a crash or a timeout counted as a failure."""
         return self.outcome if self.outcome in (PASSED, SKIPPED) else FAILED
 
     def __str__(self) -> str:
@@ -55,7 +55,7 @@ class Result(NamedTuple):
 def result_of(trial: Trial, test: str, with_teardown: bool = True) -> Result | None:
     """Return a test's result, or None if the test did not run.
 
-    It fails if its module cannot be imported, or the teardown after it fails.
+    A test fails if its module cannot be imported, or if the teardown after it fails.
     """
     ended = trial.results.get(test)
     if ended is None and trial.error:
@@ -81,7 +81,7 @@ class Suite:
             self.tests = {test.label: test for test in trial.loaded.tests}
 
     def run_whole(self, job: Job, on_progress: Callable[[Trial], None] = lambda _: None) -> Trial:
-        """Run a job with a progress line. The first one also learns which tests there are."""
+        """Run a job with a progress line. The first job also discovers which tests there are."""
 
         def show(trial: Trial) -> None:
             self._learn(trial)
@@ -107,7 +107,7 @@ class Suite:
     def run_through(self, job: Job, on_progress: Callable[[Trial], None] = lambda _: None) -> Iterator[Trial]:
         """Run all the tests, in as many processes as that takes.
 
-        A crash, a hang or an early exit ends one process. The next takes over after that test.
+        A crash, a hang or an early exit ends one process. The next process takes over after the fatal test.
         """
         while True:
             trial = self.run_whole(job, on_progress)
@@ -117,7 +117,7 @@ class Suite:
             job = dataclasses.replace(job, invocation=self.invocation, tests=self.job(trial.waiting()).tests)
 
     def run_each(self, jobs: Iterable[Job]) -> Iterator[Trial]:
-        """Run jobs that each ask about their ``until`` test, one at a time. Another test that crashes is left out."""
+        """Run jobs one at a time, each for its ``until`` test. If another test crashes, the job is rerun without it."""
         for job in jobs:
             (trial,) = self.pool.run([job])
             while trial.stopped_by not in (None, job.until):
@@ -128,7 +128,7 @@ class Suite:
     def run_alone(self, tests: Sequence[str], on_progress: Callable[[Trial], None]) -> Iterator[tuple[str, Trial]]:
         """Run each test by itself.
 
-        Each module is loaded once, and forked for each of its tests. Where that is not safe, once for each test.
+        Each module is loaded once, and forked for each of its tests. If forking is unsafe, each test loads it anew.
         """
         waiting = list(tests)
         while waiting and self.pool.fork:

@@ -12,7 +12,7 @@ from .trial import Trial
 
 
 def shuffled(tests: Sequence[Test], rng: random.Random, levels: Sequence[str] = ("module", "cls")) -> list[str]:
-    """Modules, the classes in each and the tests in each, so that fixtures are set up as often as before."""
+    """Shuffle the modules, each module's classes and each class's tests, so that no fixture is set up more often."""
     groups: dict[Any, list[Test]] = {}
     for test in tests:
         groups.setdefault(getattr(test, levels[0] if levels else "label"), []).append(test)
@@ -21,7 +21,7 @@ def shuffled(tests: Sequence[Test], rng: random.Random, levels: Sequence[str] = 
 
 
 class SuiteRun:
-    """With no ``order``, it is the suite's own."""
+    """A run of the whole suite in ``order``, or by default in the suite's own order."""
 
     def __init__(self, suite: Suite, order: list[str] | None = None, shuffle: int | None = None) -> None:
         self._suite, self._order, self.shuffle = suite, order, shuffle
@@ -42,14 +42,14 @@ class SuiteRun:
             if trial.stopped_by is None or not trial.waiting():
                 self.casualties.update(filter(None, [trial.stopped_by]))
                 return
-            # Start over without it, so that later tests still follow all the earlier ones.
+            # Start over without the fatal test, so that later tests still follow all the earlier ones.
             self.casualties.add(trial.stopped_by)
             tests = [test for test in self.order if test not in self.casualties]
 
     def blames_teardown(self, test: str) -> bool:
-        """Whether a result is due only to a class's teardown.
+        """Whether the teardown of a class failed right after this test in the suite.
 
-        A class's teardown counts for the test that it failed after. Alone, each test would come before it.
+        Only that test is blamed for the teardown, although every test of the class precedes it when run alone.
         """
         return test in self.turns[test].teardown_errors
 

@@ -1,4 +1,4 @@
-"""All that one child has reported."""
+"""A trial: all that one child process has reported about its job."""
 
 from __future__ import annotations
 

@@ -58,13 +58,13 @@ ROWS: dict[str, list[Row]] = {
     "Caches": [reset.CODE, *caches.CACHES, graph_caches.FOLDER],
 }
 ALL_ROWS = [row for rows in ROWS.values() for row in rows]
-#: The names of registrations, and the API that makes each.
+#: The names that reports give to registrations, and the API that makes each registration.
 REGISTRATIONS = {
     "registered operator *": "torch.library.Library",
     "registered pytree node *": "torch.utils._pytree.register_pytree_node",
     "registered opaque type *": "torch._library.opaque_object.register_opaque_type",
 }
-#: The same for what else is named.
+#: The other names in reports that belong to no row, each with its API.
 OTHER_NAMES = {
     models.NAMES: "unittest.TestCase.setUpClass",
     THREAD: "threading.Thread",
@@ -75,7 +75,7 @@ OTHER_NAMES = {
 
 _KEYS = modes.DISPATCH_KEYS.name
 _GRAD_MODES = ["grad mode", "forward grad mode", "autograd multithreading"]
-#: A change to the row on the left shows in those on the right too, so keeping it keeps them.
+#: A change to the row on the left also shows in the rows on the right, so keeping the row keeps its mirrors.
 MIRRORS = {
     "torch dispatch modes": ["dispatch mode flags", "lifting of CPU tensors only", _KEYS],
     "pre-dispatch modes": ["dispatch mode flags", _KEYS],

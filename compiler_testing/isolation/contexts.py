@@ -1,6 +1,6 @@
-"""Keeping the context managers that a test has left open alive. Collecting one would write old state over a restore.
+"""Keeping alive the context managers that a test left open. Collecting one would write old state over a restore.
 
-Only a search of the heap finds them. So they are counted first, by the references to their classes.
+Only a slow search of the heap finds the managers. So they are counted first, by the references to their classes.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ _counts_at_search: tuple[int, int] | None = None
 
 
 def count_contexts() -> int:
-    """Give a number that is one higher for each context manager that exists, open or not."""
+    """Return a number that rises by one for each context manager that exists, open or not."""
     return sys.getrefcount(_GENERATOR_BASED) + sys.getrefcount(inference_mode)
 
 
 @functools.cache
 def _can_count() -> bool:
-    """Free-threaded Python does not count the references to a class."""
+    """Whether ``count_contexts`` works. Free-threaded Python does not count the references to a class."""
     before, _manager = count_contexts(), _generator_based()
     return count_contexts() > before
 
@@ -41,12 +41,12 @@ def _is_open(manager: Any) -> bool:
 
 
 def pin_open_contexts(count_at_start: int) -> None:
-    """Search for open context managers, unless there are as many at both ends of a turn as at the last search."""
+    """Keep the open context managers alive. The search is skipped if the counts are as at the last search."""
     global _counts_at_search
     counts = count_at_start, count_contexts()
     if counts == _counts_at_search and _can_count():
         return
     _counts_at_search = counts
-    # The search misses what gc.freeze() has frozen, so those that were found earlier are looked at again.
+    # The search misses what gc.freeze() has frozen, so the managers that were found earlier are checked again.
     candidates = {id(manager): manager for manager in [*_pinned, *gc.get_referrers(_GENERATOR_BASED, inference_mode)]}
     _pinned[:] = filter(_is_open, candidates.values())

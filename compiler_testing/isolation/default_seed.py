@@ -1,6 +1,6 @@
-"""The seed of a class that chooses none. It yields to what the class's own module has seeded.
+"""The default seed of a test class. Seeds that the class's own module has set take precedence.
 
-unittest has no hook around a module's import. So what its top level has seeded is read when it defines a test class.
+unittest has no hook around a module's import, so the top level's seeds are read when the module defines a test class.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .rows.generators import DEVICES, GENERATORS, PYTHON, SEEDERS, TORCH
 seeded_by_set_up: list[Row] = []
 _seeded_by_top_level: dict[str, SavedGenerators] = {}
 _SEED_AT_IMPORT = torch.default_generator.initial_seed()
-# The latest test module, the generators as it found them, and the generators as of its latest class.
+# The latest test module, the generators before its import, and the generators as of its latest class.
 _module = ""
 _found: SavedGenerators | None = None
 _latest: SavedGenerators | None = None
@@ -26,7 +26,7 @@ def _read() -> SavedGenerators:
 
 
 def newly_seeded(before: SavedGenerators) -> list[Row]:
-    """List the generators that have been seeded since. Only torch's tells that from a draw, or from the same seed."""
+    """List the generators seeded since ``before``. Only torch's can tell seeding from a draw, or see a repeat."""
     now = _read()
     seeded = [row for row in now if row not in now.unseeded()]
     if TORCH in before and TORCH in seeded and now[TORCH].seeding != before[TORCH].seeding:
@@ -35,7 +35,7 @@ def newly_seeded(before: SavedGenerators) -> list[Row]:
 
 
 def note_import() -> None:
-    """Take the generators as they are now for what the next test module finds."""
+    """Save the generators as the state that the next test module starts from."""
     global _module, _latest
     _module, _latest = "", _read()
 
@@ -56,7 +56,7 @@ def note_class(module: str) -> None:
 
 
 def apply(seed: int, module: str, owner: str) -> None:
-    """Seed what a module has not. Python's ``random`` still counts as unseeded, so each test gets its own numbers."""
+    """Seed the generators that a module has not. ``random`` stays unseeded, so each test gets its own numbers."""
     of_top_level = _seeded_by_top_level.get(module, SavedGenerators())
     for row, seed_with in SEEDERS.items():
         if row in seeded_by_set_up or row in of_top_level:

@@ -1,4 +1,4 @@
-"""Telling a test that fails what was undone and what was left before it. Nothing proves that this is why it fails."""
+"""Notes for a failing test on the changes undone or left before it. They are hints, not a proven cause."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def remember(findings: Sequence[Finding], is_undone: bool) -> None:
 
 
 def lasting_findings(owner: Owner, now: Snapshot) -> list[Finding]:
-    """List what imports and libraries have set up in an owner's time."""
+    """List the lasting changes that imports and libraries have made during an owner's turns."""
     findings = []
     for (part, module), undoing in lasting_changes(owner, now).items():
         changed = {change.row: now[change.row] for change in undoing}
@@ -43,7 +43,7 @@ def lasting_findings(owner: Owner, now: Snapshot) -> list[Finding]:
 
 
 def _text_of(error: BaseException) -> str:
-    """Join an error's message, and the names and strings in the functions that it has come through."""
+    """Join an error's message with the names and strings of the functions in its traceback."""
     texts = traceback.format_exception_only(error)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if author(frame.f_globals) in (Origin.TESTS, Origin.USER, Origin.INSTALLED):
@@ -52,7 +52,7 @@ def _text_of(error: BaseException) -> str:
 
 
 def _is_mentioned(state: str, text: str) -> bool:
-    """Whether a text has the key in a state's name, the last part of a dotted name, or else all its words."""
+    """Whether a text mentions a state by its key, by the last part of its dotted name, or else by its whole name."""
     keys = re.findall(r"'([^']+)'", state)
     term = keys[-1] if keys else state.partition(" (")[0].rpartition(".")[2]
     pattern = "[ _]".join(map(re.escape, term.split()))
@@ -65,7 +65,7 @@ def _listing(findings: Sequence[Finding]) -> list[str]:
 
 
 def about_earlier_state(error: BaseException, test: str) -> str | None:
-    """Give the note for a test's error, unless nothing has come before that test."""
+    """Return the note on earlier changes for a test's error, or None if nothing ran before the test."""
     runner = current_runner()
     sections = {
         _UNDONE: [*reversed(runner.undone.values()), *runner.undone_for_others],
@@ -88,6 +88,6 @@ def about_earlier_state(error: BaseException, test: str) -> str | None:
 
 
 def about_fixtures(findings: Sequence[Finding]) -> str:
-    """Give the note for a test that has failed under the settings of wider fixtures which it does not use."""
+    """Return the note for a test that has failed under the settings of wider fixtures which it does not use."""
     heading = "This test ran under these settings of fixtures that it does not use:"
     return "\n".join([heading, *_listing(findings), "Give such a fixture a narrower scope, or set them in each test."])

@@ -1,4 +1,4 @@
-"""Saving and restoring random number generators. Drawing from one is no leak, so the journal does not follow them."""
+"""Saving and restoring random number generators. Drawing numbers is no leak, so the journal ignores generators."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SavedGenerators:
         self._saved |= {row: row.read() for row in rows}
 
     def save_again(self, rows: Iterable[Row]) -> None:
-        """Take these as they are now, if they are among those that have been saved."""
+        """Save the present state of those ``rows`` that have been saved before."""
         self.save([row for row in rows if row in self._saved])
 
     def forget(self, rows: Iterable[Row]) -> None:
@@ -39,20 +39,20 @@ class SavedGenerators:
             self._saved.pop(row, None)
 
     def moved(self) -> list[Row]:
-        """List those that have been seeded or drawn from since."""
+        """List the generators that have been seeded or drawn from since they were saved."""
         return [row for row, value in self._saved.items() if not same(value, row.read())]
 
     def hand_over(self, rows: Iterable[Row], heir: SavedGenerators) -> None:
-        """Leave it to ``heir``, which was saved later and ends later, to restore these."""
+        """Move the saved states of some generators to ``heir``, which was saved later and is restored later."""
         for row in self._saved.keys() & set(rows):
             heir._saved[row] = self._saved.pop(row)
 
     def unseeded(self) -> list[Row]:
-        """List those that nobody had seeded."""
+        """List the generators that were unseeded when they were saved."""
         return [row for row, value in self._saved.items() if row.is_unseeded(value)]
 
     def reseed(self, seed: Callable[[], str]) -> bool:
-        """Give those that nobody had seeded the numbers that follow from a text, and say whether there was one."""
+        """Seed the unseeded generators from the text that ``seed`` returns. Return True if there were any."""
         rows = self.unseeded()
         text = seed() if rows else ""
         for row in rows:
@@ -60,7 +60,7 @@ class SavedGenerators:
         return bool(rows)
 
     def restore(self, rows: Iterable[Row] | None = None) -> Restored:
-        """Put back some of them, or all."""
+        """Restore the given generators, or by default all saved generators."""
         restored = Restored()
         for row in self._saved if rows is None else self._saved.keys() & set(rows):
             try:

@@ -1,7 +1,7 @@
 """First imports, whose changes stay.
 
-A module that stays imported will not run again, so what it did has to stay too. One that fails, or is dropped from
-``sys.modules``, will run again, and its changes count as those of the code that imported it.
+A module that stays imported will not run again, so its changes have to stay too. A module that fails, or is dropped
+from ``sys.modules``, will run again, so its changes count as those of the code that imported it.
 """
 
 from __future__ import annotations
@@ -15,23 +15,23 @@ from .row import Change
 
 @dataclasses.dataclass(eq=False)
 class Import:
-    """The import of a module and of the others in its package that it brings, or with no name some one-time set-up."""
+    """A module's import, including nested imports from its package. With no name, it is some one-time set-up."""
 
     name: str = ""
     #: Whether another thread was running a test meanwhile.
     is_concurrent: bool = False
-    #: Whether a test module's top level has made it. Little is undone there, so all nested imports are part of it.
+    #: Whether a test module's top level made the import. Little is undone there, so it includes all nested imports.
     is_at_top_level: bool = False
     #: Each module that has run, by name.
     modules: dict[str, object] = dataclasses.field(default_factory=dict)
 
     @property
     def is_torchs(self) -> bool:
-        """torch does not survive a second run of its modules, so their work stays whatever becomes of them."""
+        """Whether the import is torch's. torch's modules cannot run twice, so their changes always stay."""
         return self.name.partition(".")[0] in ("", "torch")
 
     def includes(self, name: str) -> bool:
-        """Whether a nested import counts as part of this one. Reading the state around each module would be slow."""
+        """Whether a nested import counts as part of this import. Reading the state around each module is slow."""
         return self.is_torchs or self.is_at_top_level or name.partition(".")[0] == self.name.partition(".")[0]
 
     def _is_loaded(self, name: str) -> bool:
@@ -39,7 +39,7 @@ class Import:
 
     @property
     def stays(self) -> bool:
-        """Whether any of it is still imported."""
+        """Whether any of the import's modules is still imported."""
         return self.is_torchs or any(map(self._is_loaded, self.modules))
 
     def _hangs_on_its_package(self) -> bool:
@@ -55,6 +55,6 @@ class Import:
         if is_second_import(change):
             return False
         if self.is_concurrent or not (self.is_torchs or self._is_loaded(self.name)):
-            # It may be the work of other code. Keep what a library relies on, and undo torch's plain settings.
+            # The change may be other code's work. Keep what a library relies on, and undo torch's plain settings.
             return change.row.keyed or change.row.declaration
         return True

@@ -25,7 +25,7 @@ class Scope:
     ['default dtype']
     """
 
-    #: A :class:`Leak` for each piece of state that was left changed. It is filled in when the block ends.
+    #: A :class:`Leak` for each piece of state that was left changed. The list is filled in when the block ends.
     leaks: list[Leak]
 
 

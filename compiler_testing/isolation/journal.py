@@ -30,25 +30,25 @@ from .table import Snapshot, Table, apply, diff
 
 
 class Owner:
-    """Whoever answers for changes.
+    """A test, a fixture or any other party that changes are booked to.
 
-    One with a ``parent`` is named for its own, but they are undone with the parent's.
+    An owner with a ``parent`` is named for its own changes, but they are undone together with the parent's.
     """
 
     #: Whether this is a test, as opposed to the surroundings that several tests have in common.
     is_test = False
     has_ended = False
-    #: Whether it has left something that no row shows, such as a registration.
+    #: Whether the owner has left something that no row shows, such as a registration.
     has_acted = False
-    #: The packages that count as the tests' own code in its time.
+    #: The packages that count as the tests' own code during the owner's turns.
     packages: tuple[str, ...] = ()
-    #: The list of warning filters that was in effect when its turn began.
+    #: The list of warning filters that was in effect when the owner's turn began.
     warning_filters: object = None
 
     def __init__(self, name: str = "", kind: str = "", parent: Owner | None = None) -> None:
         self.name, self.kind, self.parent = name, kind, parent
         self.entries: list[Booking] = []
-        #: Leaks that no row will show, with the part that has left each. They are reported with the others.
+        #: Leaks that no row shows, each with the part that left it. They are reported with the other leaks.
         self.noted: list[tuple[Owner, Leak]] = []
 
     @property
@@ -60,7 +60,7 @@ class Owner:
         self.root.noted.append((self, leak))
 
     def may_drop(self, name: str) -> bool:
-        """Whether a registration that was made in this owner's time may be dropped to make room for another."""
+        """Whether a registration made during this owner's turns may be dropped to make room for another."""
         return False
 
     def report_late(self, name: str, kind: str, leak: Leak, where: Line) -> None:
@@ -78,7 +78,7 @@ SURROUNDINGS = Owner("the surroundings")
 class Booking(NamedTuple):
     change: Change
     owner: Owner
-    #: The import or the library's set-up that has made it, if any.
+    #: The import or the library's set-up that made the change, if any.
     cause: Import | None
 
     @property
@@ -89,7 +89,7 @@ class Booking(NamedTuple):
 class Reading(NamedTuple):
     #: The state as it would be without an owner's changes.
     expected: Snapshot
-    #: The state as it is. It lacks any row whose getter has raised.
+    #: The state as it is, without any row whose getter has raised.
     now: Snapshot
 
 
@@ -102,7 +102,7 @@ def by_place(entries: Sequence[Booking]) -> dict[tuple[Row, Any], list[Booking]]
 
 
 def _net_effect(entries: list[Booking]) -> list[Booking]:
-    """Drop the entries of one place that their owner has undone itself, by putting back a value that it had found."""
+    """Drop the entries of one place that their owner has undone itself, by putting back an earlier value."""
     net: list[Booking] = []
     for entry in entries:
         for index in reversed(range(len(net))):
@@ -115,7 +115,7 @@ def _net_effect(entries: list[Booking]) -> list[Booking]:
 
 
 def _take_back(value: Any, entries: list[Booking], stop_at: Sequence[Any] = ()) -> Any:
-    """Follow a value back through the entries of one place. Those that have been overwritten play no part."""
+    """Return a place's value from before its entries. Entries that have been overwritten are ignored."""
     for entry in reversed(_net_effect(entries)):
         if any(same(value, lasting) for lasting in stop_at):
             break
@@ -143,7 +143,7 @@ def _imports_value(entries: list[Booking]) -> list[Any]:
 
 
 def _without(snapshot: Snapshot, entries: Sequence[Booking]) -> Snapshot:
-    """Give a snapshot with the entries taken back, as far as they do not have to stay."""
+    """Return a snapshot with the entries undone, except for the changes that have to stay."""
     undoing = []
     for value, own in _in_effect(snapshot, entries):
         undoing.append(Change(*own[0].change.place, value, _take_back(value, own, _imports_value(own))))
@@ -151,7 +151,7 @@ def _without(snapshot: Snapshot, entries: Sequence[Booking]) -> Snapshot:
 
 
 def lasting_changes(owner: Owner, now: Snapshot) -> dict[tuple[Owner, str], list[Change]]:
-    """Give what would undo the work of libraries and of imports other than torch's, by its owner and its module."""
+    """Return, by owner and module, the changes that would undo the work of libraries and non-torch imports."""
     entries = [entry for entry in owner.entries if entry.stays and entry.change.row.policy is Policy.REPORT]
     undoing: dict[tuple[Owner, str], list[Change]] = {}
     for value, own in _in_effect(now, entries):
@@ -162,11 +162,11 @@ def lasting_changes(owner: Owner, now: Snapshot) -> dict[tuple[Owner, str], list
 
 
 class Turn:
-    """A time in which changes are booked to ``owner``, except while a later turn lasts. It is a context manager."""
+    """A period in which changes are booked to ``owner``, except during a later turn. It is a context manager."""
 
     def __init__(self, journal: Journal, owner: Owner, cause: Import | None, module: str | None) -> None:
         self.journal, self.owner, self.cause, self.module = journal, owner, cause, module
-        #: The tables that are watched for as long as it lasts, each with its state at the start.
+        #: The tables that are watched during the turn, each with its state at the start.
         self.tables: dict[Table, Snapshot] = {}
         self.contexts_at_start = count_contexts()
         self._at_end: tuple[Snapshot, Snapshot] | None = None
@@ -175,13 +175,13 @@ class Turn:
         self.tables.setdefault(table, self.journal.watch(table))
 
     def hand_to(self, owner: Owner) -> None:
-        """Book what follows to another owner."""
+        """Book the following changes to another owner."""
         if owner is not self.owner and self._at_end is None:
             self.journal.book()
             self.owner = owner
 
     def end(self) -> None:
-        """End the turn, even if later ones are still going on. It is safe to call this twice."""
+        """End the turn, even if later turns are still going on. It is safe to call this twice."""
         if self._at_end is None:
             try:
                 self.journal.book(with_users=self.cause is None)
@@ -219,7 +219,7 @@ class Journal:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
         self._now: dict[Table, Snapshot] = {}  # the latest reading
-        self._known: dict[Table, Snapshot] = {}  # the same, with the earlier value where a getter raised
+        self._known: dict[Table, Snapshot] = {}  # the latest reading, with the earlier value where a getter raised
 
     def begin(self, owner: Owner, cause: Import | None = None, module: str | None = None) -> Turn:
         """Begin a turn. ``module`` is the last part of the name of a module whose import is the owner's own work."""
@@ -239,7 +239,7 @@ class Journal:
         return self._known[table]
 
     def move(self, turns: Sequence[Turn], to_top: bool) -> None:
-        """Put some turns above all others, or below them, where they get a change only if no other turn is going on."""
+        """Move some turns above all others, or below them. Only the top turn has changes booked to it."""
         moved = [turn for turn in self.turns if turn in turns]
         others = [turn for turn in self.turns if turn not in turns]
         self.turns[:] = others + moved if to_top else moved + others
@@ -286,7 +286,7 @@ class Journal:
                 return
 
     def catch_up(self) -> None:
-        """Read the tables after a restore, which is nobody's change."""
+        """Read the tables after a restore, without booking the restore's changes to anyone."""
         for _ in self._changes(with_users=True):
             pass
 
@@ -295,7 +295,7 @@ class Journal:
             entry.owner.root.entries.append(entry)
 
     def latest(self, tables: Sequence[Table] | dict[Table, Snapshot]) -> tuple[Snapshot, Snapshot]:
-        """Give the last known value of each row of some tables, and their latest reading."""
+        """Return the last known value of each row of some tables, and the tables' latest reading."""
         known: Snapshot = {}
         now: Snapshot = {}
         for table in tables:
@@ -320,7 +320,7 @@ class _Local(threading.local):
 
 
 _local = _Local()
-_active: OpenBlocks[Journal] = OpenBlocks(is_tests_stand_in)  # those that have a turn
+_active: OpenBlocks[Journal] = OpenBlocks(is_tests_stand_in)  # the journals that have a turn
 
 
 def begin(owner: Owner, tables: Sequence[Table] = (), module: str | None = None) -> Turn:
@@ -336,13 +336,13 @@ def begin(owner: Owner, tables: Sequence[Table] = (), module: str | None = None)
 
 
 def running_turns() -> list[Turn]:
-    """List the turns that are going on, innermost last. A thread with none of its own works for one that has some."""
+    """List the running turns, innermost last. Other threads' turns come first, for a thread that has no turn."""
     others = [turn for journal in list(_active) if journal is not _local.journal for turn in journal.turns]
     return others + _local.journal.turns
 
 
 def has_own_turn() -> bool:
-    """Whether this thread is one that runs tests."""
+    """Whether this thread has a turn of its own, as a thread that runs tests does."""
     return bool(_local.journal.turns)
 
 
@@ -353,13 +353,13 @@ def is_booking() -> bool:
 
 
 def running_owner() -> Owner | None:
-    """Give the owner whose turn it is. One with no name only watches, as for a comparison, and is passed over."""
+    """Return the owner whose turn it is. A nameless owner only watches, as for a comparison, and is skipped."""
     return next((turn.owner for turn in reversed(running_turns()) if turn.owner.name), None)
 
 
 @unseen_by_dynamo
 def _on_import(name: str, file: str | None = None) -> Callable[[], None]:
-    """Give an import a turn of its own, in which changes are booked to the present owner but marked as the import's."""
+    """Begin a turn for an import, whose changes go to the present owner marked as the import's. Return its end."""
     journal, turns = _local.journal, running_turns()
     if not turns or turns[-1].module == name.rpartition(".")[2]:
         return _patch_late_modules
@@ -397,7 +397,7 @@ def as_an_import(set_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def for_good(row: Row, setter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the setter of a row that all threads share, whose change has to stay as an import's does."""
+    """Call the setter of a row that all threads share, and book the change as lasting, like an import's."""
     for journal in list(_active):
         journal.book_row(row, None)
     try:

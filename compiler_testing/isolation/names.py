@@ -5,13 +5,14 @@ from __future__ import annotations
 import difflib
 import functools
 import re
+import sys
 from collections.abc import Iterable
 
 from .._base.gate import load_dynamo, plugin_name
 from .._base.options import Options
 from .catalogue import ALL_ROWS, MIRRORS, all_names
 from .objects import modules, monkeypatches
-from .packages import check_package, state_names
+from .packages import can_be_found, check_package, state_names
 from .row import UNSET, Change, Leak, Policy, Row
 from .rows import config, interpreter
 from .table import Snapshot, apply, diff
@@ -31,7 +32,7 @@ class Names:
     def __contains__(self, name: str) -> bool:
         if self._match(name):
             return True
-        # A plug-in device's rows are named before it is, and its leaks after.
+        # A plug-in device's rows are named before the device is renamed, and its leaks after.
         if self.patterns and name.startswith("autocast"):
             spellings = "(privateuseone)", f"({plugin_name()})"
             return bool(self._match(name.replace(*spellings)) or self._match(name.replace(*spellings[::-1])))
@@ -41,7 +42,7 @@ class Names:
         return named(tuple(dict.fromkeys((*self.patterns, *patterns))))
 
     def covers(self, leak_name: str) -> bool:
-        """Whether a leak is named here, itself or through its row."""
+        """Whether the patterns match a leak's name, or the name of the leak's row."""
         if not self.patterns:
             return False
         rows = [row.name for row in ALL_ROWS if row.entry_names and leak_name in named((row.entry_names,))]
@@ -52,7 +53,7 @@ class Names:
         return monkeypatches.MONKEYPATCHES.name in self and monkeypatches.may_be_a_patch(leak_name)
 
     def without(self, leaks: Iterable[Leak]) -> list[Leak]:
-        """List the leaks that are not named here."""
+        """List the leaks that the patterns do not cover."""
         return [leak for leak in leaks if not self.covers(leak.name)]
 
 
@@ -64,19 +65,19 @@ _OF_SETTINGS = Names(
 
 
 def is_torchs_setting(name: str) -> bool:
-    """Whether a leak is of a setting that we know, as opposed to an object that a test has put somewhere."""
+    """Whether a leak names a known setting, as opposed to an object that a test has put somewhere."""
     return name in _OF_SETTINGS or (name.startswith("torch.") and name in config.key_names())
 
 
 def _names_of(change: Change) -> list[str]:
-    """List what a change to one entry of a keyed row can be called."""
+    """List the names that can select a change to one entry of a keyed row."""
     row = change.row
     before, after = ({} if value is UNSET else {change.key: value} for value in (change.before, change.after))
     return [row.name, *(leak.name for leak in row.leaks(before, after)), *row.entry_names_of(change.key)]
 
 
 def except_kept(target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot, set[Row]]:
-    """Give what to restore to, with the kept entries of keyed rows as they are now, and the other rows to leave."""
+    """Return ``target`` with the kept entries of keyed rows as they are now, and the set of kept unkeyed rows."""
     if not kept.patterns:
         return target, set()
     changes = diff(target, now)
@@ -89,7 +90,7 @@ def except_kept(target: Snapshot, now: Snapshot, kept: Names) -> tuple[Snapshot,
 
 
 def check_names(options: Options, *outer: Options) -> Options:
-    """Refuse a name that can match nothing. It may be that of state which ``outer`` options add."""
+    """Refuse a name in the options that can match nothing. A name may refer to the state of ``outer`` options."""
     for package in options.watch_packages:
         check_package(package)
     if options.keep_state or options.allowed_leaks:
@@ -100,14 +101,22 @@ def check_names(options: Options, *outer: Options) -> Options:
     return options
 
 
+def _may_be_imported_later(pattern: str) -> bool:
+    """Whether a pattern could name a key of a config module that is not imported yet."""
+    module, _, key = pattern.rpartition(".")
+    if module not in sys.modules:
+        return can_be_found(module)
+    return module.partition(".")[0] != "torch" and "*" in key and hasattr(sys.modules[module], "__path__")
+
+
 def _can_match(pattern: str, known: list[str]) -> bool:
     if any(_can_both_match(pattern, name) for name in known):
         return True
-    return config.may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern)
+    return _may_be_imported_later(pattern) or monkeypatches.may_be_a_patch(pattern)
 
 
 def _first_of_several(pattern: str, known: list[str]) -> str | None:
-    """Find a whole name at the start of a pattern that goes on. A wildcard of ours would swallow the rest."""
+    """Return the known name that a pattern starts with, if more text follows, which our wildcards would swallow."""
     for gap in re.finditer(r"\s*[,;#]\s*|\s+", pattern):
         first, rest = pattern[: gap.start()], pattern[gap.end() :]
         is_closed = all(first.count(start) == first.count(end) for start, end in ("[]", "()"))

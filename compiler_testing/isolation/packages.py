@@ -24,7 +24,7 @@ def _outermost(packages: tuple[str, ...]) -> list[str]:
 
 
 def package_tables(packages: tuple[str, ...]) -> list[Table]:
-    """Give a table for each package that is not inside another."""
+    """Return a table for each package that is not inside another."""
     return [_table(package) for package in _outermost(packages)]
 
 
@@ -33,7 +33,7 @@ def state_names(packages: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(form.format(package) for package in packages for form in forms)
 
 
-def _can_be_found(package: str) -> bool:
+def can_be_found(package: str) -> bool:
     """Whether a package can be imported, as far as that can be told without importing it."""
     name = ""
     for part in package.split("."):
@@ -52,7 +52,7 @@ def check_package(package: str) -> None:
             f"watch_packages names {package!r}, which does not survive having all its variables put back. "
             "torch's state is watched already. Name your own package."
         )
-    if not package or not _can_be_found(package):
+    if not package or not can_be_found(package):
         raise ValueError(
             f"watch_packages names {package!r}, which cannot be imported. Give the name that you import, "
             "such as 'mylib' or 'mylib.registry', and have it on sys.path before the tests start."

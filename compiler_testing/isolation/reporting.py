@@ -39,7 +39,7 @@ def _show(name: str, value: Any) -> str:
 
 
 def _middles(*lists: list[Any]) -> list[list[Any]]:
-    """Give two lists with dots in the place of the start and the end that they have in common."""
+    """Return two lists with their common start and end replaced by dots."""
     shorter = min(map(len, lists))
     start = next((n for n, pair in enumerate(zip(*lists, strict=False)) if not same(*pair)), shorter)
     ends = zip(*(reversed(items[start:]) for items in lists), strict=False)
@@ -73,14 +73,14 @@ class Reporting:
     baseline: str | None
     #: The owner under which the baseline lists the leaks.
     owner: str
-    #: How many runs of the owner it takes to show all that it does.
+    #: How many runs of the owner it takes to show all its leaks.
     runs_needed: int = 1
-    #: True if the leaks go to the baseline unreported. They have harmed no test, but in another order they may.
+    #: True if the leaks go to the baseline unreported. They have harmed no test, but might in another order.
     is_harmless: bool = False
 
     @classmethod
     def of(cls, owner: str, options: Options) -> Reporting:
-        """Choose the baseline, and read it now, as a test may fake the file system."""
+        """Make the reporting of an owner. The baseline is read now, as a test may fake the file system."""
         runner = current_runner()
         baseline = options.baseline or runner.baseline
         if baseline:
@@ -103,7 +103,7 @@ class Reporting:
         return [] if self.is_harmless else summed_up(findings)
 
     def for_part(self, owner: str) -> Reporting:
-        """Report in the same way for another owner, such as a test's fixture."""
+        """Return the same reporting for another owner, such as a test's fixture."""
         return dataclasses.replace(self, owner=owner, runs_needed=1)
 
     def announce(self, findings: Sequence[Finding], may_hold_back: bool = False) -> AssertionError | None:
@@ -114,7 +114,7 @@ class Reporting:
         if self.on_leak != "fail" and not (self.baseline and current_runner().enforces_baseline):
             return None
         leaked = AssertionError("\n".join(self._failure(findings)))
-        leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail passes it off as its own
+        leaked.compiler_leaks = list(findings)  # type: ignore[attr-defined]  # so that no xfail mistakes it for its own
         return leaked
 
     def _failure(self, findings: Sequence[Finding]) -> Iterator[str]:
@@ -135,7 +135,7 @@ class Reporting:
 
 
 def conclude(owner: str, errors: Sequence[Exception], leaked: BaseException | None, failing: bool) -> None:
-    """Raise the first error, or else the leaks, and log the rest. Over code that is ``failing``, only log."""
+    """Raise the first error, or else ``leaked``, and log the other errors. If the code is ``failing``, only log."""
     raised = None if failing else next(iter(errors), leaked)
     for error in errors:
         if error is not raised:

@@ -14,7 +14,7 @@ from .table import Snapshot, apply, diff, leaks, write
 
 
 def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -> Restored:
-    """Undo an owner's changes to the tables of a turn, all but what is ``kept``."""
+    """Undo an owner's changes to the tables of a turn, except for the state that is ``kept``."""
     expected, now = reading
     if surely_equal(expected, now):
         return Restored()
@@ -34,7 +34,7 @@ def restore(turn: Turn, owner: Owner, reading: Reading, kept: Names = NOTHING) -
 
 
 def except_put_back(reading: Reading, start: Snapshot) -> Reading:
-    """Excuse what is as it was at the start, as after ``patch.dict``, even if that undoes the work of another."""
+    """Excuse state that is back at ``start``, as after ``patch.dict``, even if that undid another owner's work."""
     if not start or surely_equal(*reading):
         return reading
     changed = {change.place for change in diff(start, reading.now)}
@@ -43,11 +43,11 @@ def except_put_back(reading: Reading, start: Snapshot) -> Reading:
 
 
 class Teardown(Owner):
-    """A fixture that is being torn down. It may only be putting back what it found, as ``monkeypatch`` does."""
+    """A fixture that is being torn down. Its changes may only put back earlier values, as ``monkeypatch`` does."""
 
 
 def _culprit(entries: list[Booking], value: Any) -> Owner | None:
-    """Find who first gave a place the value that was left."""
+    """Return the owner that first gave a place the value that was left."""
     for index, entry in enumerate(entries):
         if same(entry.change.after, value):
             owner, earlier = entry.owner, entries[:index]
@@ -58,7 +58,7 @@ def _culprit(entries: list[Booking], value: Any) -> Owner | None:
 
 
 def culprits(owner: Owner, reading: Reading) -> dict[str, Owner]:
-    """Find the leaks that one of an owner's parts has left, such as a test's fixture. They are given by name."""
+    """Map the name of each leak that a part of an owner has left, such as a test's fixture, to that part."""
     if all(entry.owner is owner for entry in owner.entries):
         return {}
     entries = by_place(owner.entries)

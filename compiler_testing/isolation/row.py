@@ -1,4 +1,4 @@
-"""A row, which is one piece of state, and what a comparison of two of its values yields."""
+"""A row, which is one piece of watched state, and the changes and leaks found by comparing its values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ UNSET = _Unset.UNSET
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Described:
-    """Stands in a leak for something that has no value to show."""
+    """A text that a leak shows in place of a value."""
 
     text: str
 
@@ -46,7 +46,7 @@ class Leak:
     [Leak(name='grad mode', before=True, after=False)]
     """
 
-    #: As reports give it.
+    #: The name of the state, as reports give it.
     name: str
     #: The value at the start.
     before: Any
@@ -68,7 +68,7 @@ class Policy(enum.Enum):
     REPORT = enum.auto()
     #: State that even tidy code changes. It is restored in silence.
     RESTORE = enum.auto()
-    #: A random number generator. It goes back to where it was. If it is unseeded, each owner gets its own numbers.
+    #: A random number generator. It is restored, and if it is unseeded each owner gets its own numbers.
     RESEED = enum.auto()
     #: A cache, which is emptied before and after. It has no getter, and its setter takes no value.
     CLEAR = enum.auto()
@@ -79,23 +79,23 @@ class Row:
     """One piece of state. Its getter runs many times a test, so it must be cheap and run no tensor operation."""
 
     name: str
-    #: The getter and the setter, each a function or the dotted path of one. With no setter, a change lasts.
+    #: The getter and the setter, each a function or its dotted path. Without a setter, a change cannot be undone.
     get: Any
     set: Any
     policy: Policy = Policy.REPORT
-    #: Gives the value as a user knows it. A change that does not show there is undone without a report.
+    #: Returns the value as a user knows it. A change that does not show in the view is undone without a report.
     view: Callable[[Any], Any] = lambda value: value
     #: True for a change, given as (before, after), that is torch's doing and not the test's.
     excuse: Callable[[Any, Any], bool] = lambda before, after: False
     #: For a generator: whether a value is one that nobody has seeded.
     is_unseeded: Callable[[Any], bool] = lambda value: False
-    #: For a generator: seeds it from a text, in such a way that it still counts as unseeded.
+    #: For a generator: seeds the generator from a text, in such a way that it still counts as unseeded.
     reseed: Callable[[str], object] = lambda text: None
-    #: The value is a dict of independent entries, and ``view`` gives a dict of them by name.
+    #: True if the value is a dict of independent entries. ``view`` then returns the entries by name.
     keyed: bool = False
-    #: A registration, which is a normal thing for a module to make when it is imported.
+    #: True for a registration, which is a normal thing for a module to make when it is imported.
     declaration: bool = False
-    #: Its setter can undo a change, but cannot make it again.
+    #: True if the setter can undo a change, but cannot make it again.
     one_way: bool = False
     #: The private names that the functions above use.
     needs: Sequence[str] = ()
@@ -103,9 +103,9 @@ class Row:
     only_with: Sequence[str] = ()
     #: The names that ``view`` gives the entries of a keyed row, with * for the part that varies.
     entry_names: str = ""
-    #: For the manual: what a user's code calls to change it, unless that is its name.
+    #: For the manual: the function that users call to change the state, unless that is the row's name.
     api: str = ""
-    #: It comes from ``extra_state``.
+    #: True if the row comes from ``extra_state``.
     is_users: bool = False
 
     def __post_init__(self) -> None:
@@ -133,7 +133,7 @@ class Row:
         return True
 
     def leaks(self, before: Any, after: Any) -> list[Leak]:
-        """List what a report says about the difference between two values."""
+        """List the leaks that a report shows for the difference between two values."""
         try:
             return self.compare(before, after)
         except AttributeError as error:
@@ -152,11 +152,11 @@ class Row:
         return [Leak(key, old.get(key, UNSET), new.get(key, UNSET)) for key in differing(old, new)]
 
     def reader_of(self, names: tuple[str, ...]) -> Callable[[], Any]:
-        """Give a getter that may be quicker, as it has to notice a change only to the state with these names."""
+        """Return a getter that may be quicker, as it need only notice changes to the state in ``names``."""
         return self.read
 
     def with_prerequisites(self, change: Change) -> list[Change]:
-        """List a change that has to stay, and those that it would be lost without."""
+        """List a change that has to stay, together with the changes that it depends on."""
         return [change]
 
     def entry_names_of(self, key: Any) -> list[str]:

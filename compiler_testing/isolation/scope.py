@@ -38,7 +38,7 @@ _open: OpenBlocks[OwnerScope] = OpenBlocks(is_tests_stand_in)  # those that isol
 
 
 class OwnerScope(Owner):
-    """One isolated stretch of code. As a context manager it saves every table; a mixin saves just its own.
+    """One isolated stretch of code. As a context manager it saves every table; a mixin saves only its own table.
 
     A scope whose kind is not "test" is wider than a test. It leaves alone whatever its tests keep.
     """
@@ -48,8 +48,8 @@ class OwnerScope(Owner):
     ) -> None:
         """Make a scope, which does nothing until a table is saved.
 
-        Generators that nobody has seeded follow from its name and ``seed``, or else from the run's seed. A block lies
-        inside a test, so it draws that test's numbers, and restores even what the runner does after each test.
+        Unseeded generators are seeded from ``name`` and from ``seed``, or else the run's seed. A block lies inside a
+        test, so it draws that test's numbers, and restores even the state that the runner resets after each test.
         """
         super().__init__(name, kind)
         runner = current_runner()
@@ -71,7 +71,7 @@ class OwnerScope(Owner):
         #: Every leak so far that is not allowed.
         self.leaks: list[Leak] = []
         self._has_failed = False
-        #: Whether it has been given random numbers that follow from the run's seed.
+        #: Whether any generator was seeded from the run's seed for this scope.
         self.has_reseeded = False
         self._meter: memory.Meter | None = None
         self._seed, self._pid = seed, getpid()
@@ -92,7 +92,7 @@ class OwnerScope(Owner):
         self.watch(table)
 
     def watch(self, table: Table) -> None:
-        """Answer for a table's settings from now on."""
+        """Watch a table's settings from now on, so that their changes are booked to this scope."""
         if table.settings:
             self.turn = self.turn or journal.begin(self)
             self.turn.watch(table)
@@ -100,14 +100,14 @@ class OwnerScope(Owner):
                 self._start = self.turn.tables[table] | self._start
 
     def save(self, table: Table) -> None:
-        """Do for each row of a table what its policy asks. The user's own state goes with ``TORCH_STATE``."""
+        """Save each row of a table according to its policy. The user's own state is saved with ``TORCH_STATE``."""
         self.generators.save(row for row in table.generators if row.name not in self.kept)
         if table is not TORCH_STATE:
             return self.clear(table)
         self._reseed()
         self._enter()
         extra = [Table([users_row(state)]) for state in self.options.extra_state]
-        # A cache of the user's may be part of a watched package, so it is emptied before that is read.
+        # A user's cache may be part of a watched package, so caches are emptied before packages are read.
         errors = []
         for own in sorted(
             [table, tasks.RUNNING, *package_tables(self.options.watch_packages), *extra], key=_has_no_cache
@@ -133,16 +133,16 @@ class OwnerScope(Owner):
             self.generators.reseed(lambda: f"{self._seed} {runner.id_of(self.name)}")
 
     def watch_models(self, shared: Mapping[str, Any]) -> None:
-        """Answer for patches of some models, given by name, that other tests use too."""
+        """Watch some models that other tests use too, given by name, for patches."""
         if shared:
             self.watch(models.table_of(shared))
 
     def share(self, objects: Callable[[], Iterable[Any]]) -> None:
-        """Answer for the threads, processes and memory that tests add to the objects which this scope gives them."""
+        """Take over the threads, processes and memory that tests add to the objects which this scope shares."""
         holders.shared[self] = objects
 
     def _enter(self) -> None:
-        """Join the open scopes, and so have the patches that isolation needs."""
+        """Join the open scopes, which applies the patches that isolation needs."""
         self._pid = getpid()  # with own_process, a scope is made in the parent and opened in the child
         for outer in reversed(_open):
             if outer.is_test or not self.options.keep_state:
@@ -155,11 +155,11 @@ class OwnerScope(Owner):
         _open.enter(self, _patches)
 
     def note_failure(self) -> None:
-        """Note that the code has raised or skipped. It proves no leak fixed, and its traceback holds its memory."""
+        """Note that the scope's code has raised or skipped: the run proves no leak fixed, and its memory is held."""
         self._has_failed = True
 
     def hide_fixtures_code(self) -> None:
-        """Hide what wider fixtures have compiled until the scope closes. Call it before ``open``."""
+        """Hide the code that wider fixtures have compiled until the scope closes. Call this before ``open``."""
         if reset.CODE.name not in self.kept:
             kept_code.hide(self)
 
@@ -189,12 +189,12 @@ class OwnerScope(Owner):
             scope.close(failing=True)
 
     def _inner_scopes(self) -> list[OwnerScope]:
-        """List the scopes that the code has opened and not closed."""
+        """List the scopes that were opened inside this scope and are still open."""
         later = _open[_open.index(self) + 1 :] if self in _open else []
         return [scope for scope in later if not isinstance(scope, FixtureScope)]
 
     def restore_all(self) -> None:
-        """Put everything back, and keep what was found for the report. The scope stays open."""
+        """Restore all state, and keep the leaks for the report. The scope stays open."""
         self._close_inner_scopes()
         restored = self._restore_settings()  # first, so that nothing else runs under a leaked mode
         restored.add(self.generators.restore())
@@ -203,7 +203,7 @@ class OwnerScope(Owner):
         self._report_later(restored)
 
     def _report_later(self, restored: Restored) -> None:
-        """Keep what restoring has found, and what has been noted on the way, unless it is allowed."""
+        """Keep for the report the leaks that a restore found and those in ``noted``, unless they are allowed."""
         found, noted, self.noted = list(restored.leaks), self.noted, []
         names = {leak.name for leak in found}
         for owner, leak in noted:
@@ -225,7 +225,7 @@ class OwnerScope(Owner):
             remember(summed_up(findings), is_undone)
 
     def _name_leftovers(self, started: list[Booking]) -> None:
-        """Look for what is still running or in memory, now that the caches are empty."""
+        """Note the threads, processes and memory that are left. Call this after the caches have been emptied."""
         own = holders.shared.pop(self, tuple)
 
         def passing() -> list[Any]:
@@ -233,7 +233,7 @@ class OwnerScope(Owner):
 
         named_ones = [entry for entry in started if entry.owner.kind and not isinstance(entry.owner, Excused)]
         tasks.note_survivors(named_ones, passing, self._has_failed)
-        if self._meter and not self._has_failed:  # its traceback holds its memory until the next test starts
+        if self._meter and not self._has_failed:  # a traceback holds the test's memory until the next test starts
             for leak in self._meter.finish(current_runner().objects_of_test, reset.CODE.name not in self.kept):
                 self.note(leak)
                 _restart_meters()
@@ -241,7 +241,7 @@ class OwnerScope(Owner):
             self._report_later(Restored())
 
     def release(self) -> Restored:
-        """Restore and end the scope, and return what has not been reported. It is safe at any time, and twice."""
+        """Restore and end the scope, and return the unreported leaks and errors. Safe at any time, and twice."""
         if self.has_ended:
             return Restored()
         self.has_ended = True
@@ -257,17 +257,17 @@ class OwnerScope(Owner):
             if self.turn:
                 self.turn.end()  # first, so that the restore has no need to read again
             started += tasks.take_started(self)
-        return self._unreported if getpid() == self._pid else Restored()  # a forked child leaves it to its parent
+        return self._unreported if getpid() == self._pid else Restored()  # a fork leaves reports to its parent
 
     def _leave_journal(self) -> None:
-        """End the turn, and leave what has not been undone to the owner around this one."""
+        """End the turn, and pass the changes that were not undone to the enclosing owner."""
         turn, self.turn = self.turn, None
         if turn:
             turn.end()
             turn.journal.pass_on(self)
 
     def _by_owner(self, found: Sequence[Leak]) -> dict[Owner, list[Finding]]:
-        """Give each leak to its owner: this scope, or a part of it such as a fixture."""
+        """Group leaks, as findings, by their owner: this scope, or a part of it such as a fixture."""
         grouped: dict[Owner, list[Leak]] = {}
         for leak in found:
             grouped.setdefault(self._culprits.get(leak.name, self), []).append(leak)
@@ -275,11 +275,11 @@ class OwnerScope(Owner):
 
     @property
     def has_shown_all(self) -> bool:
-        """Whether its code has run to the end, so that a leak which has not happened is fixed."""
+        """Whether the scope's code ran to its end, so that a known leak which did not recur counts as fixed."""
         return not (self._has_failed or self.is_block)
 
     def findings(self, restored: Restored, elsewhere: Sequence[Finding] = ()) -> list[Finding]:
-        """List the leaks to report. ``elsewhere`` has what the code has left in other processes or threads."""
+        """List the leaks to report. ``elsewhere`` holds the leaks from other processes or threads."""
         if getpid() != self._pid or self.kind in current_runner().kinds_of_parent:
             return []
         by_owner = self._by_owner(restored.leaks)
@@ -290,7 +290,7 @@ class OwnerScope(Owner):
         return of_parts + self.reporting.to_report(own, "" if self.has_shown_all else None)
 
     def close(self, failing: bool = False, reporting: Reporting | None = None) -> None:
-        """Restore, end and report, by ``reporting`` if given. Nothing is raised over code that is ``failing``."""
+        """Restore, end and report, through ``reporting`` if given. If the code is ``failing``, nothing is raised."""
         if self.has_ended:
             return
         self._has_failed |= failing
@@ -314,11 +314,11 @@ class OwnerScope(Owner):
         return self.has_ended and name not in self.kept
 
     def report_late(self, name: str, kind: str, leak: Leak, where: Line) -> None:
-        """Report a leak with a warning. The test that is running is not at fault, so nothing fails."""
+        """Warn of a leak found after the scope's end. The running test is not at fault, so nothing fails."""
         if leak.name in self.allowed:
             return
         self.leaks.append(leak)
-        # It shows only if a later test collides, so no run proves it fixed.
+        # Such a leak shows only if a later test collides with it, so no run proves it fixed.
         reporting = self.reporting.for_part(f"{self.name if kind == self.kind else name} (registrations)")
         findings = reporting.to_report([dataclasses.replace(as_finding(name, kind, leak), where=where)])
         current_runner().on_leaks(findings, is_late=True)
@@ -334,11 +334,11 @@ class FixtureScope(OwnerScope):
         super().__init__(name, options, kind)
         self.reporting = self.reporting.for_part(listed_as or name)
         self.generators.save(row for row in TORCH_STATE.generators if row.name not in self.kept)
-        #: The generators that are seeded, and that its set-up has seeded or drawn from.
+        #: The seeded generators that the fixture's set-up has seeded or drawn from.
         self.moved: list[Row] = []
-        #: The settings that its set-up has made.
+        #: The settings that the fixture's set-up has changed.
         self.settings: list[Leak] = []
-        self._held: list[OwnerScope] = []  # as by "with isolated(): yield"
+        self._held: list[OwnerScope] = []  # the scopes that the fixture holds open, as by "with isolated(): yield"
 
     def start(self) -> None:
         """Begin the turn of the set-up."""
@@ -346,7 +346,7 @@ class FixtureScope(OwnerScope):
         self.resume()
 
     def resume(self) -> None:
-        """Begin a turn, unless one is going on. The scopes that the fixture holds open come back inside it."""
+        """Begin a turn, unless one is going on. The scopes that the fixture holds open move inside the turn."""
         if self.turn is not None or self.has_ended:
             return
         self._join()
@@ -357,7 +357,7 @@ class FixtureScope(OwnerScope):
         self._move_held(to_top=True)
 
     def pause(self) -> None:
-        """End the turn of the set-up. What it has seeded or holds open outlasts the test that is running, if one is."""
+        """End the turn of the set-up. The fixture's seeds and open scopes outlast any test that is running."""
         self._held, turn = self._inner_scopes(), self.turn
         self._leave_journal()
         if turn:
@@ -390,7 +390,7 @@ class FixtureScope(OwnerScope):
             turns[0].journal.move(turns, to_top)
 
     def _leave_journal(self) -> None:
-        """End the turn. Nothing is left to the test that is running, which is not around this fixture."""
+        """End the turn without passing changes on, as the running test does not enclose this fixture."""
         turn, self.turn = self.turn, None
         if turn:
             turn.end()
@@ -403,14 +403,14 @@ def _reporting_of_block(name: str, options: Options) -> Reporting:
 
 
 def note_failure() -> None:
-    """Note that the code which is running has raised or skipped: a test's, or else that of a class or a fixture."""
+    """Note that the running code has raised or skipped, in each open test scope and in the innermost scope."""
     for scope in _open:
         if scope.is_test or scope is _open[-1]:
             scope.note_failure()
 
 
 def _restart_meters() -> None:
-    """Keep the tests that are running from being named for memory that another owner answers for."""
+    """Restart the running tests' memory meters, so that no test is blamed for another owner's memory."""
     for scope in _open:
         if scope._meter:
             scope._meter.restart()
@@ -441,7 +441,7 @@ def _patches() -> list[Patch]:
 
 @functools.cache
 def prepare() -> None:
-    """Do the imports that the first scope would, which take seconds."""
+    """Make the imports that the first scope needs ahead of time, as they take seconds."""
     with stubs_set_aside():
         _patches()
         graph_caches.patches()

@@ -1,6 +1,6 @@
-"""What a library sets up when a test calls it. It may never do so again, so that stays, as an import's work does.
+"""State that a library sets up when a test calls it. The set-up may never run again, so it stays, as an import's does.
 
-The journal sees what has changed, but not who has changed it. So the setters of this state look at their caller.
+The journal sees what has changed, but not who has changed it. So the setters of this state check their caller.
 """
 
 from __future__ import annotations
@@ -47,14 +47,14 @@ def is_called_by_library(passed_over: Sequence[Origin] = (Origin.STANDARD_LIBRAR
 
 
 def _set(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a setter of the interpreter's state. For that state, torch is a library like any other."""
+    """Call a setter of the interpreter's state, and keep the change if a library or torch is the caller."""
     if is_called_by_library(passed_over=[Origin.STANDARD_LIBRARY]):
         return journal.for_good(row, original, *args, **kwargs)
     return original(*args, **kwargs)
 
 
 def add_name(row: Row, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that registers something with torch."""
+    """Call a function that registers a name with torch, and keep the name if a library is the caller."""
     if journal.is_booking() and is_called_by_library():
         return journal.for_good(row, original, *args, **kwargs)
     return original(*args, **kwargs)
@@ -112,7 +112,7 @@ _lazy_libraries = lazy(_LAZY_LIBRARIES)
 
 
 def _init_lazy_library(original: Any, obj: object) -> None:
-    """Treat it as an import when Dynamo first meets a library such as einops, and allows it into graphs."""
+    """Treat Dynamo's one-time set-up for a library such as einops as an import, so that its changes stay."""
     module = getattr(obj, "__module__", None)
     if isinstance(module, str) and module.partition(".")[0] in _lazy_libraries():
         journal.as_an_import(original, obj)

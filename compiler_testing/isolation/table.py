@@ -19,11 +19,11 @@ Snapshot = dict[Row, Any]
 
 
 class Table:
-    """Rows that are saved together. Those that cannot work on the installed torch are left out on first use."""
+    """Rows that are saved together. Rows that cannot work on the installed torch are left out on first use."""
 
     def __init__(self, rows: Iterable[Row], neighbours: Iterable[Row] = ()) -> None:
         self.rows = list(rows)
-        #: Rows of another table that change along with these. They are read too, but not restored.
+        #: Rows of another table that change along with this table's rows. They are read too, but not restored.
         self.neighbours = list(neighbours)
         self.is_users = any(row.is_users for row in self.rows)
         self._latest: tuple[list[Any] | None, Snapshot] = None, {}
@@ -48,7 +48,7 @@ class Table:
         return {row: row.read for row in [*self.settings, *self.neighbours] if row.works}
 
     def load(self) -> list[Row]:
-        """Look up what each row needs, and list those that work."""
+        """Look up what each row needs, and list the rows that work."""
         return self._with_policy(*Policy)
 
     def read(self, strict: bool = False) -> Snapshot:
@@ -87,7 +87,7 @@ def _differing_rows(before: Snapshot, after: Snapshot) -> list[Row]:
 
 
 def diff(before: Snapshot, after: Snapshot) -> list[Change]:
-    """List what differs in the rows that both have, with a change for each entry of a keyed row."""
+    """List the changes in the rows that both snapshots have, with one change for each entry of a keyed row."""
     changes = []
     for row in _differing_rows(before, after):
         old, new = before[row], after[row]
@@ -99,7 +99,7 @@ def diff(before: Snapshot, after: Snapshot) -> list[Change]:
 
 
 def apply(snapshot: Snapshot, changes: Iterable[Change]) -> Snapshot:
-    """Give a snapshot with each change made to it."""
+    """Return a copy of a snapshot with the changes applied."""
     result = dict(snapshot)
     for row, key, _, after in changes:
         if not row.keyed:
@@ -115,12 +115,12 @@ def apply(snapshot: Snapshot, changes: Iterable[Change]) -> Snapshot:
 
 
 def leaks(before: Snapshot, after: Snapshot) -> list[tuple[Row, Leak]]:
-    """List the differences as a report would give them."""
+    """List the leaks between two snapshots, each with its row."""
     return [(row, leak) for row in _differing_rows(before, after) for leak in row.leaks(before[row], after[row])]
 
 
 def write(target: Snapshot, seen: Snapshot, spared: Collection[Row] = ()) -> Restored:
-    """Write ``target``, in its order, wherever it differs, and return the leaks that ``seen`` showed.
+    """Write the rows that differ from ``target``, in its order, and return the leaks that ``seen`` showed.
 
     One setter can undo or disturb the state of a later row, so from the first change on each row is read again. A leak
     counts only if it is both in ``seen`` and still there. A row that is ``spared`` is written only if it has

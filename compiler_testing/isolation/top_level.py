@@ -37,7 +37,7 @@ _recordings: list[Recording] = []
 
 @functools.cache
 def _eager_table() -> Table:
-    """Give the rows that can be read without importing the compiler, which a module may yet configure."""
+    """Return the rows that can be read without importing the compiler, which a module may yet configure."""
     return Table(row for row in ALL_ROWS if not any(map(_OF_THE_COMPILER.match, [*row.feature.needs, *row.only_with])))
 
 
@@ -48,7 +48,7 @@ def _tables() -> list[Table]:
 def _is_held(change: Change) -> bool:
     """Whether a change is to one of torch's settings, and can be made again."""
     row = change.row
-    if row is loggers.LEVELS:  # torch._logging.set_logs sets those of torch's loggers
+    if row is loggers.LEVELS:  # torch._logging.set_logs sets the levels of torch's loggers
         return bool(change.key[0].partition(".")[0] == "torch")
     return not (row in _NOT_TORCHS_SETTINGS or row.declaration or row.one_way or row.set is None)
 
@@ -61,14 +61,14 @@ class Settings:
     generators: SavedGenerators
     #: All that the module has changed, including what has stayed.
     leaks: list[Leak]
-    #: What the libraries that it was the first to import have set.
+    #: The lasting changes of the libraries that the module was the first to import.
     of_imports: list[Finding]
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.generators)
 
     def make(self, owner: Owner, since: Snapshot | None = None) -> None:
-        """Make them again, as changes of an owner. What has been changed ``since`` a snapshot is left as it is."""
+        """Apply the settings as an owner's changes, except to state that has changed ``since`` a snapshot."""
         with journal.begin(owner, _tables()) as turn:
             now = turn.read().now
             changed = {change.place for change in diff(since or {}, now)}
@@ -78,7 +78,7 @@ class Settings:
 
     @contextlib.contextmanager
     def in_effect(self, name: str, since: Snapshot | None = None) -> Iterator[None]:
-        """Make them for the length of a block. What others overwrite meanwhile, such as a session fixture, stays."""
+        """Apply the settings for the length of a block. What others overwrite meanwhile, as a fixture may, stays."""
         owner, before = Owner(name, KIND), SavedGenerators(self.generators)
         self.make(owner, since)
         try:
@@ -107,14 +107,14 @@ class Recording:
         default_seed.note_import()
 
     def watch_new_rows(self) -> None:
-        """Watch the compiler's rows too, if it has been imported by now."""
+        """Watch the compiler's rows too, if the compiler has been imported by now."""
         for table in _tables():
             if table not in self._turn.tables:
                 self._turn.watch(table)
 
     @contextlib.contextmanager
     def importing_library(self) -> Iterator[None]:
-        """Keep for all modules what a library seeds, and keep its draws from shifting the numbers of this one."""
+        """Surround a library's import. Its seeds stay for all modules, and its unseeded draws are undone."""
         before = SavedGenerators(TORCH_STATE.generators)
         yield
         if moved := before.moved():
@@ -125,7 +125,7 @@ class Recording:
                 recording._generators.save_again(was_unseeded.difference(is_unseeded))
 
     def finish(self, options: Options) -> Settings:
-        """Undo what the module has set, except what it keeps."""
+        """Undo the module's settings, except those that ``options`` keep, and return the settings."""
         try:
             return self._undo(options)
         finally:
@@ -139,7 +139,7 @@ class Recording:
         of_imports = lasting_findings(self.owner, now)
         target = apply(expected, [change for change in diff(expected, now) if not _is_held(change)])
         held = {row for row, _ in leaks(target, now)}
-        silent = {row for row in now if row.policy is Policy.RESTORE and held}  # these only go along with a setting
+        silent = {row for row in now if row.policy is Policy.RESTORE and held}  # undone only along with a setting
         target = {row: target[row] if row in held | silent else now[row] for row in now}
         restored = restore(self._turn, self.owner, Reading(target, now), kept)
         changes = diff(self._turn.read().now, now)

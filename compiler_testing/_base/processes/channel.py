@@ -1,4 +1,4 @@
-"""The way from one process to another: a file of pickled events, which outlasts a crash and never fills up."""
+"""A channel between processes: a file of pickled events, which outlasts a crash and never fills up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .system import real_os
 
 
 class Channel:
-    """Both ends. Several processes may send to one ``path``."""
+    """The sending and the receiving end of a channel. Several processes may send to one ``path``."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -21,13 +21,13 @@ class Channel:
         io.FileIO(path, "a").close()
 
     def take_over(self) -> None:
-        """Let only this process send through this object from now on, and not one that a test forks."""
+        """Make this process the only sender through this object, so that a fork made by a test stays silent."""
         self._pid = real_os.getpid()
 
     def send(self, event: object) -> None:
         if real_os.getpid() == self._pid:
             self._writer = self._writer or io.FileIO(self.path, "a")
-            self._writer.write(pickle.dumps(event))  # in one write, so that two senders do not mix theirs
+            self._writer.write(pickle.dumps(event))  # in one write, so that two senders' events do not mix
 
     def receive(self) -> Iterator[Any]:
         """Yield the events that have come since the last call."""

@@ -34,14 +34,14 @@ _numbers = itertools.count()
 
 
 def new_stem() -> str:
-    """Give the start of the paths of a child's files."""
+    """Return a new prefix for the paths of a child's files."""
     return f"{folder()}{os.sep}{next(_numbers)}"
 
 
 class Child:
-    """A child process, which never outlives its parent. Each of the two has one, and ``channel`` leads to the parent.
+    """A child process, which never outlives its parent. Both hold a ``Child``, whose ``channel`` leads to the parent.
 
-    With ``has_group``, whatever the child starts ends with it, but it cannot read from the terminal.
+    With ``has_group``, the child's descendants end with it, but the child cannot read from the terminal.
     """
 
     def __init__(self, stem: str | None = None, has_group: bool = True) -> None:
@@ -64,7 +64,7 @@ class Child:
             self.do(work)
 
     def fork(self) -> str | None:
-        """Fork, or else say why that is not safe. This returns in the child too, which has to end with ``leave``."""
+        """Fork, or return why forking is unsafe. The call returns in the child too, which must end with ``leave``."""
         if obstacle := why_no_fork():
             return obstacle
         guardian.start(folder())
@@ -73,7 +73,7 @@ class Child:
         faulthandler.cancel_dump_traceback_later()  # the child would wait for ever for that timer's thread
         self._files, numbers = OpenFiles(), random.getstate()
         with signals_held(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which have been looked at
+            warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which why_no_fork has checked
             self.pid, self.is_fork = os.fork(), True
             if self.has_group:
                 with contextlib.suppress(OSError):
@@ -107,7 +107,7 @@ class Child:
         guardian.toggle(self.pid)
 
     def do(self, work: Work) -> NoReturn:
-        """Do the child's work, and end. Whatever happens, a fork must not go on as a second parent."""
+        """Do the child's work and exit. Whatever happens, a fork must not go on as a second parent."""
         try:
             work(self)
         except BaseException:
@@ -116,7 +116,7 @@ class Child:
         leave()
 
     def poll(self, wait: bool = False) -> int | None:
-        """Give the exit status, or None while the child is running."""
+        """Return the exit status, or None while the child is running."""
         if self.status is None and self._popen:
             self.status = self._popen.wait() if wait else self._popen.poll()
         elif self.status is None and self.pid:
@@ -133,7 +133,7 @@ class Child:
             real_os.kill(self.pid, number)
 
     def end(self) -> None:
-        """End the child and whatever it has started. What it has sent can still be received."""
+        """End the child and its descendants. The events that it has sent can still be received."""
         if not self.pid:
             return
         with signals_held():
@@ -149,7 +149,7 @@ class Child:
 
 
 def main(stem: str) -> NoReturn:
-    """Be the new interpreter of ``Child.spawn``."""
+    """Run the work of ``Child.spawn`` in the new interpreter."""
     child = Child(stem)
     child.is_inside = True
     child.do(pickle.loads(Path(f"{stem}.work").read_bytes()))

@@ -1,4 +1,4 @@
-"""Whether a fork is safe, and getting ready for one. torch is looked at only if it is there already."""
+"""Deciding whether a fork is safe, and preparing for one. Nothing here causes torch to be imported."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .system import read_text, real_os
 
 # Threads that wait for work that a child never gives them, or whose owners start them again after a fork.
 _HARMLESS = ("execnet", "tqdm", "pytest_timeout", "pytest_rerunfailures", "torch._inductor")
-# The same for threads that are not Python's, as the system names them. OpenMP's and BLAS's have the program's name.
+# Harmless threads outside Python, by their system names. OpenMP's and BLAS's threads carry the program's name.
 _HARMLESS_NATIVE = ("python", "pytest", "pt_main_thread", "jemalloc", "cuda", "ZMQbg")
-# Runtimes whose threads have no names: a module of each, and its function that says whether it has started.
+# Runtimes with unnamed threads: each one's module, and the function there that says whether it has started.
 _RUNTIMES = {
     "XLA": ("_XLAC", "_xla_runtime_is_initialized"),
     "JAX": ("jax._src.xla_bridge", "backends_are_initialized"),
@@ -71,18 +71,12 @@ def _native_threads() -> Iterator[str]:
     return (name for name in names.values() if name not in inherited and not name.startswith(_HARMLESS_NATIVE))
 
 
-def _has_gloo() -> bool:
-    """Whether the default process group has gloo's threads, which some releases do not name."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    return c10d is not None and c10d.is_initialized() and "gloo" in c10d.get_backend_config()
-
-
 def _has_been_probed(device: Any) -> bool:
-    """Whether a device's driver has been asked for its devices, and so refuses a fork. Only a fork can tell."""
+    """Whether a device's driver has been queried, and so is unusable in a fork. Only a trial fork can tell."""
     if not hasattr(device, "_is_in_bad_fork"):
         return False
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads
         pid = os.fork()
     if not pid:
         is_bad = True
@@ -105,7 +99,8 @@ def why_no_fork() -> str | None:
     for name, (module, function) in _RUNTIMES.items():
         if module in sys.modules and getattr(sys.modules[module], function, lambda: True)():
             return f"{name} has started"
-    if _has_gloo():
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")  # some releases do not name gloo's threads
+    if c10d is not None and c10d.is_initialized() and "gloo" in c10d.get_backend_config():
         return "gloo has started"
     for thread in itertools.chain(_live_threads(), _native_threads()):
         return f"the thread {thread!r} is running"
@@ -114,7 +109,7 @@ def why_no_fork() -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def _openmp_runtimes(modules: int) -> list[Any]:
-    """Find the OpenMP libraries, again whenever the number of modules has changed, as a package may bring its own."""
+    """Find the loaded OpenMP libraries. ``modules`` keys the cache, as a newly imported package may bring its own."""
     paths = {line.split(maxsplit=5)[-1] for line in read_text("/proc/self/maps").splitlines() if "libgomp" in line}
     return [ctypes.CDLL(path) for path in paths if not path.endswith("(deleted)")]
 

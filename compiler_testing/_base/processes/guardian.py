@@ -1,6 +1,6 @@
-"""A small process that ends the children of another, and removes its folder, if that one is killed outright.
+"""The guardian: a small process that ends its parent's children and removes its folder if the parent is killed.
 
-This file is run as a script, with the folder as its argument. It reads a number whenever a child starts or ends.
+This file runs as a script, with the folder as its argument. It reads a process id whenever a child starts or ends.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 
-_pipes: list[io.FileIO] = []  # the one to this process's guardian, if it has one
+_pipes: list[io.FileIO] = []  # the pipe to this process's guardian, if it has one
 
 
 def _forget() -> None:
@@ -33,14 +33,14 @@ def start(folder: str) -> None:
 
 
 def toggle(pid: int) -> None:
-    """Tell the guardian that a child has started, or the second time that it has ended."""
+    """Tell the guardian that a child has started or, on the second call for ``pid``, that it has ended."""
     for pipe in _pipes:
         with contextlib.suppress(BrokenPipeError):
             pipe.write(b"%d\n" % pid)
 
 
 def main() -> None:
-    if os.fork():  # so that no suite finds it among its own children
+    if os.fork():  # so that no suite finds the guardian among its children
         return
     children: set[int] = set()
     for line in sys.stdin:

@@ -7,13 +7,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-# It reads until the writer is gone.
+# The reader blocks until the writing process is gone.
 _READER = "import sys; sys.stderr.buffer.write(sys.stdin.buffer.read())"
 
 
 @contextlib.contextmanager
 def last_words(message: str, stderr: int | None = None) -> Iterator[None]:
-    """Leave a message with a small process, which writes it to a descriptor if the block never ends."""
+    """Hand a message to a helper process, which writes it to ``stderr`` if this process dies inside the block."""
     command = [sys.executable, "-I", "-S", "-c", _READER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=stderr, bufsize=0, start_new_session=True) as reader:
         assert reader.stdin is not None

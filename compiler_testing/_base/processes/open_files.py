@@ -45,7 +45,7 @@ def _regular_files() -> Iterator[_File]:
 
 @functools.lru_cache(maxsize=1)
 def _buffers(writable: frozenset[tuple[int, int]]) -> list[weakref.ref[Any]]:
-    """Find Python's file objects. That takes a while, so it is done again only when other files are open."""
+    """Find Python's buffered file objects. The search is slow, so it is repeated only when ``writable`` changes."""
     return [weakref.ref(found) for found in gc.get_objects() if type(found) in _BUFFERING] if writable else []
 
 
@@ -57,7 +57,7 @@ class OpenFiles:
             with contextlib.suppress(Exception):  # it may be closed, or gone
                 ref().flush()  # type: ignore[union-attr]
         files = list(_regular_files())
-        output = [file.identity for file in files if file.descriptor in (1, 2)]  # all write that at one offset
+        output = [file.identity for file in files if file.descriptor in (1, 2)]  # all processes share its offset
         self._readable = [file for file in files if file.access != os.O_WRONLY and file.identity not in output]
 
     def reopen(self) -> None:
@@ -71,7 +71,7 @@ class OpenFiles:
                 real_os.close(own)
 
     def pass_over_additions(self) -> None:
-        """Move the parent past what the fork has added to a file that it was writing, or it would overwrite that."""
+        """Move the parent's offsets past what the fork has appended, which the parent would otherwise overwrite."""
         at_end = [file for file in self._readable if file.access == os.O_RDWR and file.offset == file.size]
         for now in _regular_files() if at_end else ():
             if now._replace(size=now.offset) in at_end:
@@ -79,7 +79,7 @@ class OpenFiles:
 
 
 def redirect_output(path: str) -> None:
-    """Send the standard output and error to a file, with the copies that a runner keeps of them, and read nothing."""
+    """Point the standard output and error, and a runner's copies of them, at a file. The input becomes empty."""
     with io.FileIO(os.devnull) as nothing, io.FileIO(path, "a") as output:
         files = list(_regular_files()) if os.path.isdir("/proc/self/fdinfo") else []
         earlier = [file.identity for file in files if file.descriptor == 1]

@@ -17,12 +17,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-#: The functions of ``os`` as they are now, as a test may put a fake file system in the place of that module.
+#: A copy of ``os`` taken on import, which neither a test's mocks nor a fake file system can replace.
 real_os: Any = types.SimpleNamespace(**vars(os))
 
 
 def read_text(path: str) -> str:
-    with io.FileIO(path) as file:  # which no fake file system has replaced
+    with io.FileIO(path) as file:  # fake file systems leave FileIO alone
         return os.fsdecode(file.readall())
 
 
@@ -39,7 +39,7 @@ def _folder_of(pid: int) -> str:
 
 
 def folder() -> str:
-    """Give the folder for the files that this process shares with its children. It is removed at exit."""
+    """Return the folder for the files that this process shares with its children. It is removed at exit."""
     return _folder_of(real_os.getpid())
 
 
@@ -65,14 +65,14 @@ def leave(status: int = 0) -> NoReturn:
 
 
 def forget_parents_clean_ups() -> None:
-    """Drop, in a fork, the exit handlers and the processes that are its parent's to see to."""
+    """In a fork, drop the inherited exit handlers and child processes, which are the parent's to clean up."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
         finalizer.atexit = False
     finalize._registered_with_atexit = False
     vars(multiprocessing.process)["_children"] = set()
-    if util := sys.modules.get("multiprocessing.util"):  # this ends the fork's own processes, and only those
+    if util := sys.modules.get("multiprocessing.util"):  # its exit function ends only the fork's own processes
         atexit.register(util._exit_function)
 
 

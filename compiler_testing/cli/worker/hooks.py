@@ -17,14 +17,14 @@ class TrialHooks:
 
     @contextlib.contextmanager
     def importing(self, module: str, owner: str) -> Iterator[list[Finding]]:
-        """Surround the import of a test module. The list is filled in at the end with the settings that it changed."""
+        """Surround the import of a test module. The yielded list receives the settings that the module changed."""
         yield []
 
     def loaded(self) -> None:
         pass
 
     def approaching(self, test: str) -> None:
-        """Note that what came before has been torn down, and that the test's own fixtures come next."""
+        """Note that the earlier tests have been torn down, and that this test's own fixtures come next."""
 
     def setting_up_for_last_test(self) -> contextlib.AbstractContextManager[object]:
         """Surround the set-up of a class, a module or a wider fixture that the last test of the job has too."""

@@ -1,4 +1,4 @@
-"""Loading a trial's tests as ``python -m unittest`` would. Its private API for suites is used here."""
+"""Loading a trial's tests as ``python -m unittest`` would. unittest's private API for suites is used here."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _flatten(suite: Any, is_wrapped: bool = False) -> Iterator[tuple[unittest.Te
 
 
 def keep_only(suite: unittest.TestSuite, tests: Iterable[unittest.TestCase]) -> None:
-    """Take all other tests out of a suite, and put these in their order as far as the suites inside it allow."""
+    """Prune a suite to the given tests, and put them in the given order as far as the nested suites allow."""
     places: dict[int, list[int]] = {}
     for place, test in enumerate(tests):
         places.setdefault(id(test), []).append(place)
@@ -35,14 +35,14 @@ def keep_only(suite: unittest.TestSuite, tests: Iterable[unittest.TestCase]) -> 
 
 
 def _prune(suite: Any, places: dict[int, list[int]]) -> float:
-    """Keep the tests that have a place, by their ids, and return the first of those places."""
+    """Keep the tests whose ids are in ``places``, and return the earliest of their places."""
     kept = []
     for test in suite._tests:
         if isinstance(test, unittest.BaseTestSuite):
             kept.append((_prune(test, places), test))
         elif places.get(id(test)):
             kept.append((places[id(test)].pop(0), test))
-    if type(suite).__iter__ is unittest.BaseTestSuite.__iter__:  # or it chooses the order itself
+    if type(suite).__iter__ is unittest.BaseTestSuite.__iter__:  # else the suite chooses its own order
         kept.sort(key=lambda pair: pair[0])
     suite._tests = [test for place, test in kept if place < math.inf]
     return min((place for place, _ in kept), default=math.inf)
@@ -73,7 +73,7 @@ class TargetLoader(unittest.TestLoader):
             return importlib.import_module(name)
 
     def _use_root_of(self, path: Path) -> Path:
-        """Put on the path, and return, the folder that names under ``path`` are relative to."""
+        """Add to ``sys.path``, and return, the folder that module names under ``path`` are relative to."""
         start = Path(self.session.directory)
         folder = path if path.is_dir() else path.parent
         if not path.is_dir() and path.is_relative_to(start):
@@ -127,7 +127,7 @@ class TargetLoader(unittest.TestLoader):
         return {_with_naming(test, *pair): pair[0] for test, pair in tests.items()}
 
     def load(self) -> Tests:
-        """Load the job's tests. What went wrong is in ``errors``."""
+        """Load the job's tests, and record any problems in ``errors``."""
         job = self.session.job
         targets = map(self._target, job.invocation.targets or ["."])
         if job.tests is None:

@@ -1,4 +1,4 @@
-"""Finding the line of the user's code that changed some state, by reading it after each line."""
+"""Finding the line of the user's code that changed some state, by reading the state after each line."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Locator(ImportObserver):
     def _note(self, change: Leak, call: str | None) -> None:
         assert self._line is not None
         file, number = self._line
-        if change.name not in self.job.names:  # it is one of many in an object, which are reported as one
+        if change.name not in self.job.names:  # one of an object's many entries, which are reported together
             change = Leak(object_of(change.name), None, change.name)
             if self._writes and self._writes[-1].change.name == change.name:
                 self._writes.pop()
@@ -106,7 +106,7 @@ class Locator(ImportObserver):
         return Line(file.removeprefix(self._directory + os.sep), number, linecache.getline(file, number).strip(), call)
 
     def _tests_line(self) -> Line | None:
-        """Find the line of the test or the fixture that has called the line which is running, if that is another."""
+        """Return the line of the test or the fixture that called the running line, unless the two are the same."""
         stack = [frame for frame, _ in traceback.walk_stack(self._frame)]
         stack = list(itertools.takewhile(lambda frame: frame.f_globals.get("__package__") != __package__, stack))
         frames = [frame for frame in stack if _is_users(frame.f_code.co_filename)]
@@ -150,7 +150,7 @@ class Locator(ImportObserver):
 
     @contextlib.contextmanager
     def running_body(self) -> Iterator[None]:
-        """Mark what a test writes, which says nothing about the leaks of its class once its own have been reported."""
+        """Mark a test's own writes, so that ``ended`` drops them and they are not blamed for its class's leaks."""
         start = len(self._writes)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The hooks of the trials that look at torch's state. Each reads the journal."""
+"""The hooks of the trials that watch torch's state through the journal."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Observer(ImportObserver):
 class Inspector(TrialHooks):
     """Finds what other tests have left when the last test of a job starts, and restores some of it.
 
-    That test's own module and fixtures are its surroundings, which it would also have alone.
+    The last test's own module and fixtures count as its surroundings, as it would have them alone too.
     """
 
     def __init__(self, job: Job, send: Callable[[object], None]) -> None:
@@ -83,7 +83,7 @@ class Inspector(TrialHooks):
         self._is_over = False
 
     def _start(self) -> Turn:
-        """Start at the first test module, as all that the runner did before then the test has alone too."""
+        """Start watching at the first test module. A test that runs alone also sees all that came before."""
         if self._turn is None:
             self._turn = journal.begin(Owner(), self._tables)
             self._generators = SavedGenerators(TORCH_STATE.generators)

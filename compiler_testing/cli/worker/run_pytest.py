@@ -81,14 +81,14 @@ class _Reporter:
         return (yield)
 
     def conclude(self, status: int) -> str:
-        """Say if the tests could not be loaded, and return why the run has ended early, if it has."""
+        """Tell the parent if the tests could not be loaded. Return why the run ended early, or an empty string."""
         if not self.is_loaded:
             unknown = f"pytest exited with status {int(status)}:\n{self.session.output()}"
             self.session.send(protocol.CannotLoad("\n".join(self.problems) or unknown))
         return self.stop_reason
 
     def _pass_on_imports(self, config: pytest.Config) -> None:
-        """Send what collection has found now, as the first test may crash and lose its report."""
+        """Send the findings of collection right away, as the first test may crash and lose its report."""
         if isinstance(runner := current_runner(), PytestRunner):
             for module in {event.owner for event in runner.pending if isinstance(event, Finding)}:
                 self.owners[module] = os.path.relpath(config.rootpath / module, self.session.directory)
@@ -190,7 +190,7 @@ class _Reporter:
 
 
 def _targets(job: Job) -> list[str] | None:
-    """Give the files to collect, or None for those that the arguments name."""
+    """Return the files to collect, or None to collect what the arguments name."""
     if job.tests is None or job.by_name or job.imports_all:
         return None
     return list(dict.fromkeys(test.module for test in job.tests))

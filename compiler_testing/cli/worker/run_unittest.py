@@ -1,4 +1,4 @@
-"""Running a trial's tests with unittest. Its private API for class and module fixtures is used here."""
+"""Running a trial's tests with unittest, whose private API for class and module fixtures is used here."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
     from ...isolation.scope import OwnerScope
     from ...runners.lifecycle.torch_classes import excusing_torchs_fixtures
 
-    # What a class of ours keeps or shares, the scopes around its own have to leave alone too.
+    # The scopes around a class of ours must leave alone whatever that class keeps or shares.
     own, packages = _options_of(test), session.job.invocation.watch_packages
     options = Options("warn", keep_state=own.keep_state, reuse_compiled=own.reuse_compiled, watch_packages=packages)
     with OwnerScope(owner, options.overridden(baseline=own.baseline), kind) as scope:
@@ -44,7 +44,7 @@ def _scope(session: Session, owner: str, kind: str, test: Any = None) -> Iterato
 
 
 class _Result(unittest.TestResult):
-    """Gives every test one outcome, also those that a failed class or module fixture kept from running."""
+    """Gives every test one outcome, even a test that a failed class or module fixture kept from running."""
 
     def __init__(self, session: Session, tests: Tests) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _Result(unittest.TestResult):
         self._failed: list[Any] = []
 
     def approach(self, case: Any) -> None:
-        """Note that a test comes next, before its class is set up. It is nobody if it was not loaded."""
+        """Note which test comes next, before its class is set up. ``current`` is None for a test we did not load."""
         if self.current and not self.has_started:
             self.session.ended(self.current.label, *self.of_fixture)
         waiting = self._waiting.get(id(case))
@@ -119,7 +119,7 @@ class _Fixtures:
         self._of_module, self._of_class = contextlib.ExitStack(), contextlib.ExitStack()
 
     def patch_suites(self) -> None:
-        """Patch unittest's class of suites for the rest of this process, as the user's own derive from it."""
+        """Patch ``unittest.TestSuite`` for the rest of this process, as the user's own suites derive from it."""
         steps = {
             "_tearDownPreviousClass": self._tear_down_class,
             "_handleModuleFixture": self._change_module,
@@ -130,7 +130,7 @@ class _Fixtures:
             setattr(unittest.TestSuite, name, passing_through(observer)(getattr(unittest.TestSuite, name)))
 
     def _unless_nested(self, step: Any, original: Any, suite: Any, test: Any, result: Any) -> None:
-        """Leave alone a suite that a test runs by itself."""
+        """Run a step of ours around unittest's, except in a suite that a test runs by itself."""
         call = functools.partial(original, suite, test, result)
         return step(call, suite, test, result) if result is self._result else call()  # type: ignore[no-any-return]
 
@@ -171,7 +171,7 @@ class _Fixtures:
 
 
 def _run(session: Session, suite: unittest.TestSuite, tests: Tests) -> None:
-    """Run some tests of a suite, in the order of the dict, which is emptied."""
+    """Run some tests of a suite in the order of ``tests``, which is emptied so that unittest can free them."""
     result = _Result(session, tests)
     fixtures = _Fixtures(session, result, next((test for test in tests if test.label == session.job.until), None))
     keep_only(suite, tests.values())

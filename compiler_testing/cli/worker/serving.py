@@ -1,4 +1,4 @@
-"""The server's own side, and the folders that keep a process from standing for a new one."""
+"""The server's loop, which forks on request, and refuses once a test has changed a shared folder."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..protocol import POLL_SECONDS, CannotFork, Declined, End, Exited, Job, Ser
 
 
 class NewFolders:
-    """The folders that the suite makes while it loads. A test alone finds them as they were then."""
+    """The folders that the suite makes while it loads. A test that runs alone would find them unchanged."""
 
     def __init__(self) -> None:
         self._paths: list[str] = []
@@ -47,7 +47,7 @@ class NewFolders:
 
 
 def serve(server: Child, folders: NewFolders) -> tuple[Child, Job] | None:
-    """Fork whenever the command asks. Return in each fork with its job, and in the server with None at the end."""
+    """Fork whenever the command asks. Each fork returns its child and its job; the server returns None at the end."""
     requests, send = Channel(f"{server.stem}.requests"), server.channel.send
     children: dict[str, Child] = {}
     send(Serving())

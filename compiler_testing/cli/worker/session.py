@@ -50,10 +50,10 @@ class Session:
     def __init__(self, child: Child, job: Job) -> None:
         self.directory = os.getcwd()
         self.last_test: str | None = None
-        #: Whether this is a fork of the server, to which the end of the runner's session belongs.
+        #: Whether this is a fork of the server. Such a fork leaves the end of the runner's session to the server.
         self.is_served = False
         self._for_good, self._loading = contextlib.ExitStack(), contextlib.ExitStack()
-        self._shared: SharedImports | None = None  # until they are known to suit this trial
+        self._shared: SharedImports | None = None  # the shared imports, until they are known to suit this trial
         self._folders = NewFolders()
         self._take_on(child, job)
         self._environment = dict(os.environ)
@@ -76,7 +76,7 @@ class Session:
             self._loading.enter_context(self._folders.noting())
 
     def serve(self, shared: SharedImports, may_extend_path: bool) -> bool:
-        """Be the server. Return True in each fork, which then has its own job, and False at the end."""
+        """Act as the server. Return True in each fork, which then has its own job, and False when serving ends."""
         with self._loading:
             shared.load(may_extend_path)
         served = serve(self._child, self._folders)
@@ -95,7 +95,7 @@ class Session:
             time.sleep(protocol.POLL_SECONDS)
 
     def finish(self, event: object) -> NoReturn:
-        """End this process, after an event that says why."""
+        """Send an event that says why this process ends, and exit."""
         self.send(event)
         self.send(protocol.Finished())
         leave()
@@ -110,7 +110,7 @@ class Session:
         return output_of(self._child)
 
     def emit(self, event: object) -> None:
-        """Send an event for the run's report, and a leak with its line if this trial looks for those."""
+        """Send an event for the run's report. A leak gets its line if this trial locates leaks."""
         self.send(self.hooks.located(event) if isinstance(event, Finding) else event)
 
     @contextlib.contextmanager
@@ -125,7 +125,7 @@ class Session:
             self.emit(found)
 
     def _torchs_variable(self) -> str | None:
-        """Find a variable that the suite sets and that torch reads on import, if we have imported torch before it."""
+        """Return a variable of torch's that the suite has set too late, as we imported torch before the suite."""
         if self.job.tests is not None or self.job.invocation.torch_last or "torch" not in sys.modules:
             return None
         from ..._base.showing import is_torch_variable
@@ -147,7 +147,7 @@ class Session:
             os.environ[_TAG_VARIABLE] = f"compiler_testing-{os.urandom(8).hex()}"
 
     def loaded(self, tests: Iterable[Test], invocation: protocol.Invocation) -> None:
-        """Tell the parent which tests there are. ``invocation`` is the job's, with what loading has taught about it."""
+        """Tell the parent which tests there are. ``invocation`` is the job's, updated with what loading found."""
         self._loading.close()
         for package in invocation.watch_packages:
             from ...isolation.packages import check_package
@@ -165,7 +165,7 @@ class Session:
         self.send(protocol.Loaded(tuple(tests), invocation))
 
     def up_to_last(self, tests: dict[Test, T]) -> dict[Test, T]:
-        """Give the tests to run. The later ones are loaded only for what their modules do on import."""
+        """Return the tests up to the job's last. Later tests are loaded only for their modules' import effects."""
         labels = [test.label for test in tests]
         count = labels.index(self.job.until) + 1 if self.job.until in labels else len(labels)
         return dict(list(tests.items())[:count])
@@ -188,7 +188,7 @@ class Session:
             status = child.poll(wait=True)
             child.end()
             child.channel.remove()
-            self.send(Ended(test.label, CRASHED, describe(status or 0)))  # unless it has a result
+            self.send(Ended(test.label, CRASHED, describe(status or 0)))  # ignored if the test has a result already
         return None
 
     def _run_alone(self, test: Test, run: Callable[[], object], _: Child) -> None:
@@ -205,7 +205,7 @@ def output_of(child: Child) -> str:
 
 
 def _renew_unseeded_generators() -> None:
-    """Give a fork random seeds of its own, as a new interpreter has."""
+    """Reseed a fork's unseeded generators from new entropy, as in a new interpreter."""
     if "torch" in sys.modules:
         from ...isolation.catalogue import TORCH_STATE
         from ...isolation.generators import SavedGenerators, new_entropy

@@ -1,6 +1,6 @@
-"""Importing, for all trials at once, what each of them would import first.
+"""Making, once for all trials, the imports that each trial would begin with.
 
-That is read from the import statements at the top of the test modules, up to the first statement that could do
+The imports are read from the statements at the top of the test modules, up to the first statement that could do
 anything else. A module that does not begin with those imports gets a process without them.
 """
 
@@ -22,7 +22,7 @@ from ..._base.origin import Origin, author, origin
 
 class _Import(NamedTuple):
     module: str
-    #: What ``from module import`` takes, which a package may load only then.
+    #: The name in ``from module import name``, which a package may load only on that import.
     name: str = ""
 
     @property
@@ -31,7 +31,7 @@ class _Import(NamedTuple):
 
 
 def _is_harmless(statement: ast.stmt) -> bool:
-    """Whether a statement that is no import only defines names."""
+    """Whether a statement other than an import only defines names."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
         return True
     parts = list(ast.walk(statement))
@@ -54,7 +54,7 @@ def _root_and_package(file: Path) -> tuple[Path, str]:
 
 @functools.cache
 def _leading_imports(file: Path) -> list[_Import | None]:
-    """List the imports that a file begins with. None stands for code that follows them."""
+    """List the imports that a file begins with. A final None means that other code follows the imports."""
     found: list[_Import | None] = []
     try:
         for statement in ast.parse(file.read_bytes()).body:
@@ -73,7 +73,7 @@ def _leading_imports(file: Path) -> list[_Import | None]:
 
 @functools.cache
 def _file_of(top: str, beside: Path | None = None) -> str | None:
-    """Find a top-level module without importing it: anywhere, or in one folder. A namespace has only a folder."""
+    """Find a top-level module's file without importing it, anywhere or ``beside`` a test. A namespace has a folder."""
     try:
         spec = importlib.machinery.PathFinder.find_spec(top, [str(beside)]) if beside else importlib.util.find_spec(top)
     except ValueError:  # something without a spec has been put in its place
@@ -84,7 +84,7 @@ def _file_of(top: str, beside: Path | None = None) -> str | None:
 
 
 def _source_of(module: str, top: Path) -> Path:
-    """Give the file of a module, from that of its top-level package. A namespace has none."""
+    """Return the file of a module, given its top-level package's file or, for a namespace package, folder."""
     if "." not in module:
         return top
     path = (top.parent if top.is_file() else top).joinpath(*module.split(".")[1:])
@@ -109,9 +109,9 @@ class SharedImports:
         self._roots = {file: _root_and_package(file)[0] for file in self._files}
 
     def suits(self, module: str) -> bool | None:
-        """Whether a trial that starts with this module would have made the imports too.
+        """Whether a trial that starts with this module would have made the shared imports too.
 
-        It is None for a package, which unittest imports on its way to the tests.
+        Return None for a package, which unittest imports on its way to the tests.
         """
         stem = module.rpartition(".")[2]
         is_a_folder = any(stem in file.parent.parts for file in self._files)
@@ -121,8 +121,8 @@ class SharedImports:
         return not self._done or stem in self._stems - outsiders
 
     def _next(self, steps: list[_Import | None], root: Path, is_helper: bool = False) -> Iterator[_Import]:
-        """Yield the imports that may come next. Those of installed packages are taken not to depend on their order."""
-        own = None  # the user's package that is being imported, which may do anything to those that follow
+        """Yield the imports that may come next. Installed packages are assumed to import alike in any order."""
+        own = None  # the user's package that is being imported, which may affect any later import
         for step in steps:
             if step is None or not self._stems.isdisjoint([*step.module.split("."), step.name]):
                 return
@@ -146,7 +146,7 @@ class SharedImports:
         return author({"__name__": step.top, "__file__": file}) is Origin.USER
 
     def _leave_out_strangers(self, candidates: dict[Path, list[_Import]]) -> bool:
-        """Go on with those that import the project, unless all have. Return whether that leaves any."""
+        """Narrow the members to the files that import the project, unless it is imported. Return True if narrowed."""
         steps = {step for own in self._steps.values() for step in own if self._is_of_the_project(step)}
         counts = collections.Counter(step for own in candidates.values() for step in set(own) & steps)
         if not counts or any(step and step.top in sys.modules for step in steps):

@@ -1,7 +1,7 @@
 """The caches of graphs on disk, which have to start empty. Inductor's kernels stay where it keeps them.
 
 While a scope is open, each cache that torch would keep in its cache directory goes to a folder of ours inside that
-directory. Emptying them is then just removing that folder, and choosing a new name.
+directory. To empty the caches, we remove the folder and choose a new name.
 """
 
 from __future__ import annotations
@@ -33,15 +33,8 @@ def _cache_directory() -> str:
     return os.path.abspath(getenv(CACHE_VARIABLE) or default_cache_dir()())
 
 
-class _Block:
-    """One use of ``redirected``, and the cache directory that it found."""
-
-    def __init__(self) -> None:
-        self.directory = _cache_directory()
-
-
 class _Folder:
-    """Our folder until the caches are next emptied. torch creates it if it has something to save."""
+    """The folder of the graph caches until they are next emptied. torch creates it when it has something to save."""
 
     def __init__(self) -> None:
         self.name = f"scope-{urandom(8).hex()}"
@@ -49,10 +42,10 @@ class _Folder:
         self._used: set[str] = set()
 
     def take(self, path: str) -> str:
-        """Move a path in the cache directory into the folder. A directory that the test has chosen is its own."""
+        """Return a cache path redirected into this folder, unless the test has chosen its own cache directory."""
         directory = _cache_directory()
-        if directory not in [default_cache_dir()(), *(block.directory for block in _blocks)]:
-            _set_tag(None)  # and its children's, which may be meant to find the graphs there
+        if directory not in [default_cache_dir()(), *_blocks]:
+            _set_tag(None)  # the test's children may be meant to find the graphs there
             return path
         folder = os.path.join(directory, "compiler_testing", self.name)
         self._used.add(folder)
@@ -65,7 +58,7 @@ class _Folder:
                 rmtree(folder, ignore_errors=True)
 
 
-_blocks: OpenBlocks[_Block] = OpenBlocks(is_tests_stand_in)
+_blocks: OpenBlocks[str] = OpenBlocks(is_tests_stand_in)  # the cache directory that each open ``redirected`` found
 _folder: _Folder | None = None
 
 
@@ -80,7 +73,7 @@ def _in_our_folder_as_a_method(original: Any) -> Any:
 
 
 def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
-    """AOTInductor names a library by its code and not its weights, and ``dlopen`` serves a path that it knows."""
+    """Build each AOTInductor library under a new path. Its name ignores the weights, and ``dlopen`` caches by path."""
     folder, name = original(path)
     if _folder and _DEFAULT_OUTPUT.fullmatch(path):
         folder = f"{folder}-{_folder.name}"
@@ -90,7 +83,7 @@ def _apart_from_earlier_libraries(original: Any, path: str) -> Any:
 
 
 def _sharing_with_children(serialize: Any) -> Any:
-    """Take the tag away from a test that saves cache artifacts, so that a child which loads them has the same keys."""
+    """Drop the tag when a test saves cache artifacts, so that a child which loads them computes the same keys."""
     _set_tag(None)
     return serialize()
 
@@ -133,9 +126,9 @@ def patches() -> list[Patch]:
 
 
 def _set_tag(tag: str | None) -> None:
-    """Set the tag that child processes inherit, unless the user has chosen one.
+    """Set the cache tag that child processes inherit, unless the user has chosen a tag.
 
-    They have no patch, so a tag under which nothing was saved is what keeps them from earlier graphs.
+    Children do not have our patches, so only an unused tag keeps them from being served earlier graphs.
     """
     if not getenv(TAG_VARIABLE, OUR_TAG).startswith(OUR_TAG):
         return
@@ -156,15 +149,15 @@ def _use(folder: _Folder | None) -> None:
 
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
-    """Keep the graph caches in our folder. The outermost block removes it."""
-    block, tag = _Block(), getenv(TAG_VARIABLE, "")
-    _blocks.enter(block, patches)
+    """Keep the graph caches in our folder for a block. The outermost block removes the folder."""
+    directory, tag = _cache_directory(), getenv(TAG_VARIABLE, "")
+    _blocks.enter(directory, patches)
     if _folder is None:
         _use(_Folder())
     try:
         yield
     finally:
-        _blocks.leave(block)
+        _blocks.leave(directory)
         _set_tag(tag if tag.startswith(OUR_TAG) else None)
         if not _blocks:
             _use(None)
@@ -179,7 +172,7 @@ def empty() -> None:
 
 @functools.cache
 def _remove_at_exit(pid: int) -> None:
-    """Have a process remove its libraries, and a folder that is still in use, as after an interrupt between tests."""
+    """At exit, remove this process's libraries, and any folder still in use, as after an interrupt between tests."""
 
     @atexit.register
     def remove_all() -> None:

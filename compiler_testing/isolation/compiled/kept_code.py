@@ -1,6 +1,6 @@
 """Compiled code that outlasts resets, for the tests of the fixture that compiled it.
 
-Dynamo can drop all the cache entries of a function, but not some. So an entry that a test adds beside
+Dynamo can drop all the cache entries of a function, but not just some. So an entry that a test adds beside
 kept ones is invalidated, and a kept entry is hidden from other tests by one more guard. Neither kind
 counts as cached, or it would use up the recompile limit.
 """
@@ -47,7 +47,7 @@ KEEPING = Feature(
         "torch._C._dynamo.eval_frame.reset_code",
     ],
 )
-# What compiled code needs when it runs, and a reset empties: a module, an object in it, and the method.
+# The resets that would empty what compiled code needs to run: each a module, an object in it, and the method.
 _NEEDED_TO_RUN = (
     ("torch._inductor.cudagraph_trees", "", "reset_cudagraph_trees"),
     ("torch._higher_order_ops.triton_kernel_wrap", "KernelSideTable", "reset_table"),
@@ -56,7 +56,7 @@ _NEEDED_TO_RUN = (
 
 
 def _seen_codes() -> dict[int, CodeType]:
-    """Give the code that Dynamo has seen, by id, as code objects compare by content."""
+    """Return the code objects that Dynamo has seen, by id, as code objects compare by content."""
     codes = [reference() for reference in _dynamo().convert_frame.input_codes.seen]
     return {id(code): code for code in codes if code is not None}
 
@@ -66,7 +66,7 @@ def _is_live(guards: Any) -> bool:
 
 
 def _entries(code: CodeType) -> dict[Any, CodeType]:
-    """Give the guards and the result of each compile. Dynamo's own entries must not be held, as it frees them."""
+    """Map the guards of each compile to its result. Dynamo's own entries must not be held, as Dynamo frees them."""
     entries = _all_entries()(code)
     return {entry.guard_manager: entry.code for entry in entries if _is_live(entry.guard_manager)}
 
@@ -82,7 +82,7 @@ def _lazy_backwards() -> list[Any]:
 
 
 def _donate_no_buffers(function: Any) -> None:
-    """Do as torch does for ``retain_graph=True``, or the first test's backward graph would not serve such a test."""
+    """Turn buffer donation off, as torch does for ``retain_graph=True``, so that the backward serves every test."""
     function.metadata.bw_donated_idxs = []
     context = getattr(function._lazy_backward_info, "saved_context", None)
     if getattr(context, "fw_metadata", None) is not None:
@@ -90,7 +90,7 @@ def _donate_no_buffers(function: Any) -> None:
 
 
 class KeptCode:
-    """What is compiled between its creation and ``keep``, until ``release``. It is hidden unless ``is_wanted()``."""
+    """The code compiled between this object's creation and ``keep``. Until ``release``, it shows if ``is_wanted()``."""
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
         self._is_wanted = is_wanted
@@ -99,7 +99,7 @@ class KeptCode:
         self.entries = {guards: result for code in self.codes.values() for guards, result in _entries(code).items()}
         self.shapes = _shapes_seen()
         self.missed: set[int] = set()  # the codes that Dynamo was asked to compile again
-        self.borrowed: set[Any] = set()  # the guards of other fixtures' entries, which this one has hit
+        self.borrowed: set[Any] = set()  # the guards of other fixtures' entries that this fixture has hit
         for kept in KEPT:
             kept.make_hideable()
         _collecting.add(self)
@@ -111,7 +111,7 @@ class KeptCode:
         earlier_entries = {guards: result for guards, result in earlier_entries.items() if guards not in self.borrowed}
         for key, code in _seen_codes().items():
             new = {guards: result for guards, result in _entries(code).items() if guards not in earlier_entries}
-            if new or key not in earlier_codes:  # with no entry, Dynamo has decided to skip it
+            if new or key not in earlier_codes:  # code with no entry is code that Dynamo has decided to skip
                 self.codes[key] = code
                 self.entries |= new
         if not self.entries:
@@ -127,7 +127,7 @@ class KeptCode:
         self.frame_count = _dynamo().convert_frame.FRAME_COUNTER
         self.compile_counts = dict(_dynamo().convert_frame.FRAME_COMPILE_COUNTER)
         self.backends = dict(_dynamo().eval_frame.cached_backends)
-        _all_entries()
+        _all_entries()  # resolved now, before it is patched
         KEPT.enter(self, _patches)
 
     def release(self) -> None:
@@ -143,7 +143,7 @@ class KeptCode:
     def make_hideable(self) -> None:
         """Add the guard that hides the entries.
 
-        That is done only when needed, as it costs each call a microsecond or two.
+        The guard is added only when needed, as it costs each call a microsecond or two.
         """
         for guards in self.entries:
             if not hasattr(guards, "can_be_hidden"):
@@ -153,7 +153,7 @@ class KeptCode:
 
 
 def _add_guard(guards: Any, check: Callable[[Any], bool], reason: str) -> None:
-    """Give a cache entry a last guard, which is called with the frame's variables."""
+    """Add a last guard to a cache entry. ``check`` is called with the frame's variables."""
     try:
         guards.root.add_epilogue_lambda_guard(check, [reason], None)
     except TypeError:  # this release takes no user stack
@@ -161,7 +161,7 @@ def _add_guard(guards: Any, check: Callable[[Any], bool], reason: str) -> None:
 
 
 def _check_visible(reference: Callable[[], Any], frame_locals: Any) -> bool:
-    """Check that an entry is visible. This is its last guard, so a yes is a hit."""
+    """Check that an entry is visible. This guard runs last, so True means a cache hit."""
     guards = reference()
     if not any(guards in kept.entries and kept.is_visible() for kept in KEPT):
         return False
@@ -189,7 +189,7 @@ def _counting_only_visible(compute_cache_size: Any) -> Any:
         for result in _entries(code).values():  # Dynamo looks these up to explain a recompile
             _dynamo().utils.orig_code_map[result] = code
         unseen = sum(not _is_seen(entry.guard_manager) for entry in _all_entries()(code))
-        if isinstance(entries, list):  # those of one region, and then the number in all regions
+        if isinstance(entries, list):  # the entries of one region; ``args`` has the number in all regions
             visible = [entry for entry in entries if _is_seen(entry.guard_manager)]
             return compute_cache_size(frame, visible, *(max(0, total - unseen) for total in args), **kwargs)
         return dataclasses.replace(size, **{name: max(0, count - unseen) for name, count in vars(size).items()})
@@ -202,7 +202,7 @@ def _listing_only_visible(entries: Any) -> Any:
 
 
 def _hiding_instead(reset_code_caches: Any) -> Any:
-    """Make a reset by a test, or by a strict export, empty the caches for that test only."""
+    """Wrap Dynamo's cache reset, so that a reset by a test or a strict export hides kept code from that test only."""
 
     def reset() -> None:
         if not _is_withdrawn() and not _needs_runtime_state():
@@ -218,9 +218,9 @@ def _is_withdrawn() -> bool:
 
 
 def _needs_runtime_state() -> bool:
-    """Whether kept code needs what a reset goes on to empty, as code on a device does. It then has to go too."""
+    """Whether kept code needs state that a reset empties, as code on a device does. Such code cannot be kept."""
     regions = getattr(sys.modules.get("torch._higher_order_ops.wrap"), "inductor_code_side_table", None)
-    return accelerators.any_started() or bool(getattr(regions, "id_to_callable", None))
+    return bool(accelerators.started_kinds() or getattr(regions, "id_to_callable", None))
 
 
 def _patches() -> Iterator[Patch]:
@@ -241,7 +241,7 @@ def show(by: object) -> None:
 
 
 def before_own_reset() -> list[Patch]:
-    """Show again what a reset by others has hidden, and then ``_withdraw``."""
+    """Show the kept code that other resets have hidden, and return the patches for our own reset."""
     show(_RESET_BY_OTHERS)
     return _withdraw()
 

@@ -34,7 +34,7 @@ _pools_in_use: list[tuple[object, list[Any]]] = []
 
 
 def _keep_pools_of_live_outputs(trees: Any) -> None:
-    """Hold on to the memory of a captured graph while its outputs are alive. A reset would leave those dangling."""
+    """Keep the memory pool of a captured graph while its outputs are alive. A reset would leave them dangling."""
     _pools_in_use[:] = [(pool, outputs) for pool, outputs in _pools_in_use if not all(o.expired() for o in outputs)]
     for container in getattr(getattr(trees, "local", None), "tree_manager_containers", {}).values():
         if node := getattr(container.tree_manager, "current_node", None):
@@ -43,7 +43,7 @@ def _keep_pools_of_live_outputs(trees: Any) -> None:
 
 def _reset_graph_trees() -> None:
     """Drop captured graphs. Dynamo's reset reaches CUDA's only on some releases, and never the NPU's."""
-    # The trees belong to the thread that imported them. Some releases raise on any other, which has none to reset.
+    # The trees belong to the thread that imported them. On other threads, some releases raise.
     on_main_thread = current_thread() is main_thread()
     for module, function in GRAPH_TREES.values():
         if module in sys.modules and function in namespace(sys.modules[module]):
@@ -56,7 +56,7 @@ def _reset_graph_trees() -> None:
 def _without_asking_the_driver() -> Iterator[None]:
     """Make CUDA look absent to this thread for a block.
 
-    Some releases ask whether CUDA is available, to reset its graphs. A fork could then no longer use it.
+    Some releases ask whether CUDA is available before they reset its graphs. A fork could then no longer use CUDA.
     """
     is_available, is_initialized, thread = torch.cuda.is_available, torch.cuda.is_initialized, get_ident()
     torch.cuda.is_available = lambda: get_ident() != thread and is_available()
@@ -83,7 +83,7 @@ def _reset_whatever_raised() -> None:
 def reset_dynamo() -> None:
     """Empty Dynamo's caches. Kept code stays, as do the surroundings' callbacks and Triton kernels."""
     global _was_wrapped_earlier
-    if vars(torch).get("_dynamo") is not _dynamo():  # a fixture has mocked it, and torch's reset would call the mock
+    if vars(torch).get("_dynamo") is not _dynamo():  # a fixture has mocked Dynamo, and the reset would call the mock
         return
     if not kept_code.KEPT:
         _reset_graph_trees()
@@ -119,7 +119,7 @@ def _finish_wrapping() -> None:
 
 
 def resume_shared_code() -> None:
-    """Make those patches again for a test that shares code, which has guards on what they did."""
+    """Redo the patches of ``_finish_wrapping`` for a test that shares code, as the code has guards on them."""
     if _was_wrapped_earlier:
         _finish_wrapping()
 

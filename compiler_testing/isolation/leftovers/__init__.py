@@ -1,1 +1,1 @@
-"""What is named but cannot be undone: threads, processes, memory and a used-up recompile limit."""
+"""Leftovers, which are reported but cannot be undone: threads, processes, memory and a used-up recompile limit."""

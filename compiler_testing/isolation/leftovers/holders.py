@@ -23,18 +23,18 @@ from ..journal import Owner
 Sizes = collections.Counter[str]
 
 _NOT_ENTERED = (type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType)
-_MAX_OBJECTS = 300_000  # from one variable, which may lead to a runner and so to everything
+_MAX_OBJECTS = 300_000  # for one search, as a variable may lead to a runner and so to everything
 
 
-class Survey:
-    """Adds up buffers, each once, so that one belongs to the first holder that is asked about."""
+class Tally:
+    """Adds up the sizes of buffers. Each buffer counts once, for the first holder that is asked about."""
 
     def __init__(self) -> None:
         self._objects: set[int] = set()
         self._storages: set[tuple[str, int]] = set()
 
     def _add_tensor(self, tensor: torch.Tensor, sizes: Sizes) -> None:
-        with contextlib.suppress(RuntimeError):  # one with no memory of its own, such as a sparse tensor or a wrapper
+        with contextlib.suppress(RuntimeError):  # a sparse tensor or a wrapper has no storage of its own
             storage = tensor.untyped_storage()
             device, address = storage.device.type, storage.data_ptr()
             if address and (device, address) not in self._storages:
@@ -112,19 +112,19 @@ def on_the_stack() -> Iterator[Any]:
             yield from frame.f_locals.values()
 
 
-#: For each class and wider fixture that has not ended, a function that gives what it shares with its tests.
+#: For each open class and wider fixture, a function that returns the objects which it shares with its tests.
 shared: dict[Owner, Callable[[], Iterable[Any]]] = {}
 
 
 def of_libraries(start: str, watched: Collection[str]) -> Iterator[Any]:
-    """Yield the variables of the libraries that are not among some packages, and those of Inductor's workers."""
+    """Yield the variables of the unwatched libraries, and those of the module that holds Inductor's workers."""
     prefixes = tuple(f"{package}." for package in watched)
     yield from (value for name, value in variables(LIBRARIES, start) if not name.startswith(prefixes))
     yield from namespace(sys.modules.get("torch._inductor.async_compile")).values()
 
 
 def held_by(roots: Iterable[Any]) -> dict[int, Any]:
-    """Give by id all that some objects lead to, other than through a class, a module or a runner."""
+    """Return, by id, every object that ``roots`` lead to, other than through a class, a module or a runner."""
     held = {id(members): members for members in map(namespace, list(sys.modules.values()))}  # functions lead to these
     is_entered: dict[type, bool] = {}
     level = list(roots)

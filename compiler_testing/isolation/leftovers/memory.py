@@ -1,4 +1,4 @@
-"""Freeing what tests have dropped before it piles up, and naming a test that still holds much.
+"""Collecting the tests' garbage before it piles up, and naming a test that leaves much memory in use.
 
 A collection takes tenths of a second, so each step is taken only when a cheaper measure has grown: the memory in use,
 then the same after a collection, then the buffers that are alive.
@@ -20,18 +20,18 @@ from ..._base.origin import LIBRARIES, Origin
 from ...report.findings import MEMORY
 from ..row import Leak
 from ..rows import accelerators
-from .holders import Sizes, Survey, on_the_stack, shared, variables
+from .holders import Sizes, Tally, on_the_stack, shared, variables
 
 _MB = 2**20
 #: The growth from which garbage is collected, and from which a test is named.
 MUCH = 100 * _MB
-# A count of buffers serves while the memory in use stays this near. One that is too high would hide a leak.
+# A count of buffers is reused while memory stays within this range. A stale, high count would hide a leak.
 _DRIFT = range(-MUCH // 20, MUCH // 2)
 _FIXTURES = "the wider fixtures"
 
 
 class Amount(int):
-    """A number of bytes, which prints with the variable that holds most of them, if one was found."""
+    """A number of bytes. Its repr names the variable that holds most of them, if such a variable was found."""
 
     holder = ""
 
@@ -40,7 +40,7 @@ class Amount(int):
 
 
 def _in_use() -> Sizes:
-    """Give the bytes that the process has on the host, which only Linux tells, and on each current card."""
+    """Return the bytes that the process uses on the host (known only on Linux) and on each current card."""
     sizes = Sizes(accelerators.allocated())
     with contextlib.suppress(OSError):
         file = open("/proc/self/statm", O_RDONLY)
@@ -55,7 +55,7 @@ def _much(sizes: Sizes) -> list[str]:
 
 
 def _return_free_memory() -> None:
-    """Have the C library give back what is free, which would otherwise look used."""
+    """Have the C library return free memory to the system, as it would otherwise count as used."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc can
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -71,7 +71,7 @@ class _Heap:
         self._searched_at = 0
 
     def tidy(self, in_use_by_test: Callable[[], Iterable[Any]] = tuple) -> Sizes:
-        """Collect garbage if memory has grown, and give what is in use then."""
+        """Collect garbage if memory has grown, and return the memory in use afterwards."""
         now = _in_use()
         self._floor = Sizes({device: min(size, self._floor.get(device, size)) for device, size in now.items()})
         for step in (_return_free_memory, gc.collect, _return_free_memory):
@@ -83,27 +83,27 @@ class _Heap:
             accelerators.free_workspaces()
             now = _in_use()
         self._floor = now.copy()
-        self._floor.subtract(Survey().reachable_from(in_use_by_test()))  # that will be garbage soon
+        self._floor.subtract(Tally().reachable_from(in_use_by_test()))  # the test's objects will be garbage soon
         return now
 
-    def _count(self, survey: Survey) -> dict[str, Sizes]:
-        held = {name: sizes for name, value in variables([Origin.TESTS]) if (sizes := survey.reachable_from([value]))}
-        return held | {_FIXTURES: survey.reachable_from(value for get in shared.values() for value in get())}
+    def _count(self, tally: Tally) -> dict[str, Sizes]:
+        held = {name: sizes for name, value in variables([Origin.TESTS]) if (sizes := tally.reachable_from([value]))}
+        return held | {_FIXTURES: tally.reachable_from(value for get in shared.values() for value in get())}
 
     def buffers(self, in_use: Sizes) -> dict[str, Sizes]:
-        """Give the size of the live buffers by the tests' variable that holds them."""
+        """Return the sizes of the live buffers, by the variable of the tests that holds them."""
         if in_use["cpu"] < self._searched_at - MUCH // 4:  # a count that is too high would hide a leak
             self._elsewhere = None
         if not self._held or in_use["cpu"] - self._counted_at["cpu"] not in _DRIFT:
-            self._counted_at, self._held = in_use, self._count(Survey())
+            self._counted_at, self._held = in_use, self._count(Tally())
         return self._held
 
     def _in_libraries(self) -> tuple[Sizes, Sizes]:
-        """Add up the libraries' variables that hold much for the first time, and their lists, which only gather."""
-        survey, first_uses, lists = Survey(), Sizes(), Sizes()
-        self._count(survey)
+        """Return the sizes of the libraries' newly large variables, and of their lists, sets and deques."""
+        tally, first_uses, lists = Tally(), Sizes(), Sizes()
+        self._count(tally)
         for name, value in variables(LIBRARIES):
-            sizes = survey.reachable_from([value])
+            sizes = tally.reachable_from([value])
             if is_a(value, (list, set, collections.deque)):
                 lists += sizes
             elif sizes.total() >= MUCH // 4 and name not in self._large_in_libraries:
@@ -112,15 +112,15 @@ class _Heap:
         return first_uses, lists
 
     def explain(self, grown: Sizes, before: dict[str, Sizes], in_use_by_test: Iterable[Any]) -> list[Leak]:
-        """Name as much of a growth as is in buffers that will stay, and that are not a library's first."""
-        survey = Survey()
-        held = self._count(survey)
-        left = grown - survey.reachable_from(in_use_by_test)
-        left -= held.pop(_FIXTURES) - before[_FIXTURES]  # that goes when they end
+        """List as leaks the part of a growth that is in lasting buffers, except for a library's first allocation."""
+        tally = Tally()
+        held = self._count(tally)
+        left = grown - tally.reachable_from(in_use_by_test)
+        left -= held.pop(_FIXTURES) - before[_FIXTURES]  # that memory is freed when the fixtures end
         if not _much(left):
             return []
         in_tests = sum(held.values(), before[_FIXTURES]) - sum(before.values(), Sizes())
-        earlier, self._elsewhere = self._elsewhere, survey.other_tensors()
+        earlier, self._elsewhere = self._elsewhere, tally.other_tensors()
         self._searched_at = _in_use()["cpu"]
         buffers = in_tests + (self._elsewhere - (earlier or Sizes()))
         left["cpu"] = min(left["cpu"], buffers["cpu"])  # a device counts only live buffers by itself
@@ -150,12 +150,12 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
-        """Take all that is in use now for somebody else's."""
+        """Start measuring from the memory that is in use now."""
         self._start = _heap.tidy()
         self._buffers = _heap.buffers(self._start)
 
     def finish(self, of_runner: Callable[[], Iterable[Any]], may_name: bool) -> list[Leak]:
-        """Collect if need be, and list the leaks. ``of_runner`` gives what the runner holds for the test."""
+        """Collect garbage if needed, and list the leaks. ``of_runner`` returns the runner's objects for the test."""
 
         def in_use_by_test() -> list[Any]:
             return [*of_runner(), *on_the_stack()]

@@ -13,7 +13,7 @@ from ..row import Described, Leak
 
 
 def _giving_up(original: Any, error: Exception, code: types.CodeType, *args: Any) -> Any:
-    """Dynamo formats an error just when it swallows one. A recording tells its own user of it."""
+    """Note a hit of the recompile limit, whose error Dynamo formats as it swallows it. A recording reports its own."""
     owner = running_owner()
     if owner and owner.kind and not RECORDINGS and LIMIT_REACHED.search(str(error)):
         place = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"

@@ -1,6 +1,6 @@
-"""Naming the threads and child processes that an owner has left running. None is ever ended.
+"""Naming the tasks, that is the threads and child processes, that an owner has left running. No task is ever ended.
 
-Those that are running are a row, so the journal says in whose turn each one appeared.
+The running tasks are a row, so the journal records in whose turn each task appeared.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from . import holders
 # Python starts the threads of these modules on demand, and ends them with their owner.
 _HELPERS = ("multiprocessing.queues", "multiprocessing.resource_sharer", "concurrent.futures.", "asyncio.")
 _LOADER = "_MultiProcessingDataLoaderIter"
-_SHORT_WAITS, _LONG_WAIT = (0.002, 0.008, 0.04), 0.15  # in seconds, for one that has been told to stop
+_SHORT_WAITS, _LONG_WAIT = (0.002, 0.008, 0.04), 0.15  # in seconds, for a task that has been told to stop
 _THREAD_OF_C_CODE = getattr(threading, "_DummyThread", None)
 # Taken now, as tests mock them.
 _threads, _processes = threading.enumerate, multiprocessing.active_children
@@ -44,7 +44,7 @@ def _still_running(entries: list[Booking]) -> list[Booking]:
 
 
 def _work_of(task: Any) -> Any:
-    """Give the function that a thread runs, or else the class of a task. A process forgets its function."""
+    """Return the function that a thread runs, or else the task's class. A started process forgets its function."""
     return vars(task).get("_target") or vars(task).get("function") or type(task)
 
 
@@ -56,7 +56,7 @@ def _is_helper(task: Any) -> bool:
 
 
 def _is_in(held: dict[int, Any], entry: Booking) -> bool:
-    """Whether a task is among some objects, or the server whose method it runs is."""
+    """Whether ``held`` has a task, or the server whose method the task runs."""
     task = entry.change.after
     server = getattr(_work_of(task), "__self__", task)
     is_server = not inspect.ismodule(server) and definer(server) is not Origin.TESTS
@@ -64,12 +64,12 @@ def _is_in(held: dict[int, Any], entry: Booking) -> bool:
 
 
 def _name(task: Any) -> str:
-    """Give a name without the numbers that differ from run to run, and without arguments, which may be secrets."""
+    """Return a task's name, without the numbers that vary between runs or the arguments, which may be secrets."""
     return str(getattr(_work_of(task), "__qualname__", type(task).__qualname__))
 
 
 def take_started(root: Owner) -> list[Booking]:
-    """Take the tasks out of an owner's entries, and list those that it may have to answer for."""
+    """Remove the tasks from an owner's entries, and list the running tasks that may be the owner's leaks."""
     entries = [entry for entry in root.entries if entry.change.row in RUNNING.rows]
     if not entries:
         return []
@@ -79,7 +79,7 @@ def take_started(root: Owner) -> list[Booking]:
 
 
 def _pass_on(entries: list[Booking]) -> list[Booking]:
-    """Leave each task to the class or the fixture that holds it, as that may yet end it. List the others."""
+    """Pass each task to the class or the fixture that holds it and may yet end it. List the remaining tasks."""
     for owner, objects in reversed(holders.shared.items()):
         held = holders.held_by(objects())
         owner.entries += [entry._replace(owner=owner) for entry in entries if _is_in(held, entry)]
@@ -97,7 +97,7 @@ def _except_loaders_workers(entries: list[Booking], passing: Iterable[Any], has_
 
 
 def _except_kept(entries: list[Booking], start: str) -> list[Booking]:
-    """Leave out the tasks that a library keeps, in a module whose name has a certain start."""
+    """Leave out the tasks that a library keeps in a module whose name begins with ``start``."""
     if not (entries := _still_running(entries)):
         return []
     held = holders.held_by(holders.of_libraries(start, entries[0].owner.root.packages))
@@ -105,9 +105,9 @@ def _except_kept(entries: list[Booking], start: str) -> list[Booking]:
 
 
 def note_survivors(started: list[Booking], passing: Callable[[], Iterable[Any]], has_failed: bool) -> None:
-    """Give the owners of some tasks a leak for those that go on running, and that no library keeps for itself.
+    """Note a leak for the owner of each task that goes on running, unless a library keeps the task for itself.
 
-    ``passing`` gives the objects that end with the owner.
+    ``passing`` returns the objects that end with the owner.
     """
     if not started:
         return
@@ -116,7 +116,7 @@ def note_survivors(started: list[Booking], passing: Callable[[], Iterable[Any]],
         if not (running := _still_running(running)):
             return
         sleep(seconds)
-    # The library that a task runs is the most likely to keep it, and all libraries take long to search.
+    # Searching all libraries is slow, so the library whose code the task runs is searched first.
     running = _except_kept(running, str(getattr(_work_of(running[0].change.after), "__module__", "")).partition(".")[0])
     running = _except_kept(running, "")
     if running:

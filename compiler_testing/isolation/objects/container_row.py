@@ -1,4 +1,4 @@
-"""Many containers as one row, which is read in microseconds for as long as none of them changes.
+"""Many containers as one row, which takes microseconds to read while no container changes.
 
 The row's value has only the entries that differ from when their container was first seen, by container and key.
 """
@@ -31,7 +31,7 @@ def _by_container(changes: Changes) -> dict[Container, dict[Any, Ref]]:
 
 class _ChangesRow(Row):
     def reader_of(self, names: tuple[str, ...]) -> Callable[[], Any]:
-        if self.entry_names:  # which need not start with a container's label
+        if self.entry_names:  # such names need not start with a container's label
             return self.read
         return _Part(self.get.__self__, names).get
 
@@ -51,7 +51,7 @@ class _ChangesRow(Row):
 
 
 class ContainerRow:
-    """A subclass adds containers in ``discover``, and may react to a change in ``follow``."""
+    """The getter and the setter of a row of containers. A subclass overrides ``discover``, and perhaps ``follow``."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # an import on another thread reads too
@@ -145,7 +145,7 @@ class ContainerRow:
 
 
 class _Part:
-    """Reads a row only if one of the containers that could hold some names has changed, or a new one has come."""
+    """A getter that rereads a row only if a container that could hold ``names`` has changed, or the row has grown."""
 
     def __init__(self, whole: ContainerRow, names: tuple[str, ...]) -> None:
         self._whole, self._names = whole, names

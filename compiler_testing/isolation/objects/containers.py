@@ -27,7 +27,7 @@ _LEAST_ADDRESS = 2**32
 _CONTAINERS = (list, set, dict, collections.deque)
 # Python, Dynamo, TorchScript, pytest and pydantic leave these on whatever they have worked with.
 _MARKS = ("_dynamo", "_torchdynamo", "_jit_", "__jit_", "_abc_", "@py", "_is_torch_compile", "__pydantic_")
-# Dynamo adds these to the globals of code that it compiles, and takes them away when it discards that code.
+# Dynamo adds such globals for the code that it compiles, and removes them when it discards that code.
 _DYNAMOS_GLOBAL = re.compile(r"__.+_\d+(_[0-9a-f_]+)?|.*_\d{8,}_c\d+")
 _LAZY = (
     *("__warningregistry__", "__slotnames__", "__abstractmethods__", "__signature__"),
@@ -36,12 +36,12 @@ _LAZY = (
 
 
 def is_same_value(a: Any, b: Any) -> bool:
-    """Whether two values count as one. It runs no ``==`` of the user's, except inside a tuple."""
+    """Whether two values count as the same. No ``==`` of the user's runs, except inside a tuple."""
     return a is b or (type(a) is type(b) and (same(a, b) if is_a(a, _PLAIN) else bare(a) is bare(b)))
 
 
 def _shown(container: str, key: Any) -> str:
-    """Give a key as it stands in a name. Other keys, such as tensors, print at length, or differently in each run."""
+    """Return a key as shown in a name. A key with a long or unstable repr, such as a tensor, shows only its type."""
     if type(key) is tuple:
         return f"({', '.join(_shown(container, item) for item in key)})"
     if is_a(key, type):
@@ -66,11 +66,11 @@ class Ref:
 
 
 class Container:
-    """A dict. ``changes`` has the entries that are not what they first were, as of the last ``look``."""
+    """A watched dict. ``changes`` holds the entries that differ from ``first``, as of the last ``look``."""
 
-    #: Whether the row can tell a change by the version of ``entries``. If not, it asks ``has_changed``.
+    #: Whether the version of ``entries`` reveals a change. If not, the row calls ``has_changed``.
     has_version = True
-    #: The changed entry of another container through which this one was found, if it was.
+    #: The changed entry of another container through which this container was found, if any.
     origin: tuple[Container, Any] | None = None
 
     def __init__(self, label: str, entries: Any) -> None:
@@ -100,11 +100,11 @@ class Container:
         return True
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        """Whether a change is to be taken for what was always there."""
+        """Whether a change becomes part of ``first``, and so is neither undone nor reported."""
         return is_same_value(old, new)
 
     def is_added_by(self, authors: Collection[Origin], key: Any, old: Any, new: Any) -> bool:
-        """Whether a change gives a new key to something that ``authors`` have defined, or renews or removes that."""
+        """Whether a change adds a key for an object that ``authors`` define, or replaces or removes such an entry."""
         if new is UNSET:
             return key in self._added
         if (old is UNSET or key in self._added) and introspection.definer(new) in authors:
@@ -139,7 +139,7 @@ class Container:
         return change.value if isinstance(change, Ref) else self.first.get(key, UNSET)
 
     def put(self, wanted: dict[Any, Any]) -> None:
-        """Write some entries, each given as a ``Ref``, or as ``UNSET`` for what it first was."""
+        """Write some entries. Each is a ``Ref`` to the wanted value, or ``UNSET`` for the entry's first value."""
         has_lost_order = self.has_order and not self.first.keys() <= self.read().keys()
         for key, change in wanted.items():
             self.write(key, self.value(key, change))
@@ -222,7 +222,7 @@ class Attributes(Container):
         )
 
     def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
-        """Yield the leaks, or just one for a module that has been reloaded, which has made all its names anew."""
+        """Yield the leaks. A reloaded module has rebound all its names, so it yields a single leak."""
         found = list(super().leaks(before, after))
         is_reloaded = any(leak.name == self.name("__spec__") and is_a(leak.after, ModuleSpec) for leak in found)
         yield from [Leak(self.name("__spec__"), Described("imported"), Described("reloaded"))] if is_reloaded else found
@@ -260,9 +260,9 @@ class Slots(UnversionedAttributes):
 
 
 class Items(Container):
-    """A list, a set or a deque. Each new item is an entry, so that an import is credited with its own alone.
+    """A list, a set or a deque. Each new item is an entry, so that an import is credited only with its own items.
 
-    The entry None has the items that were there at first and still are.
+    The entry with the key None holds the original items that remain.
     """
 
     has_version = False

@@ -31,9 +31,9 @@ _without_function_modes = with_fallback(
 
 class Globals(Attributes):
     def _is_loaded_lazily(self, key: str, value: Any) -> bool:
-        """Whether a new global is one that the module has loaded on demand.
+        """Whether a new global was loaded on demand by the module itself.
 
-        A module with a ``__getattr__`` keeps what that has fetched from elsewhere in its package.
+        A module with a ``__getattr__`` caches the objects that it fetches from elsewhere in its package.
         """
         if "__getattr__" not in self.entries and from_class(type(self.owner), "__getattr__") is None:
             return False
@@ -48,7 +48,7 @@ class Globals(Attributes):
 
 
 class CachedResults(Container):
-    """A ``functools`` cache. It loses what a test added, and keeps what an import or a fixture did."""
+    """A ``functools`` cache. Results that a test adds are dropped; those of an import or a fixture are kept."""
 
     def __init__(self, label: str, cached: Any, results: dict[Any, Any]) -> None:
         self._cached = cached
@@ -72,7 +72,7 @@ class CachedResults(Container):
 
 
 class _Saved:
-    """A gradient with the values that it had. Two are never equal, as comparing would run a tensor operation."""
+    """A gradient and a copy of its values. Instances compare by identity, to avoid running a tensor operation."""
 
     def __init__(self, grad: torch.Tensor) -> None:
         self.grad, self.values = grad, grad.detach().clone()
@@ -85,7 +85,7 @@ class _LastSeen(NamedTuple):
 
 
 class Gradient(Container):
-    """The ``.grad`` of one tensor. A test's modes may be on whenever it is read, so they are set aside."""
+    """The ``.grad`` of one tensor. It is read with modes disabled, as a test's modes may be on at any time."""
 
     has_version = False
     _last = _LastSeen(None, 0, None)
@@ -124,7 +124,7 @@ class Gradient(Container):
 
 
 _MAX_DEPTH = 8
-_MAX_ITEMS = 2000  # a larger container is watched, but not the things in it
+_MAX_ITEMS = 2000  # a larger container is watched, but its items are not explored
 _SEQUENCES = (list, set, collections.deque)
 # Foreign objects that only hold data.
 _HOLDERS = (
@@ -141,7 +141,7 @@ Found = Iterable[tuple[str, Any]]
 
 
 def _is_test_class(cls: type) -> bool:
-    """Runners write to these, and their attributes are fixtures."""
+    """Whether a class holds tests. Such a class is not watched: runners write to it, and it holds fixtures."""
     has_tests = cls.__name__.startswith("Test") and any(name.startswith("test") for name in namespace(cls))
     return has_tests or issubclass(cls, unittest.TestCase)
 
@@ -161,13 +161,13 @@ class Package(ContainerRow):
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name, self._modules_version = name, -1
-        self._modules: dict[int, Any] = {}  # all that have been looked at, of any package
-        # What torch or Python holds, and the package may import by name. Each is kept, so that its id is not reused.
+        self._modules: dict[int, Any] = {}  # every module seen so far, of any package
+        # Objects of torch or Python that the package may import by name. They are held so that no id is reused.
         self._borrowed: dict[int, Any] = {}
         #: The names of the loggers that the package holds.
         self.loggers: set[str] = set()
         self._seen: dict[int, Any] = {}
-        # What was found in an entry that has changed. It is dropped when that changes again.
+        # The containers found in each changed entry. They are dropped when the entry changes again.
         self._nested: dict[Container, dict[Any, tuple[Any, list[Container], list[int]]]] = {}
 
     def _is_ours(self, module: object) -> bool:
@@ -228,7 +228,7 @@ class Package(ContainerRow):
                     yield Slots(label, value)
 
     def _explore(self, roots: Found) -> tuple[list[Container], list[int]]:
-        """Add the containers that are new, nearest first. Returns them, and the ids of the objects that were."""
+        """Watch the new containers that ``roots`` lead to, nearest first. Return them, and the new objects' ids."""
         containers, ids = [], []
         queue = collections.deque((label, value, 0) for label, value in roots)
         while queue:
@@ -258,7 +258,7 @@ class Package(ContainerRow):
                 self.remove(containers)
 
     def follow(self, container: Container) -> None:
-        """Watch what a fixture or an import has put in a container too, for as long as it is there."""
+        """Also watch the objects that a fixture or an import has put in a container, for as long as they stay."""
         nested = self._nested.pop(container, {})
         self._prune([nested.pop(key) for key in list(nested) if nested[key][0] != container.changes.get(key)])
         for key, ref in container.changes.items():

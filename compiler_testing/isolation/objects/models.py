@@ -1,7 +1,7 @@
 """Patches of a model that several tests share, such as one that ``setUpClass`` has built.
 
 A patch is a change to a method, a hook or a submodule. A model's other attributes are not watched, but they are put
-back along with a patch, as whoever has made that may have noted it there.
+back along with a patch, as the patch's author may have recorded the patch in them.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class _ModelPart(Container):
         return f"{self.label}.{self._kind if self._kind.endswith('hooks') else key}"
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
-        is_lazy = "_initialize_hook" in self.module.first  # such a module drops its hooks when it has made its weights
+        is_lazy = "_initialize_hook" in self.module.first  # a lazy module drops its hooks once it has its weights
         return self._kind in _TENSORS or (is_lazy and new is UNSET)
 
 
@@ -97,7 +97,7 @@ class _Model(ContainerRow):
             self._changed[container.module] = None
 
     def get(self) -> Changes:
-        """Give all changes if one is a patch, and otherwise those of the training mode, which each test chooses."""
+        """Return all changes if any is a patch, or else only changes of the training mode, which each test chooses."""
         changes = super().get()
         for (container, key), now in changes.items():
             if not container.is_quiet(key, container.value(key, None), now.value):
@@ -119,7 +119,7 @@ def models_in(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _variable_names(cls: weakref.ref[type], version: int) -> list[str]:
-    """List the attributes of a class that are no functions. It may have thousands of tests, and each of them asks."""
+    """List the attributes of a class that are not functions. Cached, as each of thousands of tests may ask."""
     return [name for name, value in namespace(cls()).items() if type(value) is not types.FunctionType]
 
 
@@ -134,7 +134,7 @@ def models_of_class(cls: type) -> dict[str, Any]:
 
 
 def table_of(models: Mapping[str, Any]) -> Table:
-    """Make the table for one test. None is kept for the next, as it would keep the models alive."""
+    """Make a table of some models for one test. Tables are not reused, as that would keep the models alive."""
     rows, seen = [], set[int]()
     for name, module in models.items():
         model = _Model()

@@ -49,12 +49,12 @@ def stubs_set_aside() -> Iterator[None]:
 
 
 class _Modules(Container):
-    """Modules come and go as tests import and drop them. That is no change, unless torch needs the module."""
+    """``sys.modules``. Importing or dropping a module is no change, unless torch needs the dropped module."""
 
     def __init__(self) -> None:
         super().__init__("sys.modules", sys.modules)
         self.settled = {name for name, module in self.first.items() if was_imported(module)}
-        #: What torch has imported from other packages. It would go on using those beside any second copy.
+        #: The modules that torch has imported from other packages. torch would go on using them beside a second copy.
         self.torchs_imports: set[str] = set()
 
     def _torch_needs(self, name: str) -> bool:
@@ -64,7 +64,7 @@ class _Modules(Container):
         return EVICTED if self._torch_needs(key) and key not in self.entries else super().name(key)
 
     def leaks(self, before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Leak]:
-        """Yield the leaks. Modules are evicted by the hundred, so they are one."""
+        """Yield the leaks. Modules are evicted by the hundred, so all evictions make a single leak."""
         evicted = [name for name, ref in after.items() if ref.value is UNSET and before.get(name) != ref]
         if evicted:
             yield Leak(EVICTED, Described(f"{len(evicted)} module(s), such as {max(evicted)}"), UNSET)
@@ -72,7 +72,7 @@ class _Modules(Container):
         yield from super().leaks(*others)
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
-        if new is UNSET:  # a stub may yet take the place of a settled module, which is then to come back
+        if new is UNSET:  # a stub may yet replace a settled module, which must then be restored
             return key not in self.settled
         return not _is_stub(key, new) and key not in self.settled
 
@@ -90,7 +90,7 @@ class _Modules(Container):
         super().write(key, value)
 
     def is_quiet(self, key: Any, old: Any, new: Any) -> bool:
-        is_pyfakefs = type(new).__module__.startswith("pyfakefs.")  # it forgets one of its own, which nobody imports
+        is_pyfakefs = type(new).__module__.startswith("pyfakefs.")  # pyfakefs leaves an unused module behind
         return is_pyfakefs or key not in self.entries
 
 
@@ -105,7 +105,7 @@ class _ModulesRow(ContainerRow):
             self.add(self.container)
 
     def settle(self) -> None:
-        """Take what has been imported for given, as every test would find it alone. Call it when none is running."""
+        """Accept the modules imported so far as every test's starting point. Call this while no test is running."""
         container = self.container
         if container and dict_version()(container.entries) != self._versions[0]:
             with self._lock:
@@ -132,7 +132,7 @@ MODULES = _modules_row.row("sys.modules", entry_names="sys.modules['*']", api="s
 
 
 def is_second_import(change: Change) -> bool:
-    """Whether a change is a module that was imported anew taking the place of a settled one."""
+    """Whether a change replaces a settled module with a fresh import of the same name."""
     if change.row is not MODULES:
         return False
     container, name = change.key

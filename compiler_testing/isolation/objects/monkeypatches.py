@@ -1,7 +1,7 @@
 """Monkeypatches of torch.
 
-In its main namespaces and classes, every change counts. Elsewhere torch patches itself too often for that, so only a
-function or a class that has been replaced by a mock or by code of the tests does.
+In torch's main namespaces and classes, every change counts. Elsewhere torch patches itself too often, so a change
+counts only if a mock, or code of the tests, has replaced a function or a class.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..row import UNSET
 from .container_row import Changes, ContainerRow
 from .containers import Attributes
 
-# Watched with the public classes in them.
+# These modules are watched together with their public classes.
 _WITH_CLASSES = ("torch", "torch.nn", "torch.optim", "torch.fx", "torch.autograd", "torch.amp", "torch.export")
 _ALONE = (
     *("torch.nn.functional", "torch.nn.init", "torch.nn.utils", "torch.nn.parallel", "torch.nn.attention"),
@@ -51,13 +51,13 @@ def _is_variable(key: str, old: Any, new: Any) -> bool:
 
 
 class _Namespace(Attributes):
-    """torch's own variables are left to it, or to other rows."""
+    """One of torch's main modules or classes. Its variables are left to torch, or to other rows."""
 
     def stays(self, key: Any, old: Any, new: Any) -> bool:
         if super().stays(key, old, new) or (old is not UNSET and _is_variable(key, old, new)):
             return True
         if self.or_inherited(key, UNSET) is UNSET and self.is_added_by(LIBRARIES, key, old, new):
-            return True  # it is in nobody's way, and the library may never add it again
+            return True  # a new name is in nobody's way, and the library may never add it again
         if self.or_inherited(key, old) is not UNSET:
             return False
         if is_a(new, types.ModuleType):
@@ -73,7 +73,7 @@ class _Namespace(Attributes):
     def put(self, wanted: dict[Any, Any]) -> None:
         """Write some entries back.
 
-        A new private variable goes only with a patch: it may be what tells a library that it has made that.
+        A new private variable is removed only along with a patch, as it may be a library's flag for having patched.
         """
         held = {key: (self.value(key, change), self.entries.get(key, UNSET)) for key, change in wanted.items()}
         if not all(_is_variable(key, *values) for key, values in held.items()):
@@ -121,7 +121,7 @@ class _Torch(ContainerRow):
 
     def set(self, wanted: Changes) -> None:
         super().set(wanted)
-        for patch in list(_started_patches):  # stopping one would raise if it tried to delete what we have deleted
+        for patch in list(_started_patches):  # stopping a patch raises if its attribute is already deleted
             target = getattr(patch, "target", None)
             if id(target) in _watched and not patch.is_local and patch.attribute not in namespace(target):
                 _started_patches.remove(patch)
@@ -138,7 +138,7 @@ class _MainNamespaces(_Torch):
 
 
 class _OtherNamespaces(_Torch):
-    """There are over a thousand."""
+    """The rest of torch's modules, of which there are over a thousand, and its mocked classes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -179,7 +179,7 @@ class _OtherNamespaces(_Torch):
 
 
 def may_be_a_patch(pattern: str) -> bool:
-    """Whether a name could be that of an attribute of something that is watched."""
+    """Whether a pattern could name an attribute of a watched module or class."""
     owner, _, key = pattern.rpartition(".")
     labels = dict(_owners())
     if "*" in owner:
@@ -187,7 +187,7 @@ def may_be_a_patch(pattern: str) -> bool:
     if owner not in labels:
         is_path = _is_torchs(owner) and "config" not in owner and all(map(str.isidentifier, pattern.split(".")))
         return is_path and exists(pattern) and callable(resolve(pattern))
-    # What is not there yet may be added, but that cannot be told from a misspelt name of a config module.
+    # A missing attribute may yet be added, but under "config" it is more likely a misspelt config key.
     return (key.isidentifier() or "*" in key) and not key.startswith("config")
 
 

@@ -1,7 +1,7 @@
 """Registrations with torch: operators, pytree nodes, opaque types and a library's backends.
 
-They are not rolled back after a test, as a library that registers on first use never would again. One is dropped
-only when something else is in its way, and only if it was made by a test that has ended.
+They are not rolled back after a test, as a library that registers on first use would never register again. A
+registration is dropped only when it blocks a new one, and only if the test that made it has ended.
 """
 
 from __future__ import annotations

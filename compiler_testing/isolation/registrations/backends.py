@@ -13,7 +13,7 @@ from ..set_up import add_name
 from .claims import Claim, claim
 
 _REGISTRY = "torch._dynamo.backends.registry"
-# With each claim its backend, as the name may have passed to another.
+# Each claim is kept with its backend's id, as the name may have passed to another backend.
 _claims: dict[str, tuple[Claim, int]] = {}
 
 
@@ -23,7 +23,7 @@ def _is_registering() -> bool:
 
 
 class _Backends(collections.UserDict[str, Any]):
-    """A view of Dynamo's table of backends. Users import ``register_backend`` by name, so that cannot be patched."""
+    """A view of Dynamo's table of backends. It is the hook for ``register_backend``, which users import by name."""
 
     def __init__(self, backends: dict[str, Any]) -> None:
         self.data = backends

@@ -33,7 +33,7 @@ class Claim(NamedTuple):
         return self.owner.root.may_drop(name) and not (self.cause and self.cause.stays)
 
     def blame(self, name: str) -> None:
-        """Report that it was in the way. A fixture is named only once, and nobody for the work of a library."""
+        """Report that the registration blocked another. A fixture is named only once, and a library never."""
         owner = self.owner
         if self.is_librarys:
             return
@@ -44,7 +44,7 @@ class Claim(NamedTuple):
 
 
 def claim() -> Claim | None:
-    """Make the claim on what is being registered now, or give None if that is to stay whatever happens."""
+    """Return a claim on the registration being made, or None if that registration must never be dropped."""
     owner, frame = running_owner(), user_frame() or sys._getframe()
     if owner is None or not owner.root.is_test:
         return None

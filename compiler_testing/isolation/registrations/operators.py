@@ -22,7 +22,7 @@ _SIGNATURES = "torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE"
 @dataclasses.dataclass(eq=False)
 class _Made:
     claim: Claim
-    #: The namespace, if nobody else may define operators in it.
+    #: The namespace, if no other library may define operators in it.
     reserves: str | None
     library: Callable[[], Any] = lambda: None
     defines: set[str] = dataclasses.field(default_factory=set)
@@ -30,7 +30,7 @@ class _Made:
 
 
 class _Definition(NamedTuple):
-    """An operator that the same one takes over, as its ``Library`` has to stay or a library may still hold it."""
+    """An operator whose ``Library`` must stay or may still be in use, so that an identical definition reuses it."""
 
     claim: Claim
     schema: str
@@ -39,9 +39,9 @@ class _Definition(NamedTuple):
 
 
 _to_take_over: dict[str, _Definition] = {}
-# For each library that has taken an operator over, the one that defines it.
+# For each library that has taken operators over, the libraries that define them.
 _defined_in: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-# By the library's handle in C++, so that one that is collected is forgotten.
+# Keyed by the library's C++ handle, so that a collected library is forgotten.
 _made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
 # Who has defined each operator, with all its overloads.
 _definers: dict[str, Claim] = {}
@@ -133,7 +133,7 @@ def _define(original: Any, library: Any, schema: Any, *args: Any, **kwargs: Any)
 
 
 def _definition(name: str) -> _Definition | None:
-    """Find an operator that may be taken over, unless its library has been destroyed."""
+    """Return the definition of an operator that may be taken over, unless its library has been destroyed."""
     found = _to_take_over.get(name)
     return found if found and getattr(found.library(), "m", None) is not None else None
 
@@ -144,7 +144,7 @@ def _is_taken_over(name: str) -> bool:
 
 
 def _serves_only(name: str) -> Callable[[_Made], bool]:
-    """Choose the libraries that have only a kernel for an operator. The one that defines it is still needed."""
+    """Return a test for libraries that have a kernel for an operator but define none. The definer has to stay."""
     return lambda made: name in made.serves and not made.defines
 
 

@@ -17,7 +17,7 @@ _REGISTRIES = ("SUPPORTED_NODES", "CONSTANT_NODES", "SUPPORTED_SERIALIZED_TYPES"
 _REGISTER_OPAQUE = "torch._C._register_opaque_type"
 _pytree = lazy(_PYTREE)
 
-# With each claim the node that it is on, as the class may have been registered again by others.
+# Each claim is kept with its node's id, as other code may have registered the class again.
 _nodes: weakref.WeakKeyDictionary[type, tuple[Claim, int]] = weakref.WeakKeyDictionary()
 _opaque: dict[str, Claim] = {}
 
@@ -48,7 +48,7 @@ def _make_room_for(cls: Any) -> None:
 
 
 class _RegistryLock:
-    """Wraps the lock of pytree's tables. Users import ``register_pytree_node`` by name, so that cannot be patched."""
+    """A wrapper of pytree's lock. It is the hook for ``register_pytree_node``, which users import by name."""
 
     def __init__(self, lock: Any) -> None:
         self._lock = lock

@@ -1,4 +1,4 @@
-"""Accelerators, through the interface that every device module shares. None is ever started."""
+"""Accelerators, read through the interface that every device module shares. No runtime is ever started."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _interface(module: Any) -> Any:
 
 
 def _with_index(device: Any) -> Any:
-    """Give the stream getters of a device that has one card, such as MPS, the index that the others take."""
+    """Make the stream getters of a one-card device, such as MPS, accept an index as those of other devices do."""
     for name in ("current_stream", "default_stream"):
         if get := getattr(device, name, None):
             setattr(device, name, lambda index, get=get: get())
@@ -63,7 +63,7 @@ def known() -> dict[str, Any]:
 
 
 class _Xla:
-    """torch_xla's generators, in the interface of a device module. The state of each is its next seed."""
+    """torch_xla's generators, behind the interface of a device module. A generator's state is its next seed."""
 
     def __init__(self, runtime: dict[str, Any]) -> None:
         self._get, self._set = runtime["_xla_get_rng_seed"], runtime["_xla_set_rng_seed"]
@@ -102,7 +102,7 @@ def _started() -> dict[str, Any]:
 
 
 def watch_mps() -> None:
-    """Make MPS count as started. Its kernels draw from a generator that Python does not know of until it asks."""
+    """Make MPS count as started. Its kernels draw from a generator that Python creates only when asked for it."""
     if torch.backends.mps.is_available():
         _MPS.get_rng_state()
 
@@ -111,17 +111,13 @@ def started_kinds() -> set[str]:
     return set(_started())
 
 
-def any_started() -> bool:
-    return bool(_started())
-
-
 def is_started(kind: str) -> bool:
     return kind in _started()
 
 
 def having(function: str) -> list[tuple[str, Any]]:
-    started = _started()
-    return [(kind, module) for kind, module in started.items() if hasattr(module, function)] if started else []
+    """List the started devices whose module has a function."""
+    return [(kind, module) for kind, module in _started().items() if hasattr(module, function)]
 
 
 def allocated() -> dict[str, int]:
@@ -148,7 +144,7 @@ def _devices() -> dict[str, int]:
     Only values other than the default are kept, so that starting a runtime is no change.
     """
     indexes = {kind: module.current_device() for kind, module in having("set_device")}
-    return {kind: index for kind, index in indexes.items() if index} if indexes else {}
+    return {kind: index for kind, index in indexes.items() if index}
 
 
 def _set_devices(wanted: dict[str, int]) -> None:
@@ -159,7 +155,7 @@ def _set_devices(wanted: dict[str, int]) -> None:
 
 @contextlib.contextmanager
 def _on_an_open_card(kind: str, module: Any) -> Iterator[None]:
-    """Select a card that is in use already, for a block.
+    """Select a card that is already in use, for the length of a block.
 
     Asking torch_npu for any stream opens the current card, and putting the device back may select a new one.
     """

@@ -85,7 +85,7 @@ def _set_autocast_nesting(depth: int) -> None:
 
 
 class _DeviceRow(Row):
-    """Its leaks go by the name that a plug-in device has been given, such as "npu"."""
+    """A row whose leaks use the name that a plug-in device has been given, such as "npu"."""
 
     def compare(self, before: Any, after: Any) -> list[Leak]:
         name = self.name.replace("privateuseone", plugin_name())
@@ -110,7 +110,7 @@ INFERENCE_MODE = Row(
 )
 
 SETTINGS = [
-    # The first two also write grad mode and its neighbours, so they come before them.
+    # The first two rows also write grad mode and its neighbours, so they are restored first.
     Row(
         "functorch stack depth",
         "torch._C._functorch.get_dynamic_layer_stack_depth",

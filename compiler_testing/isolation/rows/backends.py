@@ -89,7 +89,7 @@ def _engine_name(engine: int) -> str:
 
 
 def _set_engine(engine: int) -> None:
-    if engine:  # on Apple silicon it starts as "none", which torch refuses to go back to
+    if engine:  # on Apple silicon the engine starts as "none", which torch refuses to set again
         torch._C._set_qengine(engine)
 
 
@@ -109,7 +109,7 @@ def _set_disabled_native_ops(wanted: list[set[str]]) -> None:
 def _is_torchs_own_order() -> bool:
     """Whether torch has chosen the order of the attention kernels itself.
 
-    On an XPU and on some GPUs, the first attention call puts another kernel first, once, and that has to stay.
+    On an XPU and on some GPUs, the first attention call reorders the kernels, once, and the new order has to stay.
     """
     first = int(_C._get_sdp_priority_order()[0])
     if first == int(_C._SDPBackend.OVERRIDEABLE):

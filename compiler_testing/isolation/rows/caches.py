@@ -71,7 +71,7 @@ _SHARDINGS = [
 
 
 def _clear_shardings() -> None:
-    """Empty the caches whose keys are meshes. Two meshes are equal even if the groups of one are gone."""
+    """Empty DTensor's caches that are keyed by mesh. Two meshes are equal even if one mesh's groups are gone."""
     if was_imported(sys.modules.get(_DTENSOR)):
         for feature in _SHARDINGS:
             if feature.works:

@@ -48,7 +48,7 @@ def _only_removed(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
     return after.keys() <= before.keys()
 
 
-# torch._dynamo.reset() wipes these three. A test that calls it is not at fault, and ours keeps them.
+# torch._dynamo.reset() wipes these three rows. A test that calls it is not at fault, and our reset keeps them.
 LOST_IN_RESET = (
     members(
         "compile start callbacks",

@@ -10,7 +10,6 @@ import collections
 import contextlib
 import contextvars
 import gc
-import importlib.util
 import itertools
 import operator
 import sys
@@ -37,13 +36,13 @@ _SCRATCH = [
 ]
 
 
-# Deleting a key hides it, and reading it then raises. pytest's monkeypatch leaves a key so when it undoes a change.
+# Deleting a key hides it, and reading it then raises. pytest's monkeypatch leaves a key deleted after an undo.
 _DELETED = object()
 _is_deleted = operator.attrgetter("hide")
 
 
 class _Last(NamedTuple):
-    """The last reading, in one value, as an import on another thread reads too."""
+    """The last reading. It is replaced as a whole, as an import on another thread reads too."""
 
     mark: Any
     containers: list[Any]
@@ -66,7 +65,7 @@ class _Overrides:
         self._last = _Last(None, [], [], {})
 
     def _find_modules(self, kinds: list[type]) -> None:
-        """Find the modules of new classes. One that has been dropped from ``sys.modules`` may still be in use."""
+        """Find the config modules of new classes, even a module that has been dropped from ``sys.modules``."""
         new = [kind for kind in kinds if kind not in self._kinds]
         self._kinds.update(new)
         found = [module for module in list(sys.modules.values()) if type(module) in new]
@@ -76,7 +75,7 @@ class _Overrides:
 
     def _discover(self) -> None:
         base = _internals().ConfigModule
-        # Each config module gets a class of its own, so the classes tell when to look again. Keys are added late too.
+        # Each config module has its own class, so a new class means a new module. Keys can be added late too.
         kinds = base.__subclasses__()
         kinds += itertools.chain(*map(type.__subclasses__, kinds))
         if (len(kinds), sum(map(len, self._tables))) == self._found_at:
@@ -101,7 +100,7 @@ class _Overrides:
         self._last = self._last._replace(mark=None)
 
     def notice_deleted_keys(self) -> None:
-        """Look for keys that have gone while nothing was watching."""
+        """Look for keys that were deleted while our patch was not in place."""
         with contextlib.suppress(AttributeError):  # the row has then been left out, with a warning
             if any(map(_is_deleted, self._torchs)):
                 self.forget()
@@ -127,7 +126,7 @@ class _Overrides:
             value = {name: Held(override) for name, override in pairs if override is not unset}
             mutable = [held for held in value.values() if isinstance(held.value, CONTAINERS)]
             if any(held.value is _DELETED for held in value.values()):
-                mark = None  # any write brings such a key back
+                mark = None  # any write brings a deleted key back, so the next reading has to look again
             last = self._last = _Last(mark, [held.value for held in mutable], [h.contents for h in mutable], value)
         return last.value
 
@@ -148,7 +147,7 @@ class _Overrides:
             self.forget()
 
     def value_of(self, name: str, overrides: dict[str, Held]) -> Any:
-        """Give the value of a key: its override if it has one, or else its default."""
+        """Return the value of a key: its override if it has one, or else its default."""
         if name in overrides and overrides[name].value is not _DELETED:
             return overrides[name].contents
         _, _, entry = self._entries[name]
@@ -184,7 +183,7 @@ def _noticing_deletion(delete: Any, module: Any, key: str) -> None:
 
 
 def patches() -> Iterator[Patch]:
-    """Notice when a key is deleted. That may not show in the context, and looking at every key would be slow."""
+    """Yield the patch that notices a deleted key. The context may not show a deletion, and a scan is slow."""
     if not CONFIG.feature.works:
         return
 
@@ -194,14 +193,3 @@ def patches() -> Iterator[Patch]:
 
 def key_names() -> list[str]:
     return _overrides.names() if CONFIG.works else []
-
-
-def may_be_imported_later(pattern: str) -> bool:
-    """Whether a name could be a key of a config module that nothing has imported yet. Imports nothing."""
-    parts = pattern.split(".")
-    for length in range(1, len(parts)):
-        module = ".".join(parts[:length])
-        if module not in sys.modules:
-            is_in_package = length == 1 or hasattr(sys.modules[module.rpartition(".")[0]], "__path__")
-            return is_in_package and parts[length - 1].isidentifier() and importlib.util.find_spec(module) is not None
-    return parts[0] != "torch" and "*" in parts[-1] and hasattr(sys.modules.get(".".join(parts[:-1])), "__path__")

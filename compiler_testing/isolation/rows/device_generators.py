@@ -18,7 +18,7 @@ _TRACKERS = Feature("A seed that waits for CUDA to start reaches the next test",
 
 
 class _Waiting(NamedTuple):
-    """Stands for the state of a device that has not started."""
+    """The saved state of a device that has not started: the seeding calls in its queue."""
 
     calls: tuple[Any, ...]
 
@@ -66,7 +66,7 @@ def _waiting_calls(device: Any) -> tuple[Any, ...]:
 def seed_unstarted_plugin(seed: int) -> None:
     """Seed a plug-in device that has not started.
 
-    A device with no queue that we can see can only be given the earlier seed again.
+    A device with no visible queue can be restored only by giving it the earlier seed again.
     """
     for device in accelerators.known().values():
         has_queue = _tracker(device.module) or _waiting_calls(device)
@@ -86,7 +86,7 @@ def get() -> Saved:
 
 
 def _start_again(device: Any, waiting: _Waiting) -> None:
-    """Give a device that has started since the state that it would have started with."""
+    """Reset a device that started after the save to the state that it would have started with."""
     (getattr(device, "manual_seed_all", None) or device.manual_seed)(default_generator.initial_seed())
     tracker = _tracker(getattr(device, "module", None))
     tracked = tracker.get_calls() if tracker else ()
@@ -118,13 +118,13 @@ def _has_chosen_seed_waiting(device: Any) -> bool:
 
 
 def _may_start(kind: str) -> bool:
-    """Whether this build of torch can have a device. Asking whether it has one would spoil a later fork."""
+    """Whether this build of torch supports a device. Asking whether the device is present would spoil a fork."""
     versions = {"cuda": ("cuda", "hip"), "xpu": ("xpu",), "mtia": ()}
     return kind not in versions or any(getattr(torch.version, name, None) for name in versions[kind])
 
 
 def reseed(text: str) -> None:
-    """Seed each device that nobody has seeded. One that has not started keeps the seed until it does."""
+    """Seed each unseeded device from a text. A device that has not started keeps the seed until it starts."""
     for kind, device in accelerators.known().items():
         if not hasattr(device, "manual_seed_all"):
             continue

@@ -44,7 +44,7 @@ def _set_logs(value: tuple[dict[str, Any], set[str]]) -> None:
 
 
 def _set_profiler(running: bool) -> None:
-    if not running:  # one that the test stopped cannot be started again
+    if not running:  # a profiler that the test stopped cannot be started again
         autograd: Any = torch._C._autograd
         legacy = autograd._profiler_type().name == "LEGACY"
         (autograd._disable_profiler_legacy if legacy else autograd._disable_profiler)()
@@ -52,7 +52,7 @@ def _set_profiler(running: bool) -> None:
 
 
 def _validation() -> tuple[bool, bool]:
-    """Whether distributions validate, and whether the first compile, which ends that, is past."""
+    """Return whether distributions validate, and whether the first compile, which turns validation off, has run."""
     return Distribution._validate_args, _first_compile().cache_info().currsize > 0
 
 
@@ -88,7 +88,7 @@ SETTINGS = [
         )
         for option in ("with_kwargs", "always_called")
     ),
-    # Removing the last backward hook does not reset this, so no test can be tidy about it.
+    # Removing the last backward hook does not reset this flag, so even a tidy test changes it.
     attribute(
         "kind of module backward hook",
         f"{_MODULE}._global_is_full_backward_hook",

@@ -1,7 +1,7 @@
-"""The random number generators. Drawing from one is no leak, so none is reported.
+"""The random number generators. Drawing numbers is no leak, so generators are never reported.
 
-One that nobody seeded would start from new entropy in a new process. It is given a seed that follows from the run's
-and is as long as the system's are, so that it is still known for unseeded.
+An unseeded generator would start from new entropy in a new process. It gets a seed that is derived from the run's
+seed and is as long as a seed from the system, so that the generator still counts as unseeded.
 """
 
 from __future__ import annotations
@@ -70,14 +70,14 @@ def _reseed_python(text: str) -> None:
 
 
 class _NumPyState(NamedTuple):
-    #: The bit generator, which a test may replace. It is None before NumPy 1.24, which does not hand it out.
+    #: The bit generator, which a test may replace. None before NumPy 1.24, which does not expose it.
     bits: Any
     state: Any
     is_unseeded: bool
 
 
 class _NumPy:
-    """NumPy's global generator, through its functions as they first were."""
+    """NumPy's global generator, accessed through the original functions, so that a test's mocks are not called."""
 
     def __init__(self, module: Any) -> None:
         self._get_state, self._set_state, self.seed = module.get_state, module.set_state, module.seed
@@ -92,7 +92,7 @@ class _NumPy:
 
     def set(self, value: _NumPyState) -> None:
         bits = value.bits
-        if value.is_unseeded and bits._seed_seq is None:  # only a new one can show again that it is unseeded
+        if value.is_unseeded and bits._seed_seq is None:  # only a new bit generator looks unseeded again
             bits = type(bits)()
         if self._get_bits() is not bits:
             self._set_bits(bits)
@@ -160,7 +160,7 @@ DEVICES = _generator(
     "torch.cuda.manual_seed_all",
 )
 GENERATORS = [TORCH, PYTHON, NUMPY, DEVICES]
-#: What gives each generator a seed that has been chosen. torch's seeds the accelerators too.
+#: The function that gives each generator a chosen seed. torch's function seeds the accelerators too.
 SEEDERS: dict[Row, Callable[[int], object]] = {
     TORCH: lambda number: torch.manual_seed(number),
     PYTHON: seed,

@@ -45,7 +45,7 @@ def _set_backends(wanted: dict[str, Any]) -> None:
 def _living_callables() -> dict[int, Any]:
     """Return the callables that Dynamo has been told of, by id.
 
-    Dynamo keeps only ids. Each callable that it allowed has a finalizer, which leads back to it.
+    Dynamo keeps only ids. Each allowed callable has a finalizer, which leads back to the callable.
     """
     found = (finalizer.peek() for finalizer in list(weakref.finalize._registry))  # type: ignore[attr-defined]
     return {id(entry[0]): entry[0] for entry in found if entry}
@@ -54,7 +54,7 @@ def _living_callables() -> dict[int, Any]:
 def _outlives_its_test(fn: Any) -> bool:
     """Whether a function outlives its test.
 
-    Not so what was defined in a function that has returned, as no other test can reach it.
+    A local function whose enclosing call has returned does not, as no other test can reach it.
     """
     if "<locals>" not in getattr(fn, "__qualname__", ""):
         return True
@@ -63,10 +63,10 @@ def _outlives_its_test(fn: Any) -> bool:
 
 
 def _ids_to_keep(living: dict[int, Any]) -> set[int]:
-    """Return the ids of allowed functions that have to stay so, and that change nothing for any other.
+    """Return the ids of the functions that have to stay allowed, and that affect no other function.
 
     These are the new functions that ``nonstrict_trace`` and ``leaf_function`` return, and
-    some of torch's own, which it allows once, as it needs them.
+    some of torch's own functions, which torch allows once, on first use.
     """
     names = ("_nonstrict_trace_callable_ids", "_leaf_function_ids")
     own = ("torch._", "torch.sparse.")

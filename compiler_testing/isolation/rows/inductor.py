@@ -50,7 +50,7 @@ def _set_choices(handler: Any) -> None:
 def _noting_own_handler(make: Any) -> Any:
     """Note each handler that Inductor makes for itself.
 
-    Inductor makes a handler from its config on first use, and keeps it even after a tidy patch of that.
+    Inductor makes a handler from its config on first use, and keeps it even after a patch of the config has ended.
     """
     _made_from_config.add(handler := make())
     return handler
@@ -63,7 +63,7 @@ OWN_CHOICES = Feature(
 
 
 def _registered_choices() -> dict[str, Any]:
-    module = sys.modules.get(_CHOICES)  # which is slow to import, and so is not looked up by the row
+    module = sys.modules.get(_CHOICES)  # never imported here, as the import is slow
     return dict(getattr(module, _REGISTERED)) if was_imported(module) and _REGISTERING.works else {}
 
 
@@ -77,7 +77,7 @@ def _is_inductors_own(before: Any, after: Any) -> bool:
 
 
 def _kernel_tables() -> dict[tuple[str, str], dict[Any, Any]]:
-    """Copy the parts of each table. Empty ones are left out, so that importing a table is no change."""
+    """Copy the parts of each kernel table. Empty parts are left out, so that importing a table is no change."""
     found = {}
     for module, name in _KERNEL_TABLES.items():
         table = namespace(sys.modules.get(module)).get(name)
@@ -127,7 +127,7 @@ class _ByOperator(Container):
 
 
 class _OperatorTables(ContainerRow):
-    """Each table is watched from the time that its module is imported, which takes seconds."""
+    """Tables keyed by operator. Each is watched once other code has imported its module, which takes seconds."""
 
     def __init__(self, noun: str, *paths: str) -> None:
         super().__init__()

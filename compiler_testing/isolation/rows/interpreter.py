@@ -30,17 +30,17 @@ def _variable(module: Any, key: str) -> Row:
     return Row(f"{module.__name__}.{key}", lambda: vars(module)[key], functools.partial(setattr, module, key))
 
 
-#: Gives the list of warning filters in effect. With context-aware warnings, that is not ``warnings.filters``.
+#: Returns the list of warning filters in effect. With context-aware warnings, that is not ``warnings.filters``.
 warning_filters: Callable[[], list[Any]] = getattr(warnings, "_get_filters", lambda: vars(warnings)["filters"])
 
 
 def set_warning_filters(filters: list[Any]) -> None:
-    warnings.resetwarnings()  # which also makes Python forget what the old ones have suppressed
+    warnings.resetwarnings()  # which also makes Python forget the warnings that it has suppressed
     warning_filters().extend(filters)
 
 
 def _as_option(entry: tuple[Any, ...]) -> str:
-    """Give a warning filter as the option ``-W`` spells it."""
+    """Return a warning filter as the option ``-W`` spells it."""
     action, message, category, module, _ = entry
     parts = action, getattr(message, "pattern", message), category.__name__, getattr(module, "pattern", module)
     return ":".join(part or "" for part in parts).rstrip(":")
@@ -48,13 +48,13 @@ def _as_option(entry: tuple[Any, ...]) -> str:
 
 def _set_showwarning(show: Any) -> None:
     if warnings.showwarning.__module__ == "logging":
-        logging.captureWarnings(False)  # or it would never capture them again
+        logging.captureWarnings(False)  # or logging would never capture warnings again
     warnings.showwarning = show
 
 
 def _is_own_handler(number: int, handler: Any) -> bool:
     default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-    if handler is None or handler == default:  # None stands for one that was set in C
+    if handler is None or handler == default:  # None stands for a handler that was set in C
         return False
     is_runners = definer(handler) is Origin.RUNNER or "asyncio" in str(getattr(handler, "func", ""))
     return not is_runners
@@ -65,7 +65,7 @@ def _is_own_stream(name: str, stream: Any) -> bool:
 
 
 def _import_hooks(name: str) -> Row:
-    """Make the row for a list of import hooks. Libraries add theirs on first use, so only those of the tests count."""
+    """Make the row for a list of import hooks. Only the tests' hooks count, as libraries add hooks on first use."""
 
     @remembering(lambda: getattr(sys, name))
     def get(hooks: list[Any]) -> list[Any]:
@@ -85,7 +85,6 @@ def _numpy() -> Any:
     return (numpy.geterr, numpy.seterr) if numpy and is_a(vars(numpy).get("ndarray"), type) else (dict, dict)
 
 
-_set_start_method = functools.partial(multiprocessing.set_start_method, force=True)
 _DEFAULT_START_METHOD = multiprocessing.get_all_start_methods()[0]
 
 ARGUMENTS = Row("sys.argv", lambda: list(sys.argv), lambda words: setattr(sys, "argv", list(words)))
@@ -101,11 +100,11 @@ SIGNAL_HANDLERS = overrides(
     entry_names="handler of SIG*",
     api="signal.signal",
 )
-# Starting a process fixes the method as the default. That is undone too, so that the next test can choose.
+# Starting a process fixes the default start method. That is undone too, so that the next test can choose.
 START_METHOD = Row(
     "start method",
     functools.partial(multiprocessing.get_start_method, allow_none=True),
-    _set_start_method,
+    functools.partial(multiprocessing.set_start_method, force=True),
     view=lambda method: method or _DEFAULT_START_METHOD,
     api="multiprocessing.set_start_method",
 )

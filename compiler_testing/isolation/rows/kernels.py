@@ -1,7 +1,7 @@
 """Kernels that tests add to operators which they have not defined.
 
-torch can remove only a whole ``Library``. So each such kernel goes into one of its own, which ends with the test or
-with the library that it was meant for, whichever comes first. The operator then has its earlier kernel again.
+torch can remove only a whole ``Library``. So each such kernel gets a library of its own, which ends with the test or
+with the library that the kernel was meant for, whichever comes first. The operator then has its earlier kernel again.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class _Kernel:
 
 
 def add(library: Any, operator: str, register: Callable[[Any], Any]) -> Any:
-    """Add a kernel for a library. ``register`` is given the library to put it in."""
+    """Add a kernel on behalf of a library. ``register`` is called with the kernel's own library."""
     kernel = _Kernel(library)
     result = register(kernel.library)
     library._registration_handles.append(kernel)

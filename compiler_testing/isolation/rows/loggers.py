@@ -21,12 +21,12 @@ _DEFAULTS: dict[str, Any] = {
 _known = logging.root.manager.loggerDict
 _set_level = logging.Logger.setLevel
 
-#: By a logger's name and a field, what is not the default. So making a logger is no change.
+#: The values that differ from the default, by logger name and field. Creating a logger is thus no change.
 Values = dict[tuple[str, str], Any]
 
 
 def _is_pytests(handler: Any) -> bool:
-    return type(handler).__module__.startswith("_pytest.")  # it adds them for each phase of a test
+    return type(handler).__module__.startswith("_pytest.")  # pytest adds its handlers for each phase of a test
 
 
 def _plain(value: Any) -> Any:
@@ -39,7 +39,7 @@ def _is_basic(handler: Any) -> bool:
 
 
 class _Loggers:
-    """Some fields of some loggers. ``choose`` is given the names of all, whenever there are more."""
+    """Some fields of some loggers. ``choose`` picks from the names of all loggers, whenever there is a new one."""
 
     def __init__(self, fields: Iterable[str], choose: Callable[[list[str]], Iterable[str]]) -> None:
         self._fields, self._choose = [(field, operator.attrgetter(field)) for field in fields], choose
@@ -49,7 +49,7 @@ class _Loggers:
         self._latest: tuple[object, Values] = None, {}
 
     def version(self) -> object:
-        """Give a value that changes when there is a new logger. One may take the place of a placeholder."""
+        """Return a value that changes with each new logger, even a logger that replaces a placeholder."""
         return len(_known), list(map(_known.get, self._placeholders))
 
     def _all(self) -> list[logging.Logger]:
@@ -71,8 +71,8 @@ class _Loggers:
                 for logger, value in zip(loggers, map(_plain, column), strict=True):
                     if value != _DEFAULTS[field]:
                         values[logger.name, field] = value
-            values.pop((log.name, "level"), None)  # that is how our reports are turned off
-            has_lists = any(isinstance(_DEFAULTS[field], list) for field, _ in self._fields)  # they change in place
+            values.pop((log.name, "level"), None)  # users set this level to turn our reports off
+            has_lists = any(isinstance(_DEFAULTS[field], list) for field, _ in self._fields)  # lists change in place
             self._latest = None if has_lists else (loggers, columns), values
         return values
 
@@ -100,7 +100,7 @@ class _Loggers:
 
 
 class PackageLoggers(_Loggers):
-    """The other fields of the loggers that a package holds, which may become more, or that are named after it."""
+    """The propagation, handlers and filters of the loggers that a package holds or that are named after it."""
 
     def __init__(self, package: str, held: set[str]) -> None:
         super().__init__(("propagate", "handlers", "filters"), self._of_package)

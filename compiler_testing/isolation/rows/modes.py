@@ -187,15 +187,14 @@ SETTINGS = [
         ],
         api="torch.fx.experimental.proxy_tensor.make_fx",
     ),
-    # Modes that were not left in the order of their entry write back the wrong values of these.
+    # Modes that exit out of order write back wrong values of these flags.
     Row(
         "dispatch mode flags",
         _dispatch_flags,
         _set_dispatch_flags,
         policy=Policy.RESTORE,
-        needs=[
-            f"torch.utils._python_dispatch.{name}" for name in _DISPATCH_FLAGS[:2]
-        ],  # not every release has the last
+        # Not every release has the last flag.
+        needs=[f"torch.utils._python_dispatch.{name}" for name in _DISPATCH_FLAGS[:2]],
         api="torch.utils._python_dispatch.is_in_torch_dispatch_mode",
     ),
     native(

@@ -14,7 +14,7 @@ from . import accelerators
 LOADER = "torch_npu._inductor"
 
 # Each option, and the value that acts as if it had never been set. None where that depends on the chip or on
-# the vendor's library. An empty string will not do for those, as the hooks pass it on.
+# the vendor's library. An empty string cannot stand for unset there, as torch_npu's hooks pass it on.
 _OPTIONS: dict[str, str | None] = {
     "ALLOW_INTERNAL_FORMAT": "enable",
     "ALLOW_MATMUL_HF32": "disable",
@@ -100,7 +100,7 @@ def _flag(name: str, suffix: str, policy: Policy = Policy.REPORT) -> Row:
 
 
 def loader_patches(as_an_import: Callable[..., Any]) -> Iterator[Patch]:
-    """Treat the loader as an import. It runs again only for another backend, so what it sets has to stay."""
+    """Yield a patch that treats torch_npu's backend loader as an import, as it runs only once for a backend."""
     if "_load_backend" in namespace(sys.modules.get(LOADER)):
         yield sys.modules[LOADER], "_load_backend", passing_through(as_an_import)
 
@@ -116,6 +116,6 @@ SETTINGS = [
     ),
     _flag("NPU deterministic level", "deterministic_level"),
     _flag("NPU sync debug mode", "sync_debug_mode"),
-    # It follows torch's public setter but has another default, so even a tidy test changes it.
+    # This flag follows torch's public setter but has another default, so even a tidy test changes it.
     _flag("NPU filling of uninitialized memory", "fill_uninitialized_memory", policy=Policy.RESTORE),
 ]

@@ -38,7 +38,7 @@ _LEGACY: list[tuple[str, str, str, tuple[Any, ...]]] = [
     ("cudnn.allow_tf32", "_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32", (True, False)),
 ]
 _LEGACY_GETTERS = [getter for _, getter, _, _ in _LEGACY]
-# A release that has these can tell a setting that inherits its value from one that was given the same value.
+# A release with these functions can tell an inherited value from an equal value that was set.
 _STATE = ["torch.backends._get_fp32_precision_state", "torch.backends._set_fp32_precision_state"]
 _STORED = Feature("A float32 precision that a test has set may no longer follow its parent's", _STATE, only_with=_STATE)
 _get_stored, _set_stored = map(lazy, _STATE)
@@ -46,9 +46,9 @@ _get_stored, _set_stored = map(lazy, _STATE)
 
 class _Precision(NamedTuple):
     legacy: list[Any]
-    #: In the order of ``_PRECISIONS``, with what each inherits.
+    #: The effective values, inherited or set, in the order of ``_PRECISIONS``.
     current: list[str]
-    #: The same without that, where torch tells.
+    #: The values as stored, without inheritance, on releases that expose them.
     stored: dict[str, Any]
 
 
@@ -113,7 +113,7 @@ SETTINGS = [
     Row(
         "deterministic algorithms",
         _determinism,
-        # The public setter, as it also undoes what it wrote to Inductor's config.
+        # The public setter, as it also undoes its own write to Inductor's config.
         lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
         view=lambda value: value[0] and (not value[1] or "warn only"),
         needs=["torch._C._get_deterministic_algorithms", "torch._C._get_deterministic_algorithms_warn_only"],

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 from typing import Any, NamedTuple
 
 from ..._base.gate import lazy, with_fallback
+from ..._base.processes.system import real_os
 from ..._base.values import refill
 from ..objects.containers import Ref
 from ..row import Described, Row, differing
@@ -17,7 +17,7 @@ from .shapes import labelled
 CACHE_VARIABLE, TAG_VARIABLE = "TORCHINDUCTOR_CACHE_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
 #: Where the ranks of a test find their parent's folder.
 RANKS_VARIABLE = "COMPILER_TESTING_RANKS"
-#: How the tags start that we give to child processes.
+#: The prefix of the cache tags that we give to child processes.
 OUR_TAG = "compiler_testing-"
 default_cache_dir = with_fallback(
     "torch._inductor.runtime.cache_dir_utils.default_cache_dir",
@@ -26,7 +26,7 @@ default_cache_dir = with_fallback(
 )
 _c10d = lazy("torch.distributed.distributed_c10d")
 
-# torch writes these itself, once, and does not expect them to go away. The last five are the runner's.
+# torch sets these variables itself, once, and expects them to stay. The last five are the runner's.
 _NOT_THE_TESTS = (
     *("TORCH_WARM_POOL", "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "CUDA_MODULE_LOADING", "CUDA_HOME"),
     *("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "KMP_DUPLICATE_LIB_OK", "FLYDSL_RUNTIME_CACHE_DIR"),
@@ -34,9 +34,7 @@ _NOT_THE_TESTS = (
     *("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "COV_CORE_CONTEXT", "COVERAGE_RUN", RANKS_VARIABLE),
 )
 
-# Taken now, and wrapped, so that neither a mock nor a fake file system takes their place.
-_environ = os.environ
-_getcwd, _chdir = functools.partial(os.getcwd), functools.partial(os.chdir)
+_environ = os.environ  # taken now, as a test may replace it
 _encoded: dict[Any, Any] = vars(_environ)["_data"]  # decoding it all would take most of an empty test's time
 _TAG = _environ.encodekey(TAG_VARIABLE)
 _SKIPPED = [_environ.encodekey(name) for name in _NOT_THE_TESTS]
@@ -77,7 +75,7 @@ def _view(encoded: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _stand_in() -> tuple[Ref, dict[str, Any]] | None:
-    """Give what has taken the place of ``os.environ``, as after ``os.environ = saved_copy``, and its contents."""
+    """Return the object that has replaced ``os.environ``, as after ``os.environ = saved_copy``, and its contents."""
     if os.environ is _environ:
         return None
     contents: dict[str, Any] = dict(os.environ) if isinstance(os.environ, dict) else {}
@@ -98,18 +96,18 @@ def _stand_in_view(value: tuple[Ref, dict[str, Any]] | None) -> Described:
 
 def _directory() -> str:
     try:
-        return _getcwd()
+        return str(real_os.getcwd())
     except FileNotFoundError:
         return "<deleted>"
 
 
 def _set_directory(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):  # the report then says that it could not be restored
-        _chdir(path)
+    with contextlib.suppress(FileNotFoundError):  # the report then says that the directory was not restored
+        real_os.chdir(path)
 
 
 class _Group(NamedTuple):
-    """What a process group is like. The group itself is not held, as that would keep its port bound."""
+    """A description of a process group. The group itself is not held, as that would keep its port bound."""
 
     backend: str
     size: int
@@ -130,7 +128,7 @@ def _group() -> _Group | None:
 
 
 def _set_group(wanted: _Group | None) -> None:
-    """Destroy a new group, unless it is real and has several ranks: that can wait for ever on another."""
+    """Destroy a new default group, unless it is real and has several ranks, as that may block for ever."""
     now = _group()
     if wanted is None and now is not None and (now.size == 1 or now.is_fake):
         _c10d().destroy_process_group()

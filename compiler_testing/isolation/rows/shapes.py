@@ -12,7 +12,7 @@ from ..._base.gate import lazy
 from ..._base.values import refill
 from ..row import UNSET, Row, differing
 
-# Releasing one of these would undo its work.
+# The guards that ``force`` has entered. Freeing a guard would undo its effect.
 _guards: list[Any] = []
 
 
@@ -33,7 +33,7 @@ def native(name: str, getter: str, setter: str | None, **options: Any) -> Row:
 
 
 def native_if_present(name: str, getter: str, setter: str, **options: Any) -> Row:
-    """Make the same for a flag that some releases or builds do not have at all. Half a pair is a name that has gone."""
+    """Like ``native``, for a flag that some releases or builds lack. If only one function exists, the row warns."""
     return native(name, getter, setter, only_with=[f"torch._C.{getter}", f"torch._C.{setter}"], **options)
 
 
@@ -58,9 +58,10 @@ def exchanged(name: str, setter: str, harmless: Any, api: str = "") -> Row:
 
 
 def describe(obj: Any) -> str:
-    qualname = getattr(obj, "__qualname__", None)
-    module = getattr(obj, "__module__", None)
-    return repr(obj) if qualname is None else f"{module}.{qualname}" if module else str(qualname)
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if qualname is None:
+        return repr(obj)
+    return f"{module}.{qualname}" if module else str(qualname)
 
 
 def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
@@ -69,7 +70,7 @@ def labelled(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
 
 
 def _by_hook(name: str) -> Callable[[dict[Any, Any]], dict[str, Any]]:
-    """Make the ``view`` of a table of hooks. Their keys count all the hooks of the process, so they name none."""
+    """Make the ``view`` of a table of hooks. Hooks are named by function, as their keys are just serial numbers."""
 
     def view(hooks: dict[Any, Any]) -> dict[str, Any]:
         named: dict[str, Any] = {}
@@ -98,10 +99,10 @@ def mapping(name: str, path: str, **options: Any) -> Row:
 
 
 def remembering(read: Callable[[], Any]) -> Callable[[Callable[[Any], Any]], Callable[[], Any]]:
-    """Make a getter from a conversion of the container that ``read`` gives. It runs only after a change."""
+    """Make a getter from a function that converts the result of ``read``. The function runs only after a change."""
 
     def decorate(convert: Callable[[Any], Any]) -> Callable[[], Any]:
-        last: tuple[Any, Any] = UNSET, None  # one value, as an import on another thread reads too
+        last: tuple[Any, Any] = UNSET, None  # replaced as a whole, as an import on another thread reads too
 
         def get() -> Any:
             nonlocal last
@@ -149,7 +150,7 @@ def _in_order(entries: dict[Any, Any]) -> list[Any]:
     keys = [key for key in entries.get(None, ()) if key in entries]
     place = 0
     for key in filter(None, entries):
-        if key not in keys:  # it has come back since the order was last noted
+        if key not in keys:  # the item has come back since the order was last noted
             keys.insert(place, key)
         place = keys.index(key) + 1
     return [entries[key] for key in keys]
@@ -164,7 +165,7 @@ def ordered(
 ) -> Row:
     """Make a row for a list of plain values whose order counts.
 
-    Each item is an entry, so that an import is credited with its own alone. The entry None has their order.
+    Each item is an entry, so that an import is credited only with its own items. The entry None holds their order.
     """
 
     @remembering(read)
@@ -190,9 +191,9 @@ def overrides(
     is_override: Callable[[Any, Any], bool],
     **options: Any,
 ) -> Row:
-    """Make a row for hooks that a runner swaps too, such as ``sys.stdout``. ``read`` gives one for each label.
+    """Make a row for hooks that a runner swaps too, such as ``sys.stdout``. ``read`` returns a hook for each label.
 
-    The value has only those that are neither the default nor the runner's. Undoing one brings back the latest of those.
+    The value omits default hooks and the runner's hooks. Undoing an override restores the latest omitted hook.
     """
     underneath: dict[Any, Any] = {}
 

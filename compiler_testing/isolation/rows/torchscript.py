@@ -55,7 +55,7 @@ _serial = itertools.count(1_000_000)  # clear of the numbers that torch hands ou
 
 
 def _follow_cleared_registry() -> None:
-    """Free the names if every class has been dropped, as ``JitTestCase`` does. It replaces this store as it does so."""
+    """Free the class names if all classes were dropped, as ``JitTestCase`` does. A new type store is the sign."""
     store = _recursive().concrete_type_store
     if _type_store != [store]:
         _type_store[:] = [store]
@@ -64,7 +64,7 @@ def _follow_cleared_registry() -> None:
 
 
 def _with_distinct_class_names(qualified_name: Callable[..., str]) -> Callable[..., str]:
-    """Give a class its own name where another has had that name before.
+    """Wrap torch's naming function, so that a class gets a distinct name if an earlier class had the same name.
 
     TorchScript finds classes by name, and can drop a name only by dropping all, which would break
     whatever was scripted earlier. A test would otherwise get an earlier test's class of the same name.
@@ -113,7 +113,7 @@ def retire_class_names() -> None:
 
 @dataclasses.dataclass
 class _EmitHooks:
-    """Compared by presence only, as some releases wrap a hook anew each time it is read."""
+    """The JIT's emit hooks, compared by presence only, as some releases wrap a hook anew each time it is read."""
 
     present: tuple[bool, bool]
     hooks: tuple[Any, Any] = dataclasses.field(compare=False, repr=False)
@@ -153,7 +153,7 @@ def _drop_new_module_types(wanted: dict[Any, type]) -> None:
     store.type_store = {cls: known for cls, known in store.type_store.items() if known}
 
 
-# What a scope adds to these is dropped at its end; what was there before is still in use.
+# In these rows a scope's additions are dropped at its end; the earlier entries are still in use.
 _additions = functools.partial(Row, keyed=True, policy=Policy.RESTORE)
 
 EXECUTOR_OPTIMIZE = native(

@@ -36,7 +36,7 @@ __unittest = True  # keeps these frames out of unittest's tracebacks
 Cleanup = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 
 _brackets: dict[int, _Bracket] = {}  # by id, as test cases compare equal by name
-#: In the same way for each test of a lone mixin, the settings and the generators from before its ``setUp``.
+#: For each test of a lone mixin, by id, the settings and the generators from before its ``setUp``.
 starts: dict[int, tuple[Snapshot, SavedGenerators]] = {}
 _TABLE = "_compiler_testing_table"
 
@@ -81,12 +81,12 @@ def _unhook(test: Any, *names: str) -> None:
 
 
 def _method(test: Any, name: str) -> Any:
-    """Give the class's method, whatever the instance has by that name."""
+    """Return the class's method bound to a test, ignoring any attribute of that name on the instance."""
     return bound(inspect.getattr_static(type(test), name), test, type(test))
 
 
 def _at_the_mixins(test: Any) -> Any:
-    """Give the ``super()`` that leads to the first mixin, or without the bracket to the last row of them."""
+    """Return the ``super()`` that leads to the first mixin or, without the bracket, to the last run of mixins."""
     if isinstance(test, Bracketed):
         return super(Bracketed, test)
     order = type(test).__mro__
@@ -129,7 +129,7 @@ class _Bracket:
             self.aside = None
 
     def close(self) -> None:
-        """Run the mixins' ``tearDown`` and cleanups, each whatever became of the others."""
+        """Run the mixins' ``tearDown`` and every cleanup of theirs, even if some of them raise."""
         self.test._cleanups = self.cleanups
         self.end_aside()
         errors = []
@@ -145,13 +145,13 @@ class _Bracket:
             raise errors[0]
 
     def abandon(self) -> None:
-        """Close while an error is on its way up. Leaks are logged, and nothing is raised over it."""
+        """Close the bracket while an error propagates. Leaks are logged, and no other error is raised."""
         self.by_runner = False
         with contextlib.suppress(Exception):
             self.close()
 
     def hook(self) -> None:
-        """Take the place of the calls that only a runner makes."""
+        """Hook the methods that only a runner calls, on the test instance."""
         _unhook(self.test, "tearDown")
         vars(self.test).update({name: _Hook(hook, self.test) for name, hook in _RUNNERS_CALLS.items()})
 
@@ -172,7 +172,7 @@ class _Bracket:
 
 
 def _set_up_for_runner(test: Any) -> None:
-    """Open the bracket and set the test up. An async test calls this, unlike ``_callSetUp``, in its own context."""
+    """Open the bracket and call ``setUp``. An async test runs this hook, unlike ``_callSetUp``, in its own context."""
     bracket = _brackets[id(test)]
     bracket.unhook("setUp")
     bracket.open()
@@ -181,7 +181,7 @@ def _set_up_for_runner(test: Any) -> None:
 
 @contextlib.contextmanager
 def explaining_failure(test: unittest.TestCase) -> Iterator[None]:
-    """Add to an error of a test's code what was changed before the test, and how to get its random numbers again."""
+    """Add notes to a test's error: the changes made before the test, and how to replay its random numbers."""
     try:
         yield
     except BaseException as error:
@@ -225,10 +225,6 @@ _RUNNERS_CALLS: dict[str, Callable[..., None]] = {
 }
 
 
-def _hook_by_hand(test: Any) -> None:
-    vars(test).update(setUp=_Hook(_set_up_by_hand, test), tearDown=_Hook(_tear_down_by_hand, test))
-
-
 def _open_around(test: Any, set_up: Callable[[], Any]) -> Any:
     if is_bracketed(test):
         return set_up()
@@ -266,7 +262,7 @@ def _tear_down_by_hand(test: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _close_class_of(test: Any, result: Any) -> None:
-    """End the class of a test that runs with no suite, which would have reported the class's leaks."""
+    """Close the class of a test that runs without a suite, and report the class's leaks as a suite would."""
     try:
         close_class(type(test))
     except AssertionError:
@@ -334,7 +330,7 @@ class Mixin(unittest.TestCase):
         super().setUpClass()
 
     def run(self, result: Any = None) -> Any:
-        """Note the state ahead of a lone mixin's test, whose ``setUp`` may change it before it calls ``super()``."""
+        """Save the state before a lone mixin's test, whose ``setUp`` may change it before calling ``super()``."""
         follow(result)
         if is_bracketed(self):
             return super().run(result)
@@ -369,10 +365,10 @@ class Bracketed(unittest.TestCase):
         wrap_class_fixtures(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        wrap_class_fixtures(cls)  # decorators and torch's device tests assign them late
+        wrap_class_fixtures(cls)  # decorators and torch's device tests assign the fixtures late
         wrap_module_fixtures(cls.__module__)
         test = super().__new__(cls, *args, **kwargs)
-        _hook_by_hand(test)
+        vars(test).update(setUp=_Hook(_set_up_by_hand, test), tearDown=_Hook(_tear_down_by_hand, test))
         return test
 
     # The mixins have had their turn, so a subclass's super() passes over them.

@@ -35,7 +35,7 @@ def close_class(cls: type) -> None:
             open_classes.pop(cls).close()
         except AssertionError as error:
             if hasattr(error, "compiler_leaks"):
-                error.__traceback__ = None  # it has only our frames, and the stack's
+                error.__traceback__ = None  # the traceback has only our frames and ExitStack's
             raise error
 
 

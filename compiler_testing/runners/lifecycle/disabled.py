@@ -29,7 +29,7 @@ _SYSTEMS = {
     **dict.fromkeys(("win", "windows", "win32"), "win32"),
     "linux": "linux",
 }
-# The other platforms are ways to run a suite, each turned on by PYTORCH_TEST_WITH_ and this.
+# The other platforms are ways to run a suite. Each is turned on by PYTORCH_TEST_WITH_ followed by its value here.
 _SWITCHES = {name: name.upper() for name in ("rocm", "asan", "dynamo", "inductor", "slow")} | {
     "dynamo_wrapped": "DYNAMO"
 }
@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
 def _entry(key: str, value: Any) -> _Entry | None:
     match = next(filter(None, (pattern.fullmatch(key.strip()) for pattern in _KEYS)), None)
-    if match is None:  # torch's own list has a few such keys, which must not cost the others
+    if match is None:  # torch's own list has a few such keys, which must not invalidate the rest
         message = f"${_VARIABLE} has the key {key!r}, which disables nothing. Write it as 'test_name (module.Class)'."
         warnings.warn(message, stacklevel=2)
         return None
@@ -97,11 +97,11 @@ def _without_suffixes(method: str) -> str:
 
 
 class DisabledTestsMixin(Mixin):
-    """Skips the tests that the file lists."""
+    """Skips the tests that ``$DISABLED_TESTS_FILE`` lists."""
 
     def setUp(self) -> None:
         entries = load_disabled_tests()
-        if entries and not torchs_root(type(self)):  # which would do this itself
+        if entries and not torchs_root(type(self)):  # torch's classes read the file themselves
             names = method_name(self), _without_suffixes(method_name(self))
             for entry in entries:
                 is_named = entry.method in names and type(self).__name__.startswith(entry.cls)

@@ -52,7 +52,7 @@ def _nothing() -> None:
 
 
 def wrap_module_fixtures(module: str) -> None:
-    """Give the fixtures of a module a scope, if it has any."""
+    """Wrap a module's ``setUpModule`` and ``tearDownModule`` in a scope, if the module has either."""
     members = getattr(sys.modules.get(module), "__dict__", {})
     fixtures = {"setUpModule": _set_up, "tearDownModule": _tear_down}
     if any(map(members.get, fixtures)):

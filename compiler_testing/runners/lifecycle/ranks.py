@@ -1,7 +1,7 @@
 """Ranks: the processes or threads in which torch's distributed test classes run a test's body.
 
 Each rank makes a test case of its own and calls the test method, with no ``setUp``. So that method is wrapped, and runs
-the mixins. What they find goes through a file to the parent's scope, which reports it as the test's.
+the mixins. Their findings go through a file to the parent's scope, which reports them as the test's.
 """
 
 from __future__ import annotations
@@ -53,14 +53,14 @@ class _Settings(NamedTuple):
 
 
 def _path(directory: str, test: Any) -> str:
-    """Give the file of a test, whichever name its module has in this process."""
+    """Return the path of a test's channel, whichever name the test's module has in this process."""
     name = f"{type(test).__qualname__}.{test._testMethodName}"
     return f"{directory}{os.sep}ranks-{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
 
 @contextlib.contextmanager
 def _shared_folder() -> Iterator[str]:
-    """Give the folder that ranks find if they start in the block. It is their class's, if that has chosen one."""
+    """Yield the folder that ranks started in the block will find. A folder that their class chose is reused."""
     if directory := real_os.environ.get(RANKS_VARIABLE):
         yield directory
         return
@@ -72,7 +72,7 @@ def _shared_folder() -> Iterator[str]:
 
 
 def prepare_class(cls: type[unittest.TestCase]) -> None:
-    """Get ready for ranks that last for a class. Some releases start them in ``setUpClass``."""
+    """Prepare for ranks that last for a whole class. Some releases start them in ``setUpClass``."""
     if kind_of_ranks(cls) is RankKind.FOR_A_CLASS:
         stack = contextlib.ExitStack()
         cls.addClassCleanup(stack.close)
@@ -81,7 +81,7 @@ def prepare_class(cls: type[unittest.TestCase]) -> None:
 
 
 class Ranks:
-    """The parent's end, for one test. It has to be made before the ranks get that test."""
+    """The parent's end of the channel to one test's ranks. It must exist before the ranks receive the test."""
 
     def __init__(self, test: unittest.TestCase, options: Options) -> None:
         self._stack = contextlib.ExitStack()
@@ -89,13 +89,13 @@ class Ranks:
         self._channel.send(_Settings(dataclasses.replace(options, extra_state=()), current_runner().inheritance()))
 
     def close(self) -> list[Finding]:
-        """List what the ranks have left, once for all those that have left the same. Pass on their other events."""
+        """List the ranks' leaks, merging equal leaks of several ranks, and pass on the ranks' other events."""
         events = [event for event in self._channel.receive() if isinstance(event, _FromRank)]
         self._channel.remove()
         self._stack.close()
         ranks: dict[Finding, set[int]] = {}
         for rank, event in sorted(events, key=lambda event: event.rank):
-            if isinstance(event, Finding) and not event.where:  # one with a line is an earlier test's registration
+            if isinstance(event, Finding) and not event.where:  # a located finding is an earlier test's registration
                 ranks.setdefault(dataclasses.replace(event, owner=""), set()).add(rank)
             else:
                 current_runner().emit(event)
@@ -103,7 +103,7 @@ class Ranks:
 
 
 class _RanksRunner(Runner):
-    """Gives a rank the options of its parent's test, and leaves every verdict to that parent."""
+    """A rank's runner, which takes the options of the parent's test and leaves every verdict to the parent."""
 
     baseline, is_accepting = None, False
 
@@ -123,7 +123,7 @@ class _RanksRunner(Runner):
 
 
 def _clean_up(test: Any) -> None:
-    """Run the cleanups that the body has added. torch never does, so one that raises must not fail the test."""
+    """Run the cleanups that the test's body has added. torch never runs them, so an error must not fail the test."""
     while test._cleanups:
         function, args, kwargs = test._cleanups.pop()
         try:
@@ -135,8 +135,8 @@ def _clean_up(test: Any) -> None:
 
 @contextlib.contextmanager
 def _watching_this_thread(send: Sink) -> Iterator[None]:
-    """Report the state that belongs to a thread, and ends with it. The parent's scope has the rest."""
-    with fixtures_turn:  # torch's setUp may still be going on, whose changes are excused
+    """Report leaks of the state that belongs to this thread. The parent's scope watches all other state."""
+    with fixtures_turn:  # wait for torch's setUp, whose changes are excused
         before = OF_A_THREAD.read()
     try:
         yield
@@ -167,7 +167,7 @@ def _run_body(test: Any, mixins: Mixins, body: Callable[[], Any]) -> Any:
 
 
 def wrap_test_method(test: Any, name: str, mixins: Mixins) -> None:
-    """Wrap the method of a new test case. torch's own wrapper goes around that, and calls it only in a rank."""
+    """Wrap a new test case's method in the mixins. torch's own wrapper goes around ours, and calls it in a rank."""
     if not (kind_of_ranks(type(test)) and hasattr(test, name)):
         return
     method = getattr(test, name)

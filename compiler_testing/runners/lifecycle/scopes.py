@@ -40,22 +40,22 @@ _sharing: dict[type, OwnerScope] = {}
 
 
 def scope_of(test: unittest.TestCase) -> MixinScope:
-    """Give the scope of a running test. A new one does nothing until a mixin adds to it."""
+    """Return the scope of a running test. A new one does nothing until a mixin adds to it."""
     return _scopes.get(id(test)) or MixinScope(test)
 
 
 class MixinScope(OwnerScope):
-    """Each mixin adds its part in ``setUp``, and asks for it back in ``tearDown``."""
+    """The scope of a test with mixins. Each mixin adds its part in ``setUp``, and releases it in ``tearDown``."""
 
     def __init__(self, test: unittest.TestCase) -> None:
         options = check_names(current_runner().options_for(test), *(scope.options for scope in open_scopes()))
         super().__init__(test.id(), options, seed=getattr(test, "seed", None))
-        if kind_of_ranks(type(test)) is RankKind.THREADS:  # some releases turn it off when they start the threads
+        if kind_of_ranks(type(test)) is RankKind.THREADS:  # some releases turn this off as the threads start
             self.allowed += ["autograd multithreading"]
         self._of_ranks: list[Finding] = []
         self._test: Any = test
         self._knows_outcome = is_bracketed(test)  # a lone mixin is not told of a failure or a skip
-        self._parts: set[object] = set()  # those that have not been asked back
+        self._parts: set[object] = set()  # the parts that no mixin has released yet
         self._policy = contextlib.ExitStack()
 
     @property
@@ -89,14 +89,14 @@ class MixinScope(OwnerScope):
             self.watch_models(models_of_class(type(self._test)))
 
     def clear(self, table: Table) -> None:
-        if table in ALL_TABLES:  # the user's own go with TORCH_STATE
+        if table in ALL_TABLES:  # the user's tables go with TORCH_STATE
             self._add(table)
         if self.shares_code and table in (DYNAMO_CODE, TORCH_STATE):
             _share_code(type(self._test), self.options)
         super().clear(table)
 
     def activate(self, policy: object) -> None:
-        """Keep a guard policy active. That is part of the test's surroundings, and no change of its own."""
+        """Keep a guard policy active, as part of the test's surroundings rather than as a change by the test."""
         if not isinstance(policy, NpuGuardPolicy):
             raise TypeError(
                 f"guard_policy is {policy!r}; set it to None or to an NpuGuardPolicy, "
@@ -112,15 +112,11 @@ class MixinScope(OwnerScope):
             self._policy.close()
 
     def deactivate(self) -> None:
-        self._ask_back(NpuGuardPolicy)
+        self.restore(NpuGuardPolicy)
 
-    def restore(self, table: Table) -> None:
-        """Put a table back, or empty its caches again."""
-        self._ask_back(table)
-
-    def _ask_back(self, part: object) -> None:
-        """Rows depend on each other, so all are restored together, when the last mixin asks."""
-        if part not in self._parts:  # its setUp was passed over
+    def restore(self, part: object) -> None:
+        """Release a mixin's part. Rows depend on each other, so all are restored when the last part is released."""
+        if part not in self._parts:  # the mixin's setUp was skipped
             return
         self._parts.remove(part)
         if self._parts or any(function is not _clean_up for function, _, _ in pending_cleanups(self._test)):
@@ -143,7 +139,7 @@ def _clean_up(test: unittest.TestCase) -> None:
 
 
 def _share_code(cls: type[unittest.TestCase], options: Options) -> None:
-    """Empty the compile caches now and when the class ends, unless the class has a scope that does."""
+    """Empty the compile caches now and when the class ends, unless the class's own scope does so."""
     if not isolates_itself(cls) and cls not in _sharing:
         _sharing[cls] = OwnerScope(cls.__qualname__, options, "class")
         cls.addClassCleanup(lambda: _sharing.pop(cls).close())
@@ -152,7 +148,7 @@ def _share_code(cls: type[unittest.TestCase], options: Options) -> None:
 
 @contextlib.contextmanager
 def explained_subtest(test: unittest.TestCase, subtest: Any) -> Iterator[None]:
-    """Run a subtest, whose failure never reaches the bracket."""
+    """Run a subtest and add the notes to its failure, which never reaches the bracket."""
     __tracebackhide__ = True
     with subtest, explaining_failure(test):
         yield

@@ -18,11 +18,11 @@ from ...isolation import journal
 from ...isolation.journal import Excused, Owner
 
 _SAVED_GRAD_MODES = ("_prev_grad_state", "_prior_is_grad_enabled")
-# The methods with which torch's classes set a test up. Each is there only in some of them.
+# The methods with which torch's classes set a test up. Not every class has every method.
 _FIXTURES = ("setUp", "_spawn_processes", "init_pg", "destroy_pg", "create_pg")
 _RESTORE_AUTOCAST = "_restore_prior_autocast_state"
 
-#: It is held while one of torch's fixtures runs.
+#: Held while one of torch's fixtures runs.
 fixtures_turn = threading.RLock()
 
 
@@ -49,14 +49,14 @@ def kind_of_ranks(cls: type) -> RankKind | None:
 
 
 def fit_beside_torchs(cls: Any, ours: type) -> None:
-    """Put torch's root class behind ours, as its fixtures call no ``super()`` and would cut off all that follow.
+    """Move torch's root class behind ours, as its fixtures call no ``super()`` and would cut off later bases.
 
-    ``instantiate_device_type_tests`` puts it ahead of every base that does not derive from it.
+    ``instantiate_device_type_tests`` puts the root ahead of every base that does not derive from the root.
     """
     root, order = torchs_root(cls), cls.__mro__
     if root is None or order.index(root) > order.index(ours):
         return
-    if "assertExpectedInlineMunged" in vars(root):  # snapshots were written by whichever came first
+    if "assertExpectedInlineMunged" in vars(root):  # keep the version that wrote the existing snapshots
         cls.assertExpectedInlineMunged = cls.assertExpectedInlineMunged
     cls.__bases__ = (*(base for base in order[1:] if base not in root.__mro__), root)
 
@@ -83,9 +83,9 @@ def _excused_for(owner: Owner) -> Wrap:
 
 
 def excusing_torchs_fixtures(cls: type, owner: Owner) -> contextlib.AbstractContextManager[None]:
-    """Give the fixtures of torch's own among a class's bases a turn each, in which changes are not the owner's leaks.
+    """Run each of torch's own fixtures among a class's bases in a turn whose changes are not reported.
 
-    They are still undone. If a test skips, torch's ``tearDown`` never does that. Autocast is left to the owner.
+    The changes are still undone, as torch's ``tearDown`` never runs after a skip. Autocast is left to the owner.
     """
     if not torchs_root(cls):
         return contextlib.nullcontext()
@@ -100,7 +100,7 @@ def excusing_torchs_fixtures(cls: type, owner: Owner) -> contextlib.AbstractCont
 
 
 def excusing_start_of_ranks(cls: type) -> contextlib.AbstractContextManager[None]:
-    """Do the same for the class method that starts the ranks of a whole class. Its changes last as long as they do."""
+    """Excuse the changes of the class method that starts a whole class's ranks. They last as long as the ranks."""
     owner = journal.running_owner()
     if owner is None or not _torchs_definer(cls, "_spawn_processes"):
         return contextlib.nullcontext()

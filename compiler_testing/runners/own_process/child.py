@@ -30,7 +30,7 @@ _SECONDS_TO_CLEAN_UP = 10  # after Ctrl-C
 
 @dataclasses.dataclass
 class _Parent:
-    """The parent as it was before any fixture had run, as a new interpreter runs those again."""
+    """The parent's state from before any fixture ran, as a new interpreter runs the fixtures again."""
 
     directory: str
     environment: dict[str, str]
@@ -49,7 +49,7 @@ def prepare() -> _Parent:
 
 @dataclasses.dataclass(frozen=True)
 class Stopped:
-    """The child has come to an end by itself. It has the text of the error that ended it early, if one did."""
+    """The event that a child sends when it ends by itself. ``error`` is the traceback if an error ended it early."""
 
     error: str | None = None
     is_interrupt: bool = False
@@ -74,7 +74,7 @@ def _in_new_interpreter(path: list[str], inheritance: Inheritance, work: LoadAnd
 
 
 class OwnProcess:
-    """Each of the two processes has one. In the child, ``send`` reaches the parent's ``events``."""
+    """A test's process, as parent and child each see it. In the child, ``send`` reaches the parent's ``events``."""
 
     def __init__(self, child: Child | None = None) -> None:
         self.child = child or Child(has_group=not real_os.isatty(0))  # a debugger has to be able to read from it
@@ -88,8 +88,8 @@ class OwnProcess:
     def run(self, anew: Callable[[str], LoadAndRun], variables: dict[str, str], stderr: int | None = None) -> None:
         """Fork, and return at once in the child. In the parent, return when the child has ended.
 
-        If a fork will not do, ``anew`` is given the reason, and makes the work of a new interpreter. The other
-        arguments are for that too.
+        If forking is unsafe, ``anew`` is called with the reason and returns the work for a new interpreter.
+        ``variables`` and ``stderr`` apply only to that interpreter.
         """
         parent = prepare()
         inheritance = Inheritance.of_this_process(parent.directory)
@@ -111,14 +111,14 @@ class OwnProcess:
             )
 
     def enter(self, inheritance: Inheritance) -> None:
-        """Begin as the child."""
+        """Set this process up as the child."""
         try:
             if not faulthandler.is_enabled():
                 faulthandler.enable(2)
             if _SHOW_STACK:
                 faulthandler.register(_SHOW_STACK, 2)
             self.relay = Relay(self.send, inheritance, self.child.is_fork)
-        except BaseException as error:  # it must never go on as a second runner
+        except BaseException as error:  # the child must never go on as a second runner
             self.send(Stopped.by(error))
             leave(1)
 
@@ -132,7 +132,7 @@ class OwnProcess:
             self._interrupt()
             raise
         except BaseException:
-            if _SHOW_STACK and self.child.pid:  # where it hangs
+            if _SHOW_STACK and self.child.pid:  # show where the child hangs
                 self.child.signal(_SHOW_STACK)
                 time.sleep(0.2)
             raise
@@ -141,7 +141,7 @@ class OwnProcess:
 
     def _interrupt(self) -> None:
         """Let the test run its ``finally`` blocks, as it would with no child."""
-        if self.child.has_group:  # or the terminal has told it
+        if self.child.has_group:  # without a group, the terminal has sent the signal already
             self.child.signal(signal.SIGINT)
         for _ in range(_SECONDS_TO_CLEAN_UP * 100):
             if self.child.pid and self.child.poll() is None:
@@ -154,7 +154,7 @@ class OwnProcess:
             leave()
 
     def events(self, *wanted: type) -> list[Any]:
-        """List the child's events of the wanted classes, and act on the others. This can be called once."""
+        """List the child's events of the wanted classes, and act on the other events. Call this only once."""
         events = list(self.child.channel.receive())
         self.child.channel.remove()
         for event in events:
@@ -168,7 +168,7 @@ class OwnProcess:
 
     @property
     def ending(self) -> str:
-        """What to say if the test has no result."""
+        """The message for a test that has no result."""
         if self.stop and self.stop.error:
             return self.stop.error
         return f"The test's process ended before the test did: {describe(self.child.status or 0)}."

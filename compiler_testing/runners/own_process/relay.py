@@ -1,4 +1,4 @@
-"""What a test does that its runner has to know of, besides its result: warnings, snapshot edits and coverage."""
+"""Relaying a child's side effects to the parent's runner: warnings, snapshot edits and coverage."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Warned:
 
 @dataclasses.dataclass(frozen=True)
 class Edited:
-    """expecttest finds a literal by its old line number, and the edits that it has made since."""
+    """A child's snapshot edits. expecttest finds a literal by its old line number and the edits made since."""
 
     #: By file, the line of each new edit, and the number of lines that it has added.
     edits: dict[str, list[tuple[int, int]]]
@@ -48,7 +48,7 @@ class Inheritance:
     """What a child's relay has to know of the parent."""
 
     coverage: CoverageSettings | None
-    #: The files whose snapshots have been edited, and which so have their backup.
+    #: The files whose snapshots have been edited, and which therefore have a backup already.
     edited: list[str]
 
     @classmethod
@@ -57,7 +57,7 @@ class Inheritance:
 
 
 class Relay:
-    """The child's end."""
+    """The child's end of the relay."""
 
     def __init__(self, send: Callable[[object], None], inheritance: Inheritance, is_fork: bool) -> None:
         self._send, self._is_fork = send, is_fork
@@ -72,7 +72,7 @@ class Relay:
     def finish(self) -> None:
         history = expecttest.EDIT_HISTORY
         if edits := {file: own[self._earlier_edits.get(file, 0) :] for file, own in history.state.items()}:
-            self._send(Edited(edits, history.seen if self._is_fork else {}))  # a new interpreter has other numbers
+            self._send(Edited(edits, history.seen if self._is_fork else {}))  # a new interpreter has other line numbers
         if self.coverage:
             self.coverage.stop()
             self._send(Covered(self.coverage.get_data().dumps()))

@@ -1,4 +1,4 @@
-"""Telling the parent's ``TestResult`` what the child's was told. unittest's private class for subtests is used here."""
+"""Replaying a child's ``TestResult`` calls in the parent. unittest's private class for subtests is used here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .output import divert_output
 
 
 class RemoteTraceback(Exception):
-    """The text of a traceback in the test's own process, as the cause of the error that stands for it."""
+    """The text of a traceback from the test's own process. It is the cause of the error that the parent reports."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,15 +54,13 @@ class ResultCall:
     values: tuple[Any, ...] = ()
     error: CarriedError | None = None
     is_failure: bool = False
-    #: The message, if there is one, and the parameters.
+    #: For a subtest: a list that holds its message, if it has one, and its parameters.
     subtest: tuple[list[str], dict[str, str]] | None = None
 
     def tell(self, result: Any, test: Any) -> None:
         case: Any = unittest.case
-        subject, error = (
-            test,
-            self.error and self.error.exc_info(test.failureException if self.is_failure else Exception),
-        )
+        error = self.error and self.error.exc_info(test.failureException if self.is_failure else Exception)
+        subject = test
         if self.subtest:
             message = next(iter(self.subtest[0]), case._subtest_msg_sentinel)
             subject = case._SubTest(test, message, {name: _Shown(text) for name, text in self.subtest[1].items()})
@@ -77,9 +75,9 @@ class RunnerSettings:
 
     failfast: bool
     shows_locals: bool
-    #: The names of the streams in ``sys`` that it buffers.
+    #: The names of the streams in ``sys`` that the runner buffers.
     streams: list[str]
-    #: For the runner of the child.
+    #: The attributes for the child's runner.
     attributes: dict[str, Any]
 
 

@@ -42,11 +42,11 @@ def _run_inside(process: OwnProcess, run: Callable[[ChildResult], object], setti
 class _Anew:
     """Loads a test in a new interpreter, and runs it with its fixtures."""
 
-    #: Gives the test once it is unpickled, which has to wait until ``main`` is there.
+    #: A pickled function that returns the test. It can be unpickled only after ``main`` has been imported.
     maker: bytes
     main: tuple[str, str | None] | None
     settings: RunnerSettings
-    #: The parent's warning filters, each pickled, as its class may come with the test's module.
+    #: The parent's warning filters, pickled one by one, as a filter's class may come with the test's module.
     filters: list[bytes]
 
     def _import_main(self, file: str, package: str | None) -> None:
@@ -80,7 +80,7 @@ def _anew(test: Any, settings: RunnerSettings, obstacle: str) -> _Anew:
     cls: Any = test.__class__
     filters = []
     for entry in warning_filters():
-        with contextlib.suppress(Exception):  # its class is local to a function
+        with contextlib.suppress(Exception):  # the filter's class may be local to a function
             filters.append(pickle.dumps(entry))
     makers = [functools.partial(cls, method_name(test))]
     if method_name(test) not in vars(test):  # pickling would lose the wrapper that torch's classes put there

@@ -8,7 +8,7 @@ import torch
 from compiler_testing import assert_matches_eager, isolated, record_compiles
 from compiler_testing._base.options import Options
 from compiler_testing.isolation.compiled.kept_code import KeptCode
-from compiler_testing.isolation.rows.accelerators import any_started
+from compiler_testing.isolation.rows.accelerators import started_kinds
 from compiler_testing.isolation.scope import OwnerScope
 from tests.helpers import Counting, cached
 
@@ -110,8 +110,8 @@ def test_a_tests_own_reset_holds_for_that_test(make, reset):
                 assert cached(broken_in_two) == 0
                 fixture.fn(torch.ones(3))
                 fixture.fn(torch.ones(4))
-        assert (len(record.graphs), len(record.recompiles), cached(broken_in_two)) == (8, 4, not any_started())
-        assert fixture.compiles_in_a_test([torch.ones(3)]) == ((2, 0) if any_started() else (0, 0))
+        assert (len(record.graphs), len(record.recompiles), cached(broken_in_two)) == (8, 4, not started_kinds())
+        assert fixture.compiles_in_a_test([torch.ones(3)]) == ((2, 0) if started_kinds() else (0, 0))
 
 
 def test_fixture_that_hits_the_code_of_another_keeps_it_too(make):
