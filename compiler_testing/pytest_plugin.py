@@ -55,7 +55,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME",
         help=f"the backend of every torch.compile that names none (default: ${BACKEND_VARIABLE}, else torch's)",
     )
-    group.addoption("--compiler-report", metavar="FILE", help="write the leaks to a JSON file")
+    group.addoption("--compiler-survey", metavar="PACKAGE", action="append", default=[], help=NAME_LISTS["survey"])
+    group.addoption("--compiler-report", metavar="FILE", help="write the leaks and the survey to a JSON file")
     group.addoption(
         "--compiler-seed",
         metavar="N",
@@ -104,8 +105,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "
-        "reuse_compiled=False, isolate_subtests=False, watch_packages=(), own_process=False, baseline=None): "
-        "isolate torch's state, or opt out with False",
+        "reuse_compiled=False, isolate_subtests=False, watch_packages=(), own_process=False, baseline=None, "
+        "survey=()): isolate torch's state, or opt out with False",
     )
     if "wrapper" in inspect.signature(pytest.hookimpl.__call__).parameters:
         from .runners.pytest.loader import Loader

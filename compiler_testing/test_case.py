@@ -31,6 +31,7 @@ from .runners.lifecycle.bracket import Bracketed
 from .runners.lifecycle.disabled import DisabledTestsMixin, load_disabled_tests
 from .runners.own_process.child import prepare as prepare_to_fork
 from .runners.own_process.with_unittest import run_in_own_process
+from .runners.surveying import surveyor_of
 
 _CONFIG = {
     "torch._dynamo.config.suppress_errors": False,
@@ -84,6 +85,8 @@ class CompilerTestCase(
     own_process: bool = False
     #: A file of known leaks, relative to the file of the class that names it. Any other leak then fails.
     baseline: str | os.PathLike[str] | None = None
+    #: Packages whose calls the tests are to have checked, compiled and exported.
+    survey: str | Sequence[str] = ()
 
     _exit_stack: contextlib.ExitStack
     _compiler_testing_config = _CONFIG
@@ -101,6 +104,8 @@ class CompilerTestCase(
         prepare()
         if options.own_process and may_fork():
             prepare_to_fork()
+        if options.survey:
+            surveyor_of(options.survey)
         load_disabled_tests()  # before the class can fake the file system
         scope = OwnerScope(f"{cls.__module__}.{cls.__qualname__}", options, "class", seed=cls.seed)
         scope.open()
@@ -125,7 +130,16 @@ class CompilerTestCase(
     def run(self, result: Any = None) -> Any:
         if current_runner().should_fork(self):
             return run_in_own_process(self, result, super().run)
-        return super().run(result)
+        outcome = super().run(result)
+        if self.survey and current_runner().options_for(self).survey:
+            surveyor_of(current_runner().options_for(self).survey).check_noted()
+        return outcome
+
+    def _compiler_testing_around_body(self) -> contextlib.AbstractContextManager[object]:
+        runner = current_runner()
+        if not (self.survey and (options := runner.options_for(self)).survey):
+            return contextlib.nullcontext()
+        return surveyor_of(options.survey).noting(runner.id_of(self.id()), options.baseline or runner.baseline)
 
 
 class InductorTestCase(CompilerTestCase):

@@ -77,6 +77,7 @@ class Options:
     watch_packages: tuple[str, ...] = ()
     own_process: bool = False
     baseline: str | None = None
+    survey: tuple[str, ...] = ()
 
     def overridden(self, **given: Any) -> Options:
         """Return these options with more specific ones checked and applied. Lists add up, and None changes nothing."""
@@ -141,7 +142,9 @@ def _check_flag(name: str, value: Any) -> bool:
 def _check_names(name: str, value: Any) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) for item in names):
-        wanted = "packages, such as ['mylib']" if name == "watch_packages" else "state, such as ['grad mode']"
+        wanted = (
+            "packages, such as ['mylib']" if name in ("watch_packages", "survey") else "state, such as ['grad mode']"
+        )
         raise TypeError(f"{name} is {value!r}; set it to a list of names of {wanted}.")
     return names
 
@@ -166,6 +169,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "watch_packages": _check_names,
     "own_process": _check_flag,
     "baseline": _check_path,
+    "survey": _check_names,
 }
 OPTION_NAMES = tuple(_CHECKS)
 

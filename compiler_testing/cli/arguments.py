@@ -9,6 +9,7 @@ from pathlib import Path
 _HELPS = {
     "leaks": "list the state that each test, class or module leaves behind",
     "order": "find tests whose result depends on other tests, and the tests responsible",
+    "survey": "check a package's modules and functions compiled and exported, with the calls that its tests make",
 }
 
 
@@ -26,6 +27,11 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = parser.add_subparsers(dest="command", required=True)
     for name, text in _HELPS.items():
         add = commands.add_parser(name, help=text, description=text.capitalize() + ".").add_argument
+        if name == "survey":
+            add("package", help="the name that you import; several have commas between them")
+            add("--markdown", metavar="FILE", type=Path, help="also write a support table to FILE")
+            add("--compiler-backend", metavar="NAME", help="the backend to compile with (default: aot_eager)")
+            add("--join", metavar="FILE", type=Path, action="append", default=[], help="run nothing; read this report")
         add("targets", nargs="*", help="modules, ids, files or folders; pytest's own options go after --")
         add("--pytest", action="store_true", help="collect and run with pytest, not unittest")
         add("--json", metavar="FILE", type=Path, help="also write the report to FILE")

@@ -1,9 +1,10 @@
-"""The command line: ``python -m compiler_testing leaks`` and ``order``."""
+"""The command line: ``python -m compiler_testing leaks``, ``order`` and ``survey``."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.metadata
 import importlib.util
 import io
@@ -15,6 +16,8 @@ from collections.abc import Iterator, Sequence
 
 from ..report.events import CutShort
 from ..report.report import why_unwritable
+from ..report.survey_text import support_table
+from ..runners.default_backend import BACKEND_VARIABLE
 from .arguments import parse
 from .files import Files
 from .leaks import LeakSearch
@@ -22,6 +25,7 @@ from .order import OrderSearch
 from .pool import Pool
 from .protocol import Invocation
 from .suite import Suite, UsageError, show_progress
+from .survey import SurveyRun
 
 CLEAN, FINDINGS, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -40,8 +44,9 @@ _MAX_LISTED = 10
 def _check(options: argparse.Namespace) -> None:
     if options.pytest and importlib.util.find_spec("pytest") is None:
         raise UsageError("--pytest needs pytest, which is not installed. Run: pip install pytest")
-    if options.json and (problem := why_unwritable(options.json)):
-        raise UsageError(f"--json {problem}")
+    for name in ("json", "markdown"):
+        if (file := vars(options).get(name)) and (problem := why_unwritable(file)):
+            raise UsageError(f"--{name} {problem}")
 
 
 def _pytest_plugins() -> list[str]:
@@ -54,10 +59,16 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _make_search(options: argparse.Namespace, runner: str) -> LeakSearch | OrderSearch:
+def _make_search(options: argparse.Namespace, runner: str) -> LeakSearch | OrderSearch | SurveyRun:
     invocation = Invocation(runner, tuple(options.targets), tuple(options.watch_packages))
     if options.command == "leaks":
         return LeakSearch(Suite(Pool(1, options.timeout, fork=True), invocation))
+    if options.command == "survey":
+        invocation = dataclasses.replace(invocation, survey=tuple(options.package.split(",")))
+        if options.compiler_backend:
+            os.environ[BACKEND_VARIABLE] = options.compiler_backend
+        # A test's checks come between its end and the next test's start.
+        return SurveyRun(Suite(Pool(1, 2 * options.timeout, fork=not options.join), invocation), options.join)
     pool = Pool(options.jobs or min(_cores(), 8), options.timeout, fork=not options.no_fork)
     seed = secrets.randbelow(10**6) if options.seed is None else options.seed
     return OrderSearch(Suite(pool, invocation), options.test, options.shuffle, seed)
@@ -107,6 +118,8 @@ def _search(options: argparse.Namespace) -> int:
     _print(lines)
     if options.json:
         search.report.write(options.json, search.document() | {"files": written})
+    if vars(options).get("markdown"):
+        search.report.write(options.markdown, support_table(search.report.survey_rows(), search.report.survey_scopes))
     if errors := search.report.errors:
         raise UsageError("\n".join(errors))
     if is_interrupted or not_run:

@@ -28,6 +28,8 @@ class Mode(enum.Enum):
     LEAKS = enum.auto()
     #: The same, with the line that changed each state in ``Job.names``.
     LOCATE = enum.auto()
+    #: Run them under the survey.
+    SURVEY = enum.auto()
     #: Run no test, but start the runner, import the project, and fork for other jobs.
     SERVE = enum.auto()
 
@@ -56,6 +58,7 @@ class Invocation:
     runner: str
     targets: tuple[str, ...]
     watch_packages: tuple[str, ...] = ()
+    survey: tuple[str, ...] = ()
     #: Those that the tests' own options name.
     packages_of_tests: tuple[str, ...] = ()
     #: For a command that names tests: the runner's options, and the folders that it needs on the path.

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from .._base.secrets import masked
-from .baseline import UNLESS_CUT_SHORT, BaselineError, Comparison, Observation
+from . import survey
+from .baseline import ACCEPT_VARIABLE, UNLESS_CUT_SHORT, BaselineError, Comparison, Observation
 from .events import CRASHED, PASSED, SKIPPED, BackendUsed, Collected, CutShort, Ended, FailingOwner, Notice
 from .files import replace_file
 from .findings import Finding
 from .operator_table import OperatorResult
+from .survey import Row, Surveyed, SurveyScope
 
 VERSION = 1
 REPORT_VARIABLE = "COMPILER_TESTING_REPORT"
+
+_MAX_LISTED = 10
 
 
 def why_unwritable(file: Path) -> str | None:
@@ -39,6 +43,12 @@ class Report:
         self.graphs: int | None = None
         #: The tests that have run, and that are not among ``outcomes``.
         self.unnamed_tests = 0
+        self.surveyed: list[Surveyed] = []
+        self.survey_scopes: list[SurveyScope] = []
+        #: The survey's rows from other reports.
+        self.earlier_rows: list[Row] = []
+        #: What fails the survey, each with its callable. It is known once the baselines are settled.
+        self.survey_failures: dict[tuple[str, str], None] = {}
         self._collected: dict[str, None] = {}
         self._is_cut_short = False
         self._comparisons: dict[str, Comparison] = {}
@@ -65,6 +75,10 @@ class Report:
                 self.failing[label] = None
             case OperatorResult():
                 self.operators.append(event)
+            case Surveyed():
+                self.surveyed.append(event)
+            case SurveyScope():
+                self.survey_scopes.append(event)
             case BackendUsed(graphs):
                 self.graphs = (self.graphs or 0) + graphs
 
@@ -89,8 +103,36 @@ class Report:
             self._comparisons[baseline] = Comparison(baseline)
         return self._comparisons[baseline]
 
+    def survey_rows(self) -> list[Row]:
+        return survey.joined([*survey.rows_of(self.surveyed, self.survey_scopes), *self.earlier_rows])
+
+    def _judge_survey(self, is_accepting: bool) -> None:
+        """Give the baselines the survey's evidence, and note what they do not list."""
+        groups: dict[tuple[str, str | None], list[Surveyed]] = {}
+        for call in self.surveyed if self.survey_scopes else ():  # or the survey has yet to finish
+            groups.setdefault((call.name, call.baseline), []).append(call)
+        for (name, baseline), calls in groups.items():
+            if baseline is None:
+                new = [entry for call in calls for entry in call.entries() if entry.endswith(f": {survey.WRONG}")]
+            else:
+                listed = self.comparison(baseline).listed.get(name, set())
+                evidence = list(survey.observations(calls, listed))
+                new = [entry for seen in evidence for entry in seen.names if entry not in listed and not is_accepting]
+                for seen in evidence:
+                    self.add(seen)
+            self.survey_failures |= {(name, entry): None for entry in new if not survey.is_pin(entry)}
+
+    def about_survey_failures(self) -> list[str]:
+        lines = [f"    {name}: {entry}" for name, entry in self.survey_failures]
+        if len(lines) > _MAX_LISTED:
+            lines[_MAX_LISTED:] = [f"    and {len(lines) - _MAX_LISTED} more"]
+        has_baseline = any(call.baseline for call in self.surveyed)
+        advice = f"To accept that, {'' if has_baseline else 'name a baseline and '}run with {ACCEPT_VARIABLE}=1."
+        return lines and ["The survey fails the run for:", *lines, advice]
+
     def settle_baselines(self, is_accepting: bool) -> list[str]:
         """Accept what has been observed, or else name what is fixed. Return the lines to show."""
+        self._judge_survey(is_accepting)
         # A crash loses the teardown of the fixtures that its process had.
         if self.is_complete and all(ended.outcome != CRASHED for ended in self.outcomes.values()):
             for seen in self._unless_cut_short:
@@ -111,6 +153,8 @@ class Report:
             for test, outcome, message in self.outcomes.values()
             if self.has_failed(test)
         ]
+        backends = " and ".join(sorted({scope.backend for scope in self.survey_scopes}))
+        of_survey = {"backend": backends, "survey": self.survey_rows()} if backends else {}
         return {
             "version": VERSION,
             "command": "leaks",
@@ -121,11 +165,12 @@ class Report:
             "tests": len(self.outcomes) + self.unnamed_tests,
             "leaks": [found.plain() for found in self.findings],
             "not_passed": not_passed,
+            **of_survey,
         }
 
-    def write(self, file: Path, document: dict[str, Any]) -> None:
-        """Write a JSON report. If that fails, so does the run."""
+    def write(self, file: Path, document: dict[str, Any] | str) -> None:
+        """Write a JSON report, or some text. If that fails, so does the run."""
         try:
-            replace_file(file, json.dumps(document, indent=2) + "\n")
+            replace_file(file, document if isinstance(document, str) else json.dumps(document, indent=2) + "\n")
         except OSError as error:
             self.add(Notice(f"The report {file} could not be written: {error}. Give another file.", fails_run=True))

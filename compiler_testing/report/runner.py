@@ -21,6 +21,7 @@ from .events import Logged, Notice, Sink
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
 from .operator_table import table
 from .report import Report
+from .survey_text import summary
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
@@ -78,6 +79,8 @@ class Runner:
         self.undone_for_others: list[Finding] = []
         self.left_by_others: list[Finding] = []
         self.has_run_a_test = False
+        #: By their packages, this process's parts in the survey.
+        self.surveyors: dict[tuple[str, ...], Any] = {}
         vars(self).update(inherited)
 
     def variable(self, name: str) -> str:
@@ -166,6 +169,11 @@ class Runner:
         """Say something about the run as a whole, once."""
         self.emit(Notice(message))
 
+    def finish_survey(self) -> None:
+        """Check the calls that are still waiting, now that no test is left."""
+        while self.surveyors:
+            self.surveyors.popitem()[1].finish()
+
     def conclude(self) -> None:
         """Print the table of operators and settle the baselines, unless the run is known to end later or elsewhere."""
         if self.sink or self.repeats is not None:
@@ -173,10 +181,12 @@ class Runner:
         if operators := list(table(self.report.operators)):
             self.report.operators.clear()
             self.tell(logging.WARNING, "\n".join(["", *operators]))
+        if self.report.survey_scopes:
+            self.tell(logging.WARNING, "\n".join(["", *summary(self.report.survey_rows(), self.report.survey_scopes)]))
         if lines := self.report.settle_baselines(self.is_accepting):
             self.notify("\n".join(lines))
-        if errors := self.report.errors:
-            self.report.notices.clear()
+        if errors := self.report.errors + self.report.about_survey_failures():
+            self.report = Report()
             raise RuntimeError("\n".join(errors))
 
     def options_for(self, test: Any) -> Options:
@@ -258,6 +268,7 @@ _runners = [Runner()]
 def _conclude_at_exit() -> None:
     """Conclude for a lone mixin, whose class has no scope, and for a runner that never says that it has ended."""
     _runners[0].repeats = None
+    _runners[0].finish_survey()
     _runners[0].conclude()
 
 

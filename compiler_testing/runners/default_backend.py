@@ -160,3 +160,7 @@ def about_backend(report: Report) -> Notice | None:
     if report.graphs is None and not backend.find():
         return None if any("is no backend" in error for error in report.errors) else backend.is_unknown()
     return Notice(f"No graph went to the backend {backend.__name__!r}, which serves only compiles that name none.")
+
+
+def chosen_backend() -> str | None:
+    return _open[-1].backend.__name__ if _open else None

@@ -139,7 +139,7 @@ def _parameters_of(target: Any, model: torch.nn.Module) -> dict[str, Any]:
 
 
 def _frozen_state(eager: EagerSide) -> list[str]:
-    """List the Python counters that eager advances in the model, and the generators outside torch that it draws from."""
+    """List the Python counters of the model that eager advances, and the other generators that it draws from."""
     first, ignored = eager.judge.expected[0], eager.criteria.ignored
     frozen = sorted(first.other_draws)
     index = len(eager.given)

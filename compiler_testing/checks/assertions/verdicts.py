@@ -30,7 +30,7 @@ __unittest = True
 
 _KINDS = typing.get_args(Kind)
 _MAX_LISTED = 10
-_ABOUT_FURTHER_CALL = "That is a further call, whose arguments are in the error's .call. vary=() makes only your own."
+_ABOUT_FURTHER_CALL = "That is a further call, which is in the error's .call, for also=. vary=() makes only your own."
 _ABOUT_FROZEN_STATE = (
     "It has frozen state that decides the next output, such as a Python counter or random number. "
     "Keep that state in a buffer, and update it in place."
@@ -61,8 +61,9 @@ class ParityError(AssertionError):
     kind: str
     #: Where it has gone wrong, or None if that was not looked for or not found.
     site: Site | None = None
-    #: The ``args`` and ``kwargs`` of the further call that has failed, to put in ``also``. None for a given call.
-    call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    #: The further call that has failed, which has ``args`` and ``kwargs``, and which ``also`` takes as it is. It is
+    #: None if a call of your own has failed.
+    call: Any = None
 
     def __init__(self, message: str, kind: str = "values") -> None:
         super().__init__(message)
@@ -231,7 +232,8 @@ class Verdicts:
         eager, further = self._judge.expected, self._calls[index].further
         is_in_step = same(self._outcomes[index - 1].random_state, eager[index - 1].random_state)
         is_in_step |= self._judge.criteria.reference_device is not None and not eager[index].has_drawn
-        return eager[index].has_drawn and (not is_in_step or bool(further and further.name == LAYOUTS))
+        has_other_layout = further and (further.name == LAYOUTS or 1 in further.sizes.values())
+        return eager[index].has_drawn and bool(has_other_layout or not is_in_step)
 
     def _first_further_failure(self) -> dict[int, list[Difference]]:
         """Judge the further calls. Their inputs are ours, so numbers for which eager has no one answer are excused."""
@@ -268,7 +270,7 @@ class Verdicts:
         if first.further:
             message.append(_ABOUT_FURTHER_CALL if first.further.name else _ABOUT_FROZEN_STATE)
         error = mismatch("\n".join(message), *kinds)
-        error._index, error.call = min(failed), (first.args, first.kwargs) if first.further else None
+        error._index, error.call = min(failed), Call(first.args, first.kwargs) if first.further else None
         raise error from next(filter(None, map(self._error_of, failed)), None)
 
     def _check_finite_parts(self, title: str) -> None:

@@ -41,7 +41,9 @@ def all_calls(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, also: Any
         raise TypeError(f"{advice}, but is a {type(also).__name__}. {example}")
     calls = [first]
     for index, item in enumerate(also):
-        if isinstance(item, tuple):
+        if isinstance(item, Call):
+            calls.append(item._replace(label=f"also[{index}]"))
+        elif isinstance(item, tuple):
             calls.append(Call(item, first.kwargs, f"also[{index}]"))
         elif isinstance(item, Mapping):
             calls.append(Call(args, dict(item), f"also[{index}]"))

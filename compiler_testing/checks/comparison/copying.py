@@ -195,7 +195,7 @@ class Copier:
     def __init__(self, fn: Any, calls: Sequence[Call], keeps_regions: bool = False) -> None:
         self._fn, self._calls = fn, calls
         roots = _roots(fn, calls)
-        everything = walk.reachable(roots)
+        everything = self.everything = walk.reachable(roots)
         self._tensors = [value for value in everything if isinstance(value, torch.Tensor)]
         #: The objects that stay the caller's own, and have to be put back.
         self.shared = _shared(roots, everything, keeps_regions)

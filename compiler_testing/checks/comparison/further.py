@@ -31,6 +31,10 @@ _SPECIALS = {
 Sizes = dict[tuple[str, int], int]
 
 
+class WherePossible(list[str]):
+    """Names for ``vary`` that need not yield a call."""
+
+
 def chosen_names(vary: Any) -> tuple[list[str], list[str]]:
     """Check the ``vary`` keyword. Return the names in effect, and those that the user has named one by one."""
     given = list(vary) if isinstance(vary, Iterable) and not isinstance(vary, str) else [vary]
@@ -40,18 +44,24 @@ def chosen_names(vary: Any) -> tuple[list[str], list[str]]:
         if not isinstance(name, str) or name not in (*NAMES, "all"):
             choices = ", ".join(map(repr, NAMES))
             raise ValueError(f"vary takes {choices}, a list of those, 'all', or () for none; got {name!r}.")
-    return [name for name in NAMES if name in given or "all" in given], [name for name in NAMES if name in given]
+    names = [name for name in NAMES if name in given or "all" in given]
+    return names, [] if isinstance(vary, WherePossible) else [name for name in names if name in given]
 
 
 def _is_no_input(path: str, value: Any) -> bool:
     return callable(value) and not isinstance(value, torch.Tensor)
 
 
-def _inputs_of(roots: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def inputs_of(roots: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Find the tensors among the arguments by their paths, outside of any module or function."""
     found = walk.edges({name: roots[name] for name in ("args", "kwargs")}, is_leaf=_is_no_input)
     unique = {id(value): (path, value) for path, value in reversed(list(found)) if isinstance(value, torch.Tensor)}
     return dict(reversed(unique.values()))
+
+
+def with_inputs(call: Call, new: dict[int, torch.Tensor]) -> Call:
+    """Copy a call, with new tensors in the place of some inputs, which are given by their ids."""
+    return with_tensors(call, new, _is_no_input)
 
 
 def _layout(path: str, tensor: torch.Tensor) -> str:
@@ -61,7 +71,7 @@ def _layout(path: str, tensor: torch.Tensor) -> str:
 
 @contextlib.contextmanager
 def _changed_in_place(paths: Sequence[str], with_parameters: bool, roots: Mapping[str, Any]) -> Iterator[None]:
-    changed = [tensor for path, tensor in _inputs_of(roots).items() if path in paths]
+    changed = [tensor for path, tensor in inputs_of(roots).items() if path in paths]
     parameters = [tensor for tensor in walk.tensors(roots) if type(tensor) is torch.nn.Parameter and with_parameters]
     for tensor in changed + [tensor for tensor in parameters if tensor.is_floating_point()]:
         if internals.is_plain(tensor):
@@ -115,8 +125,8 @@ class CallMaker:
 
     def _varied(self, call: Call) -> dict[str, torch.Tensor]:
         """List the inputs that can be made anew. One that shares its memory, or that the code holds too, cannot."""
-        found = {path: t for path, t in _inputs_of(call._asdict()).items() if inputs.is_varied(t)}
-        held = [*self._held, *_inputs_of(call._asdict()).values()]
+        found = {path: t for path, t in inputs_of(call._asdict()).items() if inputs.is_varied(t)}
+        held = [*self._held, *inputs_of(call._asdict()).values()]
         users = collections.Counter(t.untyped_storage().data_ptr() for t in held if internals.is_plain(t))
         return {path: t for path, t in found.items() if users[t.untyped_storage().data_ptr()] == 1 or not t.numel()}
 
@@ -126,8 +136,8 @@ class CallMaker:
         return [tensor for module in self._modules for tensor in (*module.parameters(False), *module.buffers(False))]
 
     def _remade(self, call: Call, new: Mapping[str, torch.Tensor], how: str, further: Further) -> Call:
-        old = _inputs_of(call._asdict())
-        made = with_tensors(call, {id(old[path]): tensor for path, tensor in new.items()}, _is_no_input)
+        old = inputs_of(call._asdict())
+        made = with_inputs(call, {id(old[path]): tensor for path, tensor in new.items()})
         label = f"{call.label or 'the call'} {how} (vary={further.name!r})"
         is_cheap = self._is_small or further.may_compile
         return made._replace(label=label, further=further, with_gradients=call.with_gradients and is_cheap)
@@ -281,5 +291,5 @@ def mark_resized(calls: Sequence[Call]) -> None:
     resized = [call for call in calls if call.further and call.further.name == SIZES]
     places = {place for call in resized if call.further for place in call.further.sizes}
     for call in resized:
-        for path, tensor in _inputs_of(call._asdict()).items():
+        for path, tensor in inputs_of(call._asdict()).items():
             internals.mark_dims(tensor, [dim for other, dim in places if other == path])

@@ -33,6 +33,7 @@ COMPARING = Feature(
         *("torch._TorchCompileInductorWrapper", "torch._TorchCompileWrapper", FREEZING),
         *(f"torch._dynamo.eval_frame.{name}" for name in ("OptimizedModule", "OptimizeContext", "innermost_fn")),
         *(f"torch._dynamo.exc.{name}" for name in ("TorchDynamoException", "TorchRuntimeError", "Unsupported")),
+        *("torch._C._len_torch_dispatch_stack", "torch._C._functorch.peek_interpreter_stack"),
         *(f"torch.nn.modules.module.{name}" for name in _GLOBAL_HOOKS),
     ],
 )
@@ -122,6 +123,12 @@ def with_state_of(module: torch.nn.Module, owner: torch.nn.Module) -> torch.nn.M
     vars(module).update({name: vars(owner)[name] for name in (*_MODULE_TABLES, "_non_persistent_buffers_set")})
     module.training = owner.training
     return module
+
+
+def is_transformed() -> bool:
+    """Whether code is running under a transform such as ``vmap``, a dispatch mode or a tracer."""
+    is_under_a_mode = torch._C._len_torch_dispatch_stack() or torch._C._functorch.peek_interpreter_stack() is not None
+    return bool(is_under_a_mode or torch.jit.is_tracing())
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

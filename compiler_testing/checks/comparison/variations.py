@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +43,21 @@ class Modes:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+@contextlib.contextmanager
+def _modes(is_grad_enabled: bool, autocasts: Mapping[str, torch.dtype]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(is_grad_enabled))
+        for device, dtype in autocasts.items():
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def present_modes(devices: Iterable[str]) -> Callable[[], Manager]:
+    """Return a function that gives the present grad mode, and the present autocast of some devices, for a block."""
+    on = [device for device in devices if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)]
+    return functools.partial(_modes, torch.is_grad_enabled(), {kind: torch.get_autocast_dtype(kind) for kind in on})
 
 
 def _yes() -> bool:

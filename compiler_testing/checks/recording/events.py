@@ -35,9 +35,14 @@ class Compile:
     #: Its first line, or for a graph break the line of the break.
     lineno: int
 
-    def __str__(self) -> str:
+    @property
+    def own_function(self) -> str:
+        """The name that its function has in the source."""
         resumed = _RESUMED.fullmatch(self.function)
-        name = f"{resumed[1]}, after a graph break" if resumed else self.function
+        return resumed[1] if resumed else self.function
+
+    def __str__(self) -> str:
+        name = self.function if self.function == self.own_function else f"{self.own_function}, after a graph break"
         return f"{name} ({self.filename}:{self.lineno})"
 
 

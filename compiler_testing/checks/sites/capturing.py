@@ -19,6 +19,7 @@ from ..._base.gate import Feature, load_dynamo, patches_at, resolve
 from ..._base.origin import Origin, origin
 from ..._base.patching import passing_through, patched
 from ..comparison import walk
+from ..comparison.variations import present_modes
 from .stretches import Lower, Stretches, copies_of
 
 _CALL, _LOOK_UP = "torch._dynamo.output_graph.OutputGraph.call_user_compiler", "torch._dynamo.lookup_backend"
@@ -65,21 +66,6 @@ def with_backend(choose: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _modes(is_grad_enabled: bool, autocasts: Mapping[str, torch.dtype]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(is_grad_enabled))
-        for device, dtype in autocasts.items():
-            stack.enter_context(torch.autocast(device, dtype))
-        yield
-
-
-def _present_modes(inputs: tuple[Any, ...]) -> Callable[[], contextlib.AbstractContextManager[object]]:
-    devices = {tensor.device.type for tensor in inputs if isinstance(tensor, torch.Tensor)}
-    on = [device for device in devices if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)]
-    return functools.partial(_modes, torch.is_grad_enabled(), {kind: torch.get_autocast_dtype(kind) for kind in on})
-
-
 def _follow(source: str, frame: FrameType) -> Any:
     """Find what Dynamo means by a source such as ``L['self'].layers.1``, or give None."""
     scope, *steps = re.findall(r"\w+", source)
@@ -119,8 +105,8 @@ def noting_runs(runs: list[GraphRun], call: Callable[[], int], backend: Any) -> 
 
     def noting(graph: GraphModule, example_inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:
-            copies = tuple(copies_of(inputs))
-            runs.append(GraphRun(graph, copies, backend, _present_modes(inputs), _modules_of(graph), call()))
+            copies, devices = tuple(copies_of(inputs)), {x.device.type for x in inputs if isinstance(x, torch.Tensor)}
+            runs.append(GraphRun(graph, copies, backend, present_modes(devices), _modules_of(graph), call()))
             return graph.forward(*inputs)
 
         return run

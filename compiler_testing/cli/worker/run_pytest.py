@@ -57,6 +57,8 @@ class _Reporter:
     def pytest_sessionstart(self) -> None:
         if isinstance(runner := current_runner(), PytestRunner):
             runner.enforces_baseline, runner.is_thorough = not self.session.isolates, True
+            if self.job.mode is Mode.SURVEY:  # at once, as a later test may crash
+                runner.sink = self.session.emit
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -205,6 +207,8 @@ def run(session: Session) -> str:
     arguments[end:end] = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # a fork has the plugins imported already
     if session.isolates:
         arguments[end:end] = ["-p", _PLUGIN, "--compiler-isolate", "--compiler-on-leak=warn"]
+    if job.mode is Mode.SURVEY:
+        arguments[end:end] = ["-p", _PLUGIN, *(f"--compiler-survey={package}" for package in job.invocation.survey)]
     reporter = _Reporter(session)
     overrides = Overrides(session.folder, _targets(job), tbstyle="short", verbose=-1, randomly_reset_seed=False)
     return reporter.conclude(pytest.main(arguments, plugins=[overrides, reporter]))

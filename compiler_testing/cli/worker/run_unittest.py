@@ -14,7 +14,8 @@ from typing import Any
 from ..._base.options import Options, attributes_of, is_ours
 from ..._base.patching import passing_through
 from ...report.events import FAILED, PASSED, SKIPPED, first_line
-from ...report.runner import Runner
+from ...report.runner import Runner, current_runner
+from ...runners.default_backend import heed_variable
 from .. import protocol
 from ..protocol import Mode, Test
 from .load_unittest import TargetLoader, Tests, keep_only
@@ -88,12 +89,16 @@ class _Result(unittest.TestResult):
             self.session.started(self.current.label)
             self.stack.enter_context(self.session.hooks.running_body())
             self.stack.enter_context(_scope(self.session, self.current.label, "test", test))
+            for surveyor in current_runner().surveyors.values():
+                self.stack.enter_context(surveyor.noting(current_runner().id_of(test.id()), current_runner().baseline))
 
     def stopTest(self, test: unittest.TestCase) -> None:  # some versions of Python do not start a skipped test
         self.stack.close()
         if self.current and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             self.session.ended(self.current.label, *self.verdict)
         self.has_started, self.verdict = True, (PASSED, "")
+        for surveyor in current_runner().surveyors.values():
+            surveyor.check_noted()
 
     def addError(self, test: Any, err: Any) -> None:
         self._decide(test, FAILED, f"{err[0].__name__}: {err[1]}")
@@ -179,6 +184,7 @@ def _run(session: Session, suite: unittest.TestSuite, tests: Tests) -> None:
     fixtures.patch_suites()
     with contextlib.closing(fixtures):
         suite(result)
+    current_runner().finish_survey()
 
 
 def run(session: Session) -> None:
@@ -195,9 +201,19 @@ def run(session: Session) -> None:
         session.wait_for_turn(SharedImports(loader.files([job.tests[0].module]), with_conftests=False), False)
     if session.isolates:
         Runner(session.emit, on_leak="warn", enforces_baseline=False).take_over()
+    elif job.mode is Mode.SURVEY:
+        Runner(session.emit).take_over()
+        heed_variable()
     tests = loader.load()
     if loader.errors:
         return session.send(protocol.CannotLoad("\n".join(map(str, loader.errors))))
+    if job.mode is Mode.SURVEY:
+        from ...runners.surveying import surveyor_of
+
+        try:
+            surveyor_of(job.invocation.survey)
+        except ValueError as error:
+            return session.send(protocol.CannotLoad(str(error)))
     with session.hooks.setting_up_for_last_test():
         if not sys.warnoptions:
             warnings.simplefilter("default")  # as unittest's runner does

@@ -66,7 +66,7 @@ class Session:
         self.folder = f"{child.stem}.files"
         os.mkdir(self.folder)
         redirect_output(f"{child.stem}.output")
-        if job.mode is not Mode.LEAKS:
+        if job.mode not in (Mode.LEAKS, Mode.SURVEY):
             os.environ[ACCEPT_VARIABLE] = "0"
         if child.is_fork:
             _renew_unseeded_generators()

@@ -205,7 +205,7 @@ def _call_set_up(test: Any) -> None:
 
 
 def _call_test_method(test: Any, method: Callable[[], object]) -> None:
-    with explaining_failure(test), requiring_entry():
+    with explaining_failure(test), requiring_entry(), test._compiler_testing_around_body():
         type(test)._callTestMethod(test, method)
 
 
@@ -359,6 +359,9 @@ class Bracketed(unittest.TestCase):
     @classmethod
     def _compiler_testing_open_class(cls, stack: contextlib.ExitStack) -> None:
         """Prepare for ``setUpClass``. The stack is closed after ``tearDownClass`` and the class's cleanups."""
+
+    def _compiler_testing_around_body(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -10,9 +10,9 @@ from typing import Any
 import pytest
 
 from ..._base.blocks import requiring_entry
-from ..._base.options import isolates_itself
+from ..._base.options import is_ours, isolates_itself
 from . import importing
-from .options import MARKER, class_of, has_own_process, is_isolated, isolates_all
+from .options import MARKER, class_of, has_own_process, is_isolated, isolates_all, options_of_class_or_function
 from .overrides import IN_A_CHILD
 from .runner import PytestRunner
 from .summary import Summary
@@ -60,6 +60,7 @@ class Loader:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._config.option.collectonly:
+            self._load_survey(session.items)
             self._load_for(session.items)  # here, importing Dynamo is on no test's clock
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -75,6 +76,17 @@ class Loader:
         __tracebackhide__ = True
         with requiring_entry():
             return (yield)
+
+    def _load_survey(self, items: Sequence[pytest.Item]) -> None:
+        is_asked_for = self._config.option.compiler_survey or self._config.getini("compiler_survey")
+        with_options = [
+            item for item in items if is_asked_for or is_ours(class_of(item)) or item.get_closest_marker(MARKER)
+        ]
+        if any(options_of_class_or_function(item).survey for item in with_options):
+            with importing.for_good():
+                from .survey import SurveyHooks
+
+                self._config.pluginmanager.register(SurveyHooks(self._runner, with_options), "compiler-survey")
 
     def _load_for(self, items: Sequence[pytest.Item]) -> None:
         plugins = self._config.pluginmanager

@@ -17,6 +17,7 @@ NAME_LISTS = {
     "keep_state": "state that is not restored, cleared or reported",
     "allowed_leaks": "state that is restored without a report",
     "watch_packages": "packages whose own state is watched",
+    "survey": "packages whose modules and functions are checked compiled and exported, with the tests' own calls",
 }
 FLAGS = {
     "reuse_compiled": "let the tests of a module share compiled code",
@@ -65,6 +66,8 @@ def options_at(node: pytest.Item | pytest.Collector, test_or_class: Any = None) 
     )
     if node.config.option.compiler_own_process:
         options = options.overridden(own_process=True)
+    if node.config.option.compiler_survey:
+        options = options.overridden(survey=node.config.option.compiler_survey)
     if test_or_class is not None:
         options = options.overridden(**attributes_of(test_or_class))
     for _, marker in _markers(node):

@@ -8,7 +8,7 @@ import os
 import pickle
 import shlex
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ import pytest
 from ..._base.options import Options, attributes_of, beside, check_on_leak, is_ours, may_fork
 from ..._base.origin import Origin, author
 from ...report.baseline import Observation
-from ...report.events import CompileCost, FailingOwner
+from ...report.events import BackendUsed, CompileCost, FailingOwner, Notice
 from ...report.runner import ORDER, WARNING_FILTERS, Runner
+from ...report.survey import Surveyed, SurveyScope
 from ..default_backend import look_for_backend
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
@@ -26,9 +27,18 @@ from .options import class_of, is_isolated, options_at, options_of_class_or_func
 _CARRIED = "compiler_events"
 
 
+def _packed(events: Iterable[object]) -> list[str]:
+    """Turn events into text, which every plugin can send or store."""
+    return [base64.b64encode(pickle.dumps(event)).decode() for event in events]
+
+
+def _unpacked(texts: Iterable[str]) -> list[object]:
+    return [pickle.loads(base64.b64decode(text)) for text in texts]
+
+
 def events_of(report: pytest.TestReport) -> list[object]:
-    """List the events that a teardown's report carries. They are text, which every plugin can send or store."""
-    return [pickle.loads(base64.b64decode(text)) for text in getattr(report, _CARRIED, ())]
+    """List the events that a teardown's report carries."""
+    return _unpacked(getattr(report, _CARRIED, ()))
 
 
 def carry_over(source: pytest.TestReport, target: pytest.TestReport) -> None:
@@ -84,6 +94,21 @@ class PytestRunner(Runner):
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["compiler_seed"] = self.run_seed()
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        """Hand over the events that no report has taken. What they say of an owner is incomplete, and is dropped."""
+        self.finish_survey()
+        events = [event for event in self.pending if isinstance(event, Notice | BackendUsed | Surveyed | SurveyScope)]
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_CARRIED] = _packed(events)
+        for event in events:
+            self.report.add(event)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        for event in _unpacked(getattr(node, "workeroutput", {}).get(_CARRIED, ())):
+            self.report.add(event)
+
     def pytest_collection_finish(self) -> None:
         look_for_backend()  # pytest-xdist's controller imports no tests, which may be what registers it
 
@@ -138,7 +163,7 @@ class PytestRunner(Runner):
     def options_for(self, test: Any) -> Options:
         if self.item is None or type(test) is not getattr(self.item, "cls", None):  # a test that this one runs
             return super().options_for(test)
-        options = self.options_for_item(self.item, test)
+        options = dataclasses.replace(self.options_for_item(self.item, test), survey=())  # the plugin does that
         if is_isolated(self.item):  # the plugin's own scope has the rest, and clears it ahead of the fixtures
             own = Options().overridden(extra_state=attributes_of(test).get("extra_state"))
             options = dataclasses.replace(options, extra_state=own.extra_state)
@@ -206,7 +231,7 @@ class PytestRunner(Runner):
             report.longrepr = call.excinfo.getrepr(style="value")  # pytest shows all frames if all are hidden
         if call.when == "teardown":
             if self.pending:
-                setattr(report, _CARRIED, [base64.b64encode(pickle.dumps(event)).decode() for event in self.pending])
+                setattr(report, _CARRIED, _packed(self.pending))
             cls = class_of(item)
             if is_isolated(item) or is_ours(cls):
                 report.compiler_follows_seed = not is_ours(cls) or getattr(cls, "seed", None) is None

@@ -13,12 +13,13 @@ from typing import Any
 import pytest
 
 from ...report.baseline import ACCEPT_VARIABLE
-from ...report.events import BackendUsed, CompileCost, Notice
+from ...report.events import CompileCost
 from ...report.files import replace_file
 from ...report.operator_table import table
 from ...report.report import REPORT_VARIABLE, why_unwritable
 from ...report.runner import BASELINE_VARIABLE
 from ...report.summary import leaks_by_state
+from ...report.survey_text import summary
 from ..default_backend import about_backend
 from .results import Results
 from .runner import PytestRunner, events_of
@@ -73,22 +74,24 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._modules[report.nodeid.partition("::")[0]].add(report)
 
+    @property
+    def _has_had_effect(self) -> bool:
+        return self._results.has_isolated or bool(self._report.survey_scopes)
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        for event in self._runner.pending:  # no report has taken these, so what they say of an owner is incomplete
-            if isinstance(event, Notice | BackendUsed):
-                self._report.add(event)
         if self._modules and (notice := about_backend(self._report)):
             self._report.add(notice)
-        if self._results.has_isolated:
+        if self._has_had_effect:
             self._about_baselines = self._report.settle_baselines(self._runner.is_accepting)
         if self._file:
             self._report.write(self._file, self._report.document("pytest"))
-        if (self._report.failing or self._report.errors) and session.exitstatus == pytest.ExitCode.OK:
+        fails = self._report.failing or self._report.errors or self._report.survey_failures
+        if fails and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _idle_switches(self) -> list[str]:
         """List what has been asked for, and has had no test to apply to."""
-        if self._results.has_isolated or not self._modules:
+        if self._has_had_effect or not self._modules:
             return []
         given = self._config.invocation_params.args
         switches = [switch for switch in _NEED_ISOLATION if any(str(word).startswith(switch) for word in given)]
@@ -137,12 +140,15 @@ class Summary:
         if report.operators:
             terminal.section("operators")
             terminal.line("\n".join(table(report.operators)))
+        if report.survey_scopes:
+            terminal.section("compiler survey")
+            terminal.line("\n".join(summary(report.survey_rows(), report.survey_scopes)))
         for line in self._about_baselines:
             terminal.line(line, green=True)
         if failing := list(report.failing):
             more = f" and {len(failing) - _MAX_FAILING} more" if len(failing) > _MAX_FAILING else ""
             terminal.line(f"The run fails for the leaks of {', '.join(failing[:_MAX_FAILING])}{more}.", red=True)
-        for error in report.errors:
+        for error in report.errors + report.about_survey_failures():
             terminal.line(error, red=True)
         if self._results.needs_seed:
             terminal.line(self._runner.how_to_replay())

@@ -59,6 +59,7 @@ def _add_outcomes(report: Report, result: Any) -> None:
 
 def _stop(runner: Runner, result: Any, stop_test_run: Callable[[], None]) -> None:
     del vars(result)["stopTestRun"]
+    runner.finish_survey()
     report, repeats, runner.repeats = runner.report, runner.repeats or {}, None
     _add_outcomes(report, result)
     file = runner.variable(REPORT_VARIABLE)

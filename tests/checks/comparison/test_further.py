@@ -59,7 +59,7 @@ def test_bug_shows_only_under_its_name(bug):
         assert_matches_eager(lambda x: x * 3, args, vary=None if name == "values" else name, **options)
     if name not in ("values", "modes"):
         with pytest.raises(ParityError, match=r"also\[0\]"):
-            assert_matches_eager(lambda x: x * 3, args, also=[caught.value.call[0]], vary=(), **options)
+            assert_matches_eager(lambda x: x * 3, args, also=[caught.value.call], vary=(), **options)
 
 
 def test_ones_hide_no_transposition():

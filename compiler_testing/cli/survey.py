@@ -1,0 +1,65 @@
+"""The ``survey`` command: a run of the suite under the survey, or the joined reports of earlier ones."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..report.events import Collected, Ended, Notice
+from ..report.report import Report
+from ..report.runner import current_runner
+from ..report.survey import WRONG, SurveyScope, joined
+from ..report.survey_text import summary
+from .protocol import Mode
+from .suite import Suite, UsageError, result_of
+from .trial import Trial
+
+
+class SurveyRun:
+    def __init__(self, suite: Suite, reports: Sequence[Path]) -> None:
+        self.suite, self.report, self._reports = suite, Report(), reports
+        self._trials: dict[Trial, None] = {}
+
+    def run(self) -> None:
+        for file in self._reports:
+            self._join(file)
+        if not self._reports:
+            list(self.suite.run_through(self.suite.job(None, Mode.SURVEY), self._trials.setdefault))
+
+    def _join(self, file: Path) -> None:
+        try:
+            document = json.loads(file.read_bytes())
+            self.report.earlier_rows += joined(document["survey"])
+            self.report.add(SurveyScope(self.suite.invocation.survey, document["backend"], ()))
+            self.report.unnamed_tests += document["tests"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"--join cannot read {file} as the JSON report of a survey: {error!r}.") from None
+
+    def conclude(self) -> None:
+        self.report.add(Collected(tuple(self.suite.tests)))
+        for trial in self._trials:
+            for event, _ in trial.events:
+                self.report.add(event)
+            for test in trial.results:
+                self.report.add(Ended(test, *result_of(trial, test) or ()))
+        for line in self.report.settle_baselines(current_runner().is_accepting):
+            self.report.add(Notice(line))
+
+    def not_run(self) -> list[str]:
+        return self.report.not_run()
+
+    def has_findings(self) -> bool:
+        is_wrong = any(WRONG in (row["compile"], row["export"]) for row in self.report.earlier_rows)
+        return is_wrong or bool(self.report.survey_failures)
+
+    def document(self) -> dict[str, Any]:
+        return self.report.document(self.suite.invocation.runner) | {"command": "survey"}
+
+    def lines(self) -> Iterator[str]:
+        yield from summary(self.report.survey_rows(), self.report.survey_scopes) if self.report.survey_scopes else ()
+        if failed := list(filter(self.report.has_failed, self.report.outcomes)):
+            yield f"{len(failed)} test(s) did not pass, such as {failed[0]}."
+        yield from (notice.text for notice in self.report.notices if not notice.fails_run)
+        yield from self.report.about_survey_failures()
