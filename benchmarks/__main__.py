@@ -1,6 +1,7 @@
 """Print each measure as a ratio to a peer that is measured in the same run.
 
 Run: python -m benchmarks [overhead] [inductor] [reuse] [recording] [own_process] [ranks] [order] [sites]
+[hard_inputs] [survey]
 """
 
 import importlib
@@ -10,6 +11,7 @@ import sys
 from importlib.metadata import version
 
 PARTS = ["overhead", "inductor", "reuse", "recording", "own_process", "ranks", "order", "sites"]
+PARTS += ["hard_inputs", "survey"]
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"Unknown benchmark {', '.join(unknown)}; choose from {', '.join(PARTS)}.")

@@ -86,8 +86,8 @@ LAYERS = {
         "__main__ __init__",
         "cli pytest_plugin runners.pytest checks.operators test_case mixins",
         "runners.own_process runners.lifecycle runners.unittest runners.surveying runners.warm_up",
-        "runners.default_backend checks.survey checks.assertions checks.guards checks.sites checks.comparison checks.recording",
-        "isolation report _base",
+        "runners.default_backend checks.survey checks.assertions checks.guards checks.sites checks.comparison",
+        "checks.recording isolation report _base",
     ],
     "isolation": [
         "door isolated top_level scope default_seed failures reporting restoring leftovers registrations set_up",

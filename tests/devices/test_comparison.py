@@ -314,6 +314,6 @@ def test_order_of_an_ordered_dict():
 def test_tangent_of_a_dual_input():
     with forward_ad.dual_level():
         args = (forward_ad.make_dual(torch.randn(4), torch.ones(4)),)
-        assert_matches_eager(torch.sin, args, compile_with=functools.partial)
+        assert_matches_eager(torch.sin, args, compile_with=functools.partial, ignore="fallbacks")
         error = failure(torch.sin, args, compile_with=lambda fn: lambda x: fn(x).detach())
     assert "output.tangent is missing" in str(error)

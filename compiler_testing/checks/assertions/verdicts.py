@@ -231,9 +231,11 @@ class Verdicts:
         """Whether the two sides of a further call need not have the same random numbers, which follow the layout."""
         eager, further = self._judge.expected, self._calls[index].further
         is_in_step = same(self._outcomes[index - 1].random_state, eager[index - 1].random_state)
-        is_in_step |= self._judge.criteria.reference_device is not None and not eager[index].has_drawn
+        # A compile sets the generators, after which cuDNN's dropout draws a new seed.
+        draws_alone = self._outcomes[index].has_drawn and not eager[index].has_drawn
         has_other_layout = further and (further.name == LAYOUTS or 1 in further.sizes.values())
-        return eager[index].has_drawn and bool(has_other_layout or not is_in_step)
+        is_random = any(outcome.has_drawn for outcome in eager[: index + 1])
+        return is_random and bool(has_other_layout or draws_alone or not is_in_step)
 
     def _first_further_failure(self) -> dict[int, list[Difference]]:
         """Judge the further calls. Their inputs are ours, so numbers for which eager has no one answer are excused."""

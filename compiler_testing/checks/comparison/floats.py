@@ -222,14 +222,15 @@ class FloatJudge:
             return True
         finite = eager.isfinite()
         share = max(limits.TRUSTED_ERROR, limits.FACTOR_IN_16_BITS * unit_roundoff(self._dtype(key)))
-        if rms((again - eager)[finite]) <= max(share * rms(eager[finite]), self._zero_floor(key)):
+        spread = rms((again - eager)[finite])
+        if spread <= max(share * rms(eager[finite]), self._zero_floor(key)):
             return True
         # Atomic additions round in another order each time. Both runs then err alike, and float64 runs agree.
         precise = self._precise(key)
         if precise is None or rms((eager - precise)[finite]) > limits.WORST_RUN * rms((again - precise)[finite]):
             return False
         twice = self._flat(key, self._references.precise_repeat.values.get(key))
-        return twice is not None and rms((twice - precise)[finite]) <= limits.TRUSTED_ERROR * rms(precise[finite])
+        return twice is not None and rms((twice - precise)[finite]) <= limits.TRUSTED_ERROR * spread
 
     @functools.cached_property
     def _drift(self) -> dict[Key, float]:

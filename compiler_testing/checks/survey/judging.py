@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -95,12 +96,13 @@ def _with_batch(call: Call, size: int) -> tuple[Call, list[torch.Tensor]]:
 
 def _export_for_any_batch(sample: Sample) -> Judgement:
     (first, batched), (second, _) = _with_batch(sample.call, 5), _with_batch(sample.call, 7)
+    if not batched or _why_unusable(dataclasses.replace(sample, call=first)):  # eager itself takes no other
+        return Judgement(UNCHECKED)
     shapes = torch.export.ShapesCollection()
     for tensor in batched:
         shapes[tensor] = {0: torch.export.Dim.AUTO}
     options: dict[str, Any] = {"also": [second], "dynamic_shapes": shapes, "vary": ()}
-    found = _judgement(lambda: assert_export_matches_eager(sample.fn, first.args, first.kwargs, **options))
-    return found if batched else Judgement(UNCHECKED)
+    return _judgement(lambda: assert_export_matches_eager(sample.fn, first.args, first.kwargs, **options))
 
 
 def check_exported(sample: Sample, with_sizes: bool) -> Judgement:

@@ -169,7 +169,7 @@ def test_lacks_looks_inside_calls_that_are_not_lowered():
     with record_compiles() as record:
         torch.compile(lambda x: (x @ x).flatten(), backend="eager")(torch.ones(2, 2))
     assert_ops(record, lacks=[torch.ops.aten.bmm])
-    with pytest.raises(AssertionError, match="aten.mm is called inside"):
+    with pytest.raises(AssertionError, match=r"aten\.mm is called inside"):
         assert_ops(record, lacks=[torch.ops.aten.mm])
 
 

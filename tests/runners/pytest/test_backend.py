@@ -64,9 +64,7 @@ def test_backend_that_no_test_has_used(tmp_path, name, status, text):
     assert text in run(tmp_path, f"--compiler-backend={name}", "-k", "test_named", status=status)
 
 
-@pytest.mark.parametrize(
-    "name, expected", [("eager", "before the backend 'eager'"), ("inductor", "1 graph")]
-)
+@pytest.mark.parametrize("name, expected", [("eager", "before the backend 'eager'"), ("inductor", "1 graph")])
 def test_code_that_was_wrapped_before_the_choice(name, expected, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *args, **kwargs: graph.forward)
     earlier, report = torch.compile(torch.sin), current_runner().report

@@ -1,0 +1,117 @@
+"""Which calls the survey notes, and that a test cannot tell."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from compiler_testing import assert_no_recompile
+from compiler_testing.checks.survey.noting import CallWatcher
+from compiler_testing.checks.survey.samples import Sample, Unusable, variant_of
+
+SOURCE = """
+import torch
+def public(x, *more, mode="a", **options): return helper(x)
+def helper(x): return x + 1
+def _private(x): return helper(x)
+def raising(x): raise ValueError
+def stream(x): yield helper(x)
+def compiling(x): return torch.compile(helper, backend="eager")(x)
+class Stack(torch.nn.Sequential): pass
+class Layer(torch.nn.Linear):
+    def __init__(self): super().__init__(2, 2); helper(torch.ones(1))
+    def forward(self, x): return helper(x)
+    def method(self, x): return self(x)
+    @staticmethod
+    def static(x): return x
+    @classmethod
+    def of(cls, x): return x
+"""
+X = torch.ones(2)
+
+
+@pytest.fixture
+def lib(library):
+    return library(SOURCE)
+
+
+def caught(fn):
+    with pytest.raises(ValueError):
+        fn(X)
+
+
+def noted(lib, body, is_wanted=True):
+    targets = []
+
+    def on_call(target):
+        targets.append(target)
+        return (lambda result, inner: None) if is_wanted else None
+
+    with CallWatcher([lib.__name__], on_call).watching():
+        body()
+    assert sys.getprofile() is None
+    return targets
+
+
+@pytest.mark.parametrize("is_wanted", [True, False])
+@pytest.mark.parametrize(
+    "call, names",
+    [
+        (lambda lib: [lib.public(X), lib.helper(X)], ["public", "helper"]),
+        (lambda lib: lib._private(X), []),
+        (lambda lib: lib.Layer()(X), ["Layer"]),
+        (lambda lib: lib.Layer().forward(X), ["Layer"]),
+        (lambda lib: torch.nn.Sequential(lib.Layer())(X), ["Layer"]),
+        (lambda lib: lib.Stack(lib.Layer())(X), ["Stack"]),
+        (lambda lib: [lib.Layer().method(X), lib.Layer.static(X)], ["Layer.method", "Layer.static"]),
+        (lambda lib: lib.Layer.of(X), ["Layer.of"]),
+        (lambda lib: [caught(lib.raising), lib.helper(X)], ["raising", "helper"]),
+        (lambda lib: list(lib.stream(X)), ["helper"]),
+        (lambda lib: [lib.compiling(X), lib.helper(X)], ["compiling", "helper"]),
+        (lambda lib: [torch.compile(lib.public, backend="eager")(X), lib.helper(X)], ["helper"]),
+    ],
+)
+def test_outermost_public_calls(lib, call, names, is_wanted):
+    assert [target.name.partition(".")[2] for target in noted(lib, lambda: call(lib), is_wanted)] == names
+
+
+def test_arguments_and_variants(lib):
+    calls = [((X, 1), {"mode": "b", "k": 2}), ((X * 2, 5), {"mode": "b", "k": 3}), ((X.double(), 1), {}), ((X, 1), {})]
+    targets = noted(lib, lambda: [lib.public(*args, **kwargs) for args, kwargs in calls])
+    assert targets[0].call[:2] == calls[0]
+    first, same, *others = map(variant_of, targets)
+    assert first == same
+    assert len({first, *others}) == 3
+
+
+def test_counting_assertion_and_a_tracer_still_work(lib):
+    compiled, lines = torch.compile(lambda x: x + 1, backend="eager"), []
+    compiled(X)
+
+    def trace(frame, event, _):
+        lines.extend([event] * (frame.f_code is lib.helper.__code__))
+        return trace
+
+    def body():
+        with assert_no_recompile():
+            lib.helper(compiled(X))
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        lib.helper(X)
+        sys.settrace(earlier)
+
+    noted(lib, body, is_wanted=False)
+    assert lines == ["call", "line", "return"]
+
+
+def test_sample_has_the_state_on_entry_and_refuses_mocks(lib):
+    layer, x = lib.Layer(), torch.ones(2)
+    with torch.no_grad():
+        sample = Sample.of(noted(lib, lambda: layer(x))[0])
+    x.zero_(), layer.eval()
+    assert (sample.fn.training, sample.call.args[0].tolist()) == (True, [1, 1])
+    with sample.surroundings():
+        assert not torch.is_grad_enabled()
+    with pytest.raises(Unusable, match="mocks"):
+        Sample.of(noted(lib, lambda: lib.public(x, mock.Mock()))[0])
