@@ -22,8 +22,8 @@ def test_first(n):
     if os.environ["BY_HAND"]:
         assert_matches_eager(fn, args, vary=["values", "sizes"], backend="aot_eager")
         assert_export_matches_eager(fn, args)
-        shapes = [{{0: torch.export.Dim.AUTO}}]
-        assert_export_matches_eager(fn, (torch.randn(5, 8),), also=[(torch.randn(7, 8),)], dynamic_shapes=shapes, vary=())
+        shapes, other = [{{0: torch.export.Dim.AUTO}}], (torch.randn(7, 8),)
+        assert_export_matches_eager(fn, (torch.randn(5, 8),), also=[other], dynamic_shapes=shapes, vary=())
 
 @pytest.mark.parametrize("n", range(3001))
 def test_again(n):
