@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..report.events import Collected, Ended, Notice
+from ..report.events import Collected, CutShort, Ended, Notice
 from ..report.report import Report
 from ..report.runner import current_runner
 from ..report.survey import WRONG, SurveyScope, joined
@@ -21,6 +21,7 @@ class SurveyRun:
     def __init__(self, suite: Suite, reports: Sequence[Path]) -> None:
         self.suite, self.report, self._reports = suite, Report(), reports
         self._trials: dict[Trial, None] = {}
+        self._earlier: dict[str, list[Any]] = {"leaks": [], "not_passed": []}
 
     def run(self) -> None:
         for file in self._reports:
@@ -34,6 +35,11 @@ class SurveyRun:
             self.report.earlier_rows += joined(document["survey"])
             self.report.add(SurveyScope(self.suite.invocation.survey, document["backend"], ()))
             self.report.unnamed_tests += document["tests"]
+            self.report.add(Collected(tuple(document["not_run"])))
+            if not document["complete"]:
+                self.report.add(CutShort())
+            for key, entries in self._earlier.items():
+                entries += document[key]
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise UsageError(f"--join cannot read {file} as the JSON report of a survey: {error!r}.") from None
 
@@ -55,7 +61,8 @@ class SurveyRun:
         return is_wrong or bool(self.report.survey_failures)
 
     def document(self) -> dict[str, Any]:
-        return self.report.document(self.suite.invocation.runner) | {"command": "survey"}
+        document = self.report.document(self.suite.invocation.runner) | {"command": "survey"}
+        return document | self._earlier if self._reports else document
 
     def lines(self) -> Iterator[str]:
         yield from summary(self.report.survey_rows(), self.report.survey_scopes) if self.report.survey_scopes else ()

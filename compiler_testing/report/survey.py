@@ -126,8 +126,9 @@ def joined(rows: Iterable[Row]) -> list[Row]:
         by_name[row["name"]].append(row)
     result = []
     for _, own in sorted(by_name.items()):
-        by_itself = [row for row in own if not row["part_of"] and _rank(row, "compile") < VERDICTS.index(UNCHECKED)]
-        own = [row for row in own if not row["part_of"]] if by_itself else own
+        by_itself = [row for row in own if not row["part_of"]]
+        if any(row[side] in (WRONG, UNSUPPORTED, PASSED) for row in by_itself for side in SIDES):
+            own = by_itself
         worst = {side: min(own, key=lambda row, side=side: _rank(row, side)) for side in SIDES}  # type: ignore[misc]
         row = dict(min(worst.values(), key=lambda row: min(_rank(row, side) for side in SIDES)))
         for side in SIDES:

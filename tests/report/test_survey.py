@@ -76,3 +76,10 @@ def test_names_and_reasons_stay_text_in_markdown():
     assert table.splitlines()[-1] == (
         r"| lib.\_\_f\_\_ | unsupported | 0 | passed |  | a \| b \<script\>\*x\*\</script\> \[y\](z) \`w\` |"
     )
+
+
+def test_own_wrong_export_is_not_mixed_with_the_pass_of_an_enclosing_module():
+    own = Surveyed("lib.Part", "a", "1", None, UNCHECKED, Judgement("wrong"))
+    whole = Surveyed("lib.Whole", "b", "2", None, PASSED, PASSED, inner=("lib.Part",))
+    row, _ = rows_of([own, whole], [SCOPE])
+    assert (row["compile"], row["export"], row["part_of"]) == ("unchecked", "wrong", None)

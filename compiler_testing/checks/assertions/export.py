@@ -309,7 +309,7 @@ def assert_export_matches_eager(
     """Assert that the export of a module, a function or a method agrees with eager, and return the program.
 
     An export can succeed and still have fixed a value or a shape that should vary. Outputs and writes are compared,
-    and in training mode gradients too. ``also`` lists further ``args`` or ``kwargs``, which are run in order on the
+    and in training mode gradients too. ``also`` lists more ``args`` or ``kwargs``, which are run in order on the
     program. ``through`` turns the program into the callable to compare: ``"save_load"``, ``"decompose"``, ``"aoti"``
     or a function. The other keywords are those of :func:`assert_matches_eager`.
     Your model and inputs are left as they were.

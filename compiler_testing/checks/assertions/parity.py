@@ -248,7 +248,7 @@ def assert_matches_eager(
     """Assert that ``torch.compile(fn, **compile_kwargs)`` does what ``fn`` does eagerly.
 
     Comparing outputs by hand misses wrong gradients, lost writes and aliasing, and needs tuned tolerances.
-    ``also`` lists further ``args`` or ``kwargs``, which are run in order on the same compiled callable.
+    ``also`` lists more ``args`` or ``kwargs``, which are run in order on the same compiled callable.
     ``vary`` names the further calls that are made from those: by default ``"values"``, which needs no compile, or
     ``"layouts"``, ``"sizes"``, ``"special values"``, ``"modes"``, a list of them, ``"all"``, or ``()`` for none.
     ``raises`` is an exception type that both sides must raise. ``ignore`` lists what is not promised.

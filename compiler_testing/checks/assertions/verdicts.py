@@ -30,7 +30,7 @@ __unittest = True
 
 _KINDS = typing.get_args(Kind)
 _MAX_LISTED = 10
-_ABOUT_FURTHER_CALL = "That is a further call, which is in the error's .call, for also=. vary=() makes only your own."
+_ABOUT_FURTHER_CALL = "That is a further call, whose arguments are in the error's .call. vary=() makes only your own."
 _ABOUT_FROZEN_STATE = (
     "It has frozen state that decides the next output, such as a Python counter or random number. "
     "Keep that state in a buffer, and update it in place."

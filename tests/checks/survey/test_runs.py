@@ -59,6 +59,12 @@ def test_wrong_result_fails_the_run_and_no_test(run, tmp_path):
     assert verdicts(rows) == VERDICTS | {"skewed": ("wrong", "passed")}
     assert "| mylib.skewed | wrong | 0 | passed | yes |" in (tmp_path / "table.md").read_text()
 
+    shard = json.loads((tmp_path / "second.json").read_text())
+    lost = {"complete": False, "not_run": ["late"], "not_passed": [{"test": "early"}]}
+    (tmp_path / "second.json").write_text(json.dumps(shard | lost))
+    run(*COMMAND, "--join=first.json", "--join=second.json", status=3)
+    assert lost.items() <= json.loads((tmp_path / "report.json").read_text()).items()
+
 
 def test_baseline(run, tmp_path):
     known = {"COMPILER_TESTING_BASELINE": "known.json"}
