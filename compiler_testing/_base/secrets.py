@@ -54,6 +54,15 @@ def masked(text: str) -> str:
     return _IN_RUNNING_TEXT.sub(HIDDEN, text)
 
 
+def shown_id(owner: str) -> str:
+    """Return a test's id for a file that is committed. A parameter may have come from a secret variable."""
+    name, bracket, parameters = owner.partition("[")
+    for value in _values_in_environment() if parameters else ():
+        if not WORD.fullmatch(value):
+            parameters = parameters.replace(value, HIDDEN)
+    return name + bracket + parameters
+
+
 def without_values(text: str) -> str:
     """Hide the strings that Dynamo quotes in a guard or a graph break, except the words that a leak's report shows."""
     start = _BEFORE_VALUES.search(text)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._base.secrets import shown_id
 from .files import replace_file
 from .findings import object_of
 
@@ -48,10 +49,12 @@ def _entries_of(document: Any) -> Entries:
         raise ValueError(f"its version is {document['version']!r}, not the number {VERSION}")
     if not isinstance(document["owners"], dict):
         raise ValueError('"owners" is not an object')
+    entries: Entries = {}
     for owner, names in document["owners"].items():
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"the entry of {owner!r} is not a list of names")
-    return {owner: set(names) for owner, names in document["owners"].items()}
+        entries.setdefault(shown_id(owner), set()).update(names)
+    return entries
 
 
 def read(path: str) -> Entries:
@@ -139,7 +142,7 @@ class Comparison:
         self._complete: set[str] = set()
 
     def add(self, observation: Observation) -> None:
-        owner = observation.owner
+        owner = shown_id(observation.owner)
         self._seen[owner].update(observation.names)
         if observation.run is not None:
             self._runs[owner].add(observation.run)

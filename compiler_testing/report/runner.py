@@ -16,6 +16,7 @@ from typing import Any
 
 from .._base.options import Options, attributes_of, check_on_leak, getenv, may_fork, parse_switch
 from .._base.origin import stable_name
+from .._base.secrets import shown_id
 from .baseline import ACCEPT_VARIABLE, Observation, entry_for
 from .events import Logged, Notice, Sink
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
@@ -143,7 +144,7 @@ class Runner:
 
     def listed(self, baseline: str | None, owner: str) -> set[str]:
         """Return the entries that a baseline has for an owner's id."""
-        return self.report.comparison(baseline).listed.get(owner, set()) if baseline else set()
+        return self.report.comparison(baseline).listed.get(shown_id(owner), set()) if baseline else set()
 
     def unlisted(self, seen: Observation) -> set[str]:
         """Compare what an owner has done with its baseline, and return the new names, unless all is accepted."""

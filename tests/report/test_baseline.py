@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from compiler_testing.report.baseline import BaselineError, Comparison, Observation, entry_for, read
+from compiler_testing.report.runner import Runner
 
 # A stored format: every later release has to read this text as it stands.
 VERSION_1 = b"""\
@@ -146,3 +147,14 @@ def test_two_branches_merge(tmp_path):
 )
 def test_what_an_entry_covers(entry, name, is_covered):
     assert entry_for(name, {entry}) == (entry if is_covered else None)
+
+
+def test_secret_in_a_parameter_is_not_written_and_its_entry_holds(file, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "sk-9f8e7d6c5b4a")
+    monkeypatch.setenv("AUTH_MODE", "default")
+    accept(file, {"t[sk-9f8e7d6c5b4a]": ["a"], "t[default]": ["b"]})
+    assert json.loads(file.read_text())["owners"] == {"t[<hidden>]": ["a"], "t[default]": ["b"]}
+    assert Runner().listed(str(file), "t[sk-9f8e7d6c5b4a]") == {"a"}
+
+    file.write_text(json.dumps({"version": 1, "owners": {"t[sk-9f8e7d6c5b4a]": ["a"]}}))
+    assert Runner().listed(str(file), "t[sk-9f8e7d6c5b4a]") == {"a"}

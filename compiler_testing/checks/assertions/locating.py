@@ -24,6 +24,7 @@ from ..comparison.checkpoint import Checkpoint, repeatable
 from ..comparison.copying import Call
 from ..comparison.criteria import Criteria
 from ..comparison.eager_side import EagerSide
+from ..comparison.internals import eagerly
 from ..comparison.variations import NO_MODE, Modes, ToldCompiling, Variation
 from ..recording import kernels
 from ..recording.events import CompileRecord
@@ -150,7 +151,7 @@ class CompiledSearch:
             return _recurs(symptom, functools.partial(self.run.check, self._count, mode))
 
     def _recurs_with_no_compiler(self, symptom: Symptom, variation: Variation) -> bool:
-        mode = Modes(lambda: torch.compiler.set_stance("force_eager"), lambda: variation.applied({}))
+        mode = Modes(eagerly, lambda: variation.applied({}))
         return self._recurs_with(symptom, lambda own: own, mode)
 
     def find(self, error: ParityError, search: Search) -> None:

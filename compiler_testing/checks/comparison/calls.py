@@ -15,6 +15,7 @@ from .checkpoint import Checkpoint, repeatable
 from .copying import Call, Copier, Copies
 from .criteria import Criteria
 from .devices import Moved, move_in_place
+from .internals import eagerly
 from .outcome import Outcome
 from .running import CallObserver
 from .variations import NO_MODE, Modes, Variation
@@ -114,7 +115,7 @@ class CallRunner:
         devices = self.copier.devices.union(*(outcome.devices for outcome in self._expected))
         copies = self.copier.copy(device)
         copies.calls = copies.calls[:count]
-        with self.undone(is_eager=True), torch.compiler.set_stance("force_eager"):
+        with self.undone(is_eager=True), eagerly():
             if device is None:
                 mode = variation.applied(copies.roots)
             else:

@@ -146,11 +146,13 @@ class CallMaker:
         yield self._remade(self.given[0], {}, "again", Further(VALUES))
         yield from self._at_unseen_sizes()
         for call in reversed(self.given):
-            new = {}
-            for path, tensor in self._varied(call).items():
+            new, old = {}, self._varied(call)
+            for path, tensor in old.items():
                 offset = 1 if tensor.storage_offset() != 1 else 0
                 new[path] = inputs.placed(inputs.fresh(tensor, self._generator), tensor, tensor.stride(), offset)
-            how = f"with other values, and {', '.join(_layout(*pair) for pair in new.items())}"
+            are_equal = all(torch.equal(new[path].cpu(), old[path].cpu()) for path in new)
+            how = "with " if are_equal else "with other values, and "
+            how += ", ".join(_layout(*pair) for pair in new.items())
             latest = self._remade(call, new, how, Further(VALUES, may_be_refused=True))
             yield from [latest] if new else []
         paths = [path for path, tensor in new.items() if inputs.has_free_floats(tensor)]

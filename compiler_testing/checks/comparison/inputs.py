@@ -62,7 +62,8 @@ def _shuffled(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     wide = values.long()
     if not values.dim() or _is_mask(wide) or bool((wide.diff() >= 0).all()):
         return values
-    return values.flatten()[torch.randperm(values.numel(), generator=generator, device="cpu")].view(values.shape)
+    shuffled = values.flatten()[torch.randperm(values.numel(), generator=generator, device="cpu")].view(values.shape)
+    return values.flip(-1) if torch.equal(shuffled, values) else shuffled
 
 
 def fresh(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
 
 from ..._base.gate import GRAPH_TREES, Feature, lazy, load_dynamo
+from ..._base.patching import patched
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -37,6 +39,24 @@ COMPARING = Feature(
         *(f"torch.nn.modules.module.{name}" for name in _GLOBAL_HOOKS),
     ],
 )
+_CONTROL_FLOW = Feature("Eager cannot run torch.cond in a comparison", ["torch._dynamo.utils.disable_cache_limit"])
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled code as plain Python, except for what ``torch.cond`` and its kin compile in eager mode too."""
+
+    def with_dynamo(around_their_compile: Callable[[], Any]) -> Callable[[], Any]:
+        @contextlib.contextmanager
+        def around() -> Iterator[None]:
+            with around_their_compile(), torch.compiler.set_stance("default"):
+                yield
+
+        return around
+
+    patches = [(load_dynamo().utils, "disable_cache_limit", with_dynamo)] if _CONTROL_FLOW.works else []
+    with torch.compiler.set_stance("force_eager"), patched(patches):
+        yield
 
 
 def is_tracing_error(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from ..comparison import walk
 from ..comparison.checkpoint import Checkpoint, repeatable
 from ..comparison.criteria import Criteria, Ignored, Tolerances
 from ..comparison.evidence import NO_NUMBERS
-from ..comparison.internals import COMPARING
+from ..comparison.internals import COMPARING, eagerly
 from ..comparison.judge import Judge, ending
 from ..comparison.outcome import Outcome
 from ..comparison.running import CallObserver
@@ -90,7 +90,7 @@ class _Auditor:
         outcomes = []
         with (
             repeatable(self.checkpoint, keeps_graphs=True, on_leaks=self.leaks.excuse),
-            torch.compiler.set_stance("force_eager"),
+            eagerly(),
         ):
             mode = variation.applied({"fn": self.fn, "calls": self.calls})
             spy, observer = Spy(compile_anew(self.fn, {"backend": "eager"})), self._observer()

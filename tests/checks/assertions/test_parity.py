@@ -565,3 +565,17 @@ def test_plain_fault_gets_no_advice_to_excuse_it(spoil):
     with pytest.raises(ParityError) as caught:
         assert_matches_eager(lambda x: (x.exp(), x + 1), (torch.randn(64),), backend=backend)
     assert not re.search("ignore=|computes_in", str(caught.value))
+
+
+def branching(x):
+    return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+
+def test_cond_runs_in_eager_with_gradients():
+    def doubling(graph, example_inputs):
+        return lambda *args: [2 * output for output in graph(*args)]
+
+    x = torch.ones(4, requires_grad=True)
+    assert_matches_eager(branching, (x,), also=[(-x.detach().requires_grad_(),)], backend="aot_eager")
+    with pytest.raises(ParityError, match="values differ"):
+        assert_matches_eager(branching, (x,), backend=doubling)

@@ -267,3 +267,8 @@ def test_trace_that_has_baked_a_size():
     fn, args = lambda x: x / len(x), (torch.randn(4, 8),)
     with pytest.raises(ParityError, match="vary='sizes'"), pytest.warns(torch.jit.TracerWarning):
         assert_matches_eager(fn, args, compile_with=torch.jit.trace, example_inputs=args, vary="sizes")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_integers_that_may_be_shuffled_do_change(seed):
+    assert inputs.fresh(torch.tensor([3, 1]), torch.Generator().manual_seed(seed)).tolist() == [1, 3]
