@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 @pytest.mark.spawns
-@pytest.mark.parametrize("folder", ["assertions", "comparison", "devices"])
+@pytest.mark.parametrize("folder", ["checks/assertions", "checks/comparison", "devices"])
 def test_device_tests_pass_on_the_toy_device(folder):
     if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("this torch has no devices in Python")

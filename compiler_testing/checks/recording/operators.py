@@ -91,9 +91,12 @@ def called_by(node: Any) -> Iterator[Operator]:
 
 def aten_operators(graph: torch.fx.GraphModule) -> list[Operator]:
     """Run a graph of Dynamo's on its fake inputs, and list the operators that it dispatches. Other graphs have none."""
-    inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-    if not any("example_value" in node.meta for node in graph.graph.nodes):
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    metas = [node.meta for node in graph.graph.nodes if node.op.startswith("call_")]
+    # A strict export keeps Dynamo's examples, next to its own.
+    if not any("example_value" in meta for meta in metas) or all("val" in meta for meta in metas):
         return []
+    inputs = [node.meta.get("example_value") for node in placeholders]
     traced = resolve(_MAKE_FX)(torch.fx.Interpreter(graph).run, tracing_mode="symbolic")(*inputs)
     modules = [module for module in traced.modules() if isinstance(module, torch.fx.GraphModule)]
     return [found for module in modules for node in module.graph.nodes for found in called_by(node)]

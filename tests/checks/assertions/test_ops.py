@@ -182,3 +182,10 @@ def test_lacks_cannot_see_warm_code(runs_warm_code):
         warm(torch.ones(2)) if runs_warm_code else None
     with pytest.raises(AssertionError, match="before the block") if runs_warm_code else contextlib.nullcontext():
         assert_ops(record, lacks=[torch.ops.aten.sin])
+
+
+def test_strict_export_is_read_as_it_stands():
+    program = torch.export.export(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), (torch.ones(2),), strict=True)
+    assert_ops(program, lacks=[aten.dropout])
+    with pytest.raises(AssertionError, match="relu"):
+        assert_ops(program, lacks=[aten.relu])

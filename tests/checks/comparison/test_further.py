@@ -234,7 +234,7 @@ def test_default_on_inductor():
     assert_matches_eager(Net(), net_inputs())
 
 
-@pytest.mark.parametrize("through", [None, "decompose"])
+@pytest.mark.parametrize("through", [None, pytest.param("decompose", marks=with_inductor)])
 def test_export_gets_only_the_calls_that_it_serves(through):
     batch = [{0: torch.export.Dim("batch", max=16)}] * 3
     assert_export_matches_eager(Net().eval(), net_inputs(), vary="all", dynamic_shapes=batch, through=through)
@@ -269,6 +269,7 @@ def test_trace_that_has_baked_a_size():
         assert_matches_eager(fn, args, compile_with=torch.jit.trace, example_inputs=args, vary="sizes")
 
 
+@only_on_cpu
 @pytest.mark.parametrize("seed", range(6))
 def test_integers_that_may_be_shuffled_do_change(seed):
     assert inputs.fresh(torch.tensor([3, 1]), torch.Generator().manual_seed(seed)).tolist() == [1, 3]

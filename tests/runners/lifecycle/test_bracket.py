@@ -301,6 +301,8 @@ def test_mixed_with_torchs_own_class(tmp_path):
                 OnDevice.prepared = ["class"]
             instantiate_device_type_tests(OnDevice, globals(), only_for="cpu")
             globals()[name + "1"], globals()[name + "2"] = globals().pop("Parametrized"), globals().pop("OnDeviceCPU")
+            for own in (name + "1", name + "2"):
+                globals()[own].__qualname__ = own
 
         class Alone(GradModeMixin, Torchs):
             def test(self):
