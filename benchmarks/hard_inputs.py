@@ -58,7 +58,7 @@ BUGS = {
 def backend_with(operator, kernel):
     def plant(graph, example_inputs):
         for node in graph.graph.nodes:
-            if getattr(node.target, "overloadpacket", None) is operator:
+            if kernel and getattr(node.target, "overloadpacket", None) is operator:
                 node.target = lambda *args, _node=node: kernel(_node, *args)
         return make_boxed_func(torch.fx.Interpreter(graph).run)
 
@@ -97,7 +97,7 @@ def measure():
     torch.manual_seed(0)
     ours = theirs = 0
     for name, (vary, fn, operator, kernel) in BUGS.items():
-        x, wrong, right = torch.randn(4, 8), backend_with(operator, kernel), backend_with(None, None)
+        x, wrong, right = torch.randn(4, 8), backend_with(operator, kernel), backend_with(operator, None)
         assert not fails(assert_matches_eager, fn, (x,), backend=right, vary=vary), name
         ours += fails(assert_matches_eager, fn, (x,), backend=wrong, vary=vary, locate=False)
         theirs += fails(pytest_torch.assert_compile_parity, fn, x, backend=wrong)
