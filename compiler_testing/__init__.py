@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .checks.guards.findings import Audit, Mismatch, Unchecked
     from .checks.guards.policy import DroppedGuard, NpuGuardPolicy, get_installed_guard_filter
     from .checks.operators.case import OperatorTestCase
+    from .checks.operators.of_model import operators_of
     from .checks.recording.events import Compile, CompileRecord, Fallback, GraphBreak, Recompile
     from .checks.recording.recorder import RecordingBlock, record_compiles
     from .checks.sites.site import Site
@@ -68,6 +69,7 @@ _MODULES = {
     "runners.lifecycle.skipping": "skip_unless_compiles",
     "mixins": "CounterClearMixin DynamoResetMixin ExecutorOptimizeMixin GradModeMixin GuardPolicyMixin TorchStateMixin",
     "checks.operators.case": "OperatorTestCase",
+    "checks.operators.of_model": "operators_of",
     "checks.recording.events": "Compile CompileRecord Fallback GraphBreak Recompile",
     "checks.recording.recorder": "RecordingBlock record_compiles",
     "checks.sites.site": "Site",
@@ -119,6 +121,7 @@ __all__ = [
     "get_installed_guard_filter",
     "isolated",
     "make_npu_guard_filter",
+    "operators_of",
     "record_compiles",
     "run_tests",
     "skip_unless_compiles",

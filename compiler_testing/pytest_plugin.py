@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import pytest
 
 from ._base.options import ON_LEAK_CHOICES, Cache, Setting
-from .report.runner import Runner
+from .report.runner import REPRODUCERS_VARIABLE, Runner
 from .runners.default_backend import BACKEND_VARIABLE, DefaultBackend
 from .runners.pytest.options import FLAGS, MARKER, NAME_LISTS, is_isolated
 
@@ -56,7 +56,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help=f"the backend of every torch.compile that names none (default: ${BACKEND_VARIABLE}, else torch's)",
     )
     group.addoption("--compiler-survey", metavar="PACKAGE", action="append", default=[], help=NAME_LISTS["survey"])
-    group.addoption("--compiler-report", metavar="FILE", help="write the leaks and the survey to a JSON file")
+    group.addoption("--compiler-report", metavar="FILE", help="write the leaks, survey and operators to a JSON file")
+    group.addoption("--compiler-reproducers", metavar="FOLDER", help="write a script for each failed comparison")
     group.addoption(
         "--compiler-seed",
         metavar="N",
@@ -102,6 +103,10 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     _choose_backend(config, config.option.compiler_backend)  # a plugin that conftest.py loads has had no earlier hook
+    if folder := config.option.compiler_reproducers:
+        environment = pytest.MonkeyPatch()
+        config.add_cleanup(environment.undo)
+        environment.setenv(REPRODUCERS_VARIABLE, str(config.invocation_params.dir / os.path.expanduser(folder)))
     config.addinivalue_line(
         "markers",
         f"{MARKER}(enabled=True, on_leak=None, extra_state=(), keep_state=(), allowed_leaks=(), "

@@ -28,7 +28,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for name, text in _HELPS.items():
         add = commands.add_parser(name, help=text, description=text.capitalize() + ".").add_argument
         if name == "survey":
-            add("package", help="the name that you import; several have commas between them")
+            add("package", nargs="?", help="the name that you import; several have commas between them")
             add("--markdown", metavar="FILE", type=Path, help="also write a support table to FILE")
             add("--compiler-backend", metavar="NAME", help="the backend to compile with (default: aot_eager)")
             add("--join", metavar="FILE", type=Path, action="append", default=[], help="run nothing; read this report")
@@ -55,4 +55,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     options.targets += argv[split + 1 :]
     if getattr(options, "seed", None) is not None and not options.shuffle:
         commands["order"].error("--seed is for the orders that --shuffle N tries, so it needs that too")
+    if options.command == "survey" and not (options.package or options.join):
+        commands["survey"].error("name the package to survey, or the reports to --join")
     return options

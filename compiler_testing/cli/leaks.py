@@ -6,13 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from ..report.events import FAILED, Collected, Ended, Notice
+from ..report.events import FAILED, Ended, Notice
 from ..report.findings import Finding
 from ..report.report import Report
-from ..report.runner import current_runner
 from ..report.summary import counted, leaks_by_owner
 from .protocol import Invocation, Mode
-from .suite import Result, Suite, result_of
+from .suite import Result, Suite, results_of
 from .trial import Trial
 
 
@@ -30,9 +29,6 @@ class LeakSearch:
     def _follow(self, trial: Trial) -> None:
         if trial not in self._trials:
             self._trials.append(trial)
-
-    def _results(self) -> dict[str, Result]:
-        return {test: found for trial in self._trials for test in trial.results if (found := result_of(trial, test))}
 
     def _leaks(self) -> dict[Finding, str | None]:
         """List the leaks, each with the test that was running or had just run."""
@@ -63,24 +59,20 @@ class LeakSearch:
 
     def _run_without_isolation(self) -> None:
         """Rerun the tests in order, up to the last failure. Tests that hung or crashed are left out."""
-        results = self._results()
+        results = results_of(self._trials)
         failed = [test for test, result in results.items() if result.outcome == FAILED]
         if failed:
             tests = [test for test, result in results.items() if result.outcome in (FAILED, result.verdict)]
             for trial in self.suite.run_through(self.suite.job(tests, until=failed[-1], imports_all=True)):
-                self._without_isolation |= {test: found for test in trial.results if (found := result_of(trial, test))}
+                self._without_isolation |= results_of([trial])
 
     def conclude(self) -> None:
-        """Fill the report from the trials so far, and settle the baselines."""
-        self.report.add(Collected(tuple(self.suite.tests)))
-        for event, _ in (pair for trial in self._trials for pair in trial.events):
-            if isinstance(event, Finding) and (located := self._located.get(_key(event))):
-                event = dataclasses.replace(event, where=located.where, called_from=located.called_from)
-            self.report.add(event)
-        for test, result in self._results().items():
-            self.report.add(Ended(test, *result))
-        for line in self.report.settle_baselines(current_runner().is_accepting):
-            self.report.add(Notice(line))
+        self.suite.fill(self.report, self._trials, self._with_its_line)
+
+    def _with_its_line(self, event: object) -> object:
+        if isinstance(event, Finding) and (located := self._located.get(_key(event))):
+            return dataclasses.replace(event, where=located.where, called_from=located.called_from)
+        return event
 
     def _not_passed(self) -> Iterator[tuple[Ended, bool | None]]:
         """Yield the tests that did not pass, each with whether isolation breaks it, or None if that is unknown."""

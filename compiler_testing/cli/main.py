@@ -12,11 +12,11 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..report.events import CutShort
 from ..report.report import why_unwritable
-from ..report.survey_text import support_table
+from ..report.summary import first_of
 from ..runners.default_backend import BACKEND_VARIABLE
 from .arguments import parse
 from .files import Files
@@ -64,7 +64,9 @@ def _make_search(options: argparse.Namespace, runner: str) -> LeakSearch | Order
     if options.command == "leaks":
         return LeakSearch(Suite(Pool(1, options.timeout, fork=True), invocation))
     if options.command == "survey":
-        invocation = dataclasses.replace(invocation, survey=tuple(options.package.split(",")))
+        invocation = dataclasses.replace(
+            invocation, survey=tuple(options.package.split(",")) if options.package else ()
+        )
         if options.compiler_backend:
             os.environ[BACKEND_VARIABLE] = options.compiler_backend
         # A test's checks come between its end and the next test's start.
@@ -74,12 +76,8 @@ def _make_search(options: argparse.Namespace, runner: str) -> LeakSearch | Order
     return OrderSearch(Suite(pool, invocation), options.test, options.shuffle, seed)
 
 
-def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
-    if items:
-        yield title
-        yield from (f"    {item}" for item in items[:_MAX_LISTED])
-    if len(items) > _MAX_LISTED:
-        yield f"    and {len(items) - _MAX_LISTED} more"
+def _listed(title: str, items: Sequence[str]) -> list[str]:
+    return [title, *first_of(items, _MAX_LISTED)] if items else []
 
 
 def _print(lines: list[str]) -> None:
@@ -119,7 +117,7 @@ def _search(options: argparse.Namespace) -> int:
     if options.json:
         search.report.write(options.json, search.document() | {"files": written})
     if vars(options).get("markdown"):
-        search.report.write(options.markdown, support_table(search.report.survey_rows(), search.report.survey_scopes))
+        search.report.write(options.markdown, search.report.support_tables())
     if errors := search.report.errors:
         raise UsageError("\n".join(errors))
     if is_interrupted or not_run:

@@ -8,10 +8,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..report.events import FAILED, PASSED, SKIPPED, Ended
+from ..report.events import FAILED, PASSED, SKIPPED, Collected, Ended, Notice
+from ..report.report import Report
+from ..report.runner import current_runner
 from .pool import Pool
 from .protocol import Invocation, Job, Mode, Test, selection
 from .trial import Trial
@@ -63,6 +65,10 @@ def result_of(trial: Trial, test: str, with_teardown: bool = True) -> Result | N
     if ended and with_teardown and test in trial.teardown_errors and ended.outcome in (PASSED, SKIPPED):
         return Result(FAILED, trial.teardown_errors[test])
     return Result(ended.outcome, ended.message) if ended else None
+
+
+def results_of(trials: Iterable[Trial]) -> dict[str, Result]:
+    return {test: found for trial in trials for test in trial.results if (found := result_of(trial, test))}
 
 
 class Suite:
@@ -161,3 +167,13 @@ class Suite:
             return (f'set "PYTHONPATH={paths};%PYTHONPATH%" && ' if paths else "") + subprocess.list2cmdline(words)
         inherited = ':"$PYTHONPATH"' if os.environ.get("PYTHONPATH") else ""
         return (f"PYTHONPATH={shlex.quote(paths)}{inherited} " if paths else "") + shlex.join(words)
+
+    def fill(self, report: Report, trials: Collection[Trial], amend: Callable[[object], object] | None = None) -> None:
+        """Fill a report from the trials so far, and settle its baselines."""
+        report.add(Collected(tuple(self.tests)))
+        for event, _ in (pair for trial in trials for pair in trial.events):
+            report.add(amend(event) if amend else event)
+        for test, result in results_of(trials).items():
+            report.add(Ended(test, *result))
+        for line in report.settle_baselines(current_runner().is_accepting):
+            report.add(Notice(line))

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..report.events import Collected, CutShort, Ended, Notice
+from ..report.events import Collected, CutShort
+from ..report.operator_table import FAILED, OperatorResult, table
 from ..report.report import Report
-from ..report.runner import current_runner
-from ..report.survey import WRONG, SurveyScope, joined
+from ..report.survey import SurveyScope, joined
 from ..report.survey_text import summary
 from .protocol import Mode
-from .suite import Suite, UsageError, result_of
+from .suite import Suite, UsageError
 from .trial import Trial
 
 
@@ -32,8 +32,14 @@ class SurveyRun:
     def _join(self, file: Path) -> None:
         try:
             document = json.loads(file.read_bytes())
-            self.report.earlier_rows += joined(document["survey"])
-            self.report.add(SurveyScope(self.suite.invocation.survey, document["backend"], ()))
+            if "operators" not in document or "survey" in document:
+                self.report.earlier_rows += joined(document["survey"])
+                self.report.add(SurveyScope(tuple(document["packages"]), document["backend"], ()))
+                self.report.survey_failures |= {
+                    (new["name"], new["entry"]): None for new in document["survey_failures"]
+                }
+            for result in document.get("operators", ()):
+                self.report.add(OperatorResult(**result))
             self.report.unnamed_tests += document["tests"]
             self.report.add(Collected(tuple(document["not_run"])))
             if not document["complete"]:
@@ -41,24 +47,19 @@ class SurveyRun:
             for key, entries in self._earlier.items():
                 entries += document[key]
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(f"--join cannot read {file} as the JSON report of a survey: {error!r}.") from None
+            raise UsageError(
+                f"--join cannot read {file} as the JSON report of a survey or of operator tests: {error!r}."
+            ) from None
 
     def conclude(self) -> None:
-        self.report.add(Collected(tuple(self.suite.tests)))
-        for trial in self._trials:
-            for event, _ in trial.events:
-                self.report.add(event)
-            for test in trial.results:
-                self.report.add(Ended(test, *result_of(trial, test) or ()))
-        for line in self.report.settle_baselines(current_runner().is_accepting):
-            self.report.add(Notice(line))
+        self.suite.fill(self.report, self._trials)
 
     def not_run(self) -> list[str]:
         return self.report.not_run()
 
     def has_findings(self) -> bool:
-        is_wrong = any(WRONG in (row["compile"], row["export"]) for row in self.report.earlier_rows)
-        return is_wrong or bool(self.report.survey_failures)
+        has_failed_operator = any(result.status == FAILED for result in self.report.operators())
+        return has_failed_operator or bool(self.report.survey_failures)
 
     def document(self) -> dict[str, Any]:
         document = self.report.document(self.suite.invocation.runner) | {"command": "survey"}
@@ -66,6 +67,7 @@ class SurveyRun:
 
     def lines(self) -> Iterator[str]:
         yield from summary(self.report.survey_rows(), self.report.survey_scopes) if self.report.survey_scopes else ()
+        yield from table(self.report.operators())
         if failed := list(filter(self.report.has_failed, self.report.outcomes)):
             yield f"{len(failed)} test(s) did not pass, such as {failed[0]}."
         yield from (notice.text for notice in self.report.notices if not notice.fails_run)

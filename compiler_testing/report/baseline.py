@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from .._base.secrets import shown_id
 from .files import replace_file
 from .findings import object_of
+from .summary import first_of
 
 VERSION = 1
 ACCEPT_VARIABLE = "COMPILER_TESTING_ACCEPT"
@@ -158,11 +159,8 @@ class Comparison:
         fixed = self._fixed(self.listed)
         if not fixed:
             return []
-        lines = [f"{len(fixed)} fixed in the baseline {self.path}; remove them with {ACCEPT_VARIABLE}=1:"]
-        lines += [f"    fixed: {owner}: {name}" for owner, name in fixed[:_MAX_LISTED]]
-        if len(fixed) > _MAX_LISTED:
-            lines.append(f"    and {len(fixed) - _MAX_LISTED} more, which the file's diff will then show")
-        return lines
+        title = f"{len(fixed)} fixed in the baseline {self.path}; remove them with {ACCEPT_VARIABLE}=1:"
+        return [title, *first_of([f"fixed: {owner}: {name}" for owner, name in fixed], _MAX_LISTED)]
 
     def accept(self) -> list[str]:
         """Rewrite the entries of what has run, and give a line that says so if the file has changed."""

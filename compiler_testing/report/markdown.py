@@ -13,6 +13,11 @@ def as_text(value: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     for cells in [headings, ["---"] * len(headings), *rows]:
         yield f"| {' | '.join(as_text('' if cell is None else cell) for cell in cells)} |"
+
+
+def page(title: str, tables: Iterable[tuple[Sequence[str], Iterable[Sequence[object]]]]) -> str:
+    """Return a heading and some tables, each of which is given by its headings and its rows."""
+    return "\n\n".join([f"# {as_text(title)}", *("\n".join(_table(*table)) for table in tables)]) + "\n"

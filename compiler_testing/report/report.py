@@ -13,13 +13,19 @@ from .baseline import ACCEPT_VARIABLE, UNLESS_CUT_SHORT, BaselineError, Comparis
 from .events import CRASHED, PASSED, SKIPPED, BackendUsed, Collected, CutShort, Ended, FailingOwner, Notice
 from .files import replace_file
 from .findings import Finding
-from .operator_table import OperatorResult
+from .operator_table import FAILED, OperatorResult, about_unchecked, support_tables
+from .summary import first_of
 from .survey import Row, Surveyed, SurveyScope
+from .survey_text import support_table
 
 VERSION = 1
 REPORT_VARIABLE = "COMPILER_TESTING_REPORT"
 
 _MAX_LISTED = 10
+_UNGUARDED = (
+    "Only a wrong result counts for {} callable(s), such as {}, as the tests that the baseline names for them have not "
+    "run. That is usual in a shard. If you have renamed tests, delete the baseline and accept a whole run again."
+)
 
 
 def why_unwritable(file: Path) -> str | None:
@@ -37,7 +43,8 @@ class Report:
         self.findings: dict[Finding, None] = {}
         self.notices: dict[Notice, None] = {}
         self.failing: dict[str, None] = {}
-        self.operators: list[OperatorResult] = []
+        #: By class, operator and dtype, the latest result.
+        self._operators: dict[tuple[str, ...], OperatorResult] = {}
         self.outcomes: dict[str, Ended] = {}
         #: How many graphs the chosen backend has been given, or None if no process has found that backend.
         self.graphs: int | None = None
@@ -73,8 +80,8 @@ class Report:
                 self.notices[event] = None
             case FailingOwner(label):
                 self.failing[label] = None
-            case OperatorResult():
-                self.operators.append(event)
+            case OperatorResult(_, cls, operator, dtype):
+                self._operators[cls, operator, dtype] = event
             case Surveyed():
                 self.surveyed.append(event)
             case SurveyScope():
@@ -103,14 +110,30 @@ class Report:
             self._comparisons[baseline] = Comparison(baseline)
         return self._comparisons[baseline]
 
+    def operators(self) -> list[OperatorResult]:
+        """List the operator tests. One that has failed outside its samples, as in ``setUp``, has not said so itself."""
+        return [
+            result._replace(status=FAILED, failures=(*result.failures, "error"), reason=None)
+            if result.status != FAILED and self.has_failed(result.test)
+            else result
+            for result in self._operators.values()
+        ]
+
+    def take_operators(self) -> list[OperatorResult]:
+        """List the operator tests, and forget them."""
+        results = self.operators()
+        self._operators.clear()
+        return results
+
     def survey_rows(self) -> list[Row]:
         return survey.joined([*survey.rows_of(self.surveyed, self.survey_scopes), *self.earlier_rows])
 
-    def _judge_survey(self, is_accepting: bool) -> None:
-        """Give the baselines the survey's evidence, and note what they do not list."""
+    def judge_survey(self, is_accepting: bool) -> list[str]:
+        """Give the baselines the survey's evidence, and note what they do not list. Return the lines to show."""
         groups: dict[tuple[str, str | None], list[Surveyed]] = {}
         for call in self.surveyed if self.survey_scopes else ():  # or the survey has yet to finish
             groups.setdefault((call.name, call.baseline), []).append(call)
+        unguarded = []
         for (name, baseline), calls in groups.items():
             if baseline is None:
                 new = [entry for call in calls for entry in call.entries() if entry.endswith(f": {survey.WRONG}")]
@@ -120,24 +143,32 @@ class Report:
                 new = [entry for seen in evidence for entry in seen.names if entry not in listed and not is_accepting]
                 for seen in evidence:
                     self.add(seen)
+                if any(map(survey.is_pin, listed)) and listed.isdisjoint(call.pin for call in calls):
+                    unguarded.append(name)
             self.survey_failures |= {(name, entry): None for entry in new if not survey.is_pin(entry)}
+        return [_UNGUARDED.format(len(unguarded), name) for name in unguarded[:1]]
 
     def about_survey_failures(self) -> list[str]:
-        lines = [f"    {name}: {entry}" for name, entry in self.survey_failures]
-        if len(lines) > _MAX_LISTED:
-            lines[_MAX_LISTED:] = [f"    and {len(lines) - _MAX_LISTED} more"]
+        lines = first_of([f"{name}: {entry}" for name, entry in self.survey_failures], _MAX_LISTED)
         has_baseline = any(call.baseline for call in self.surveyed)
         advice = f"To accept that, {'' if has_baseline else 'name a baseline and '}run with {ACCEPT_VARIABLE}=1."
         return lines and ["The survey fails the run for:", *lines, advice]
 
+    def why_it_fails(self) -> list[str]:
+        """Return the lines on all that fails the run, apart from its tests and their leaks."""
+        return [*self.errors, *about_unchecked(self.operators()), *self.about_survey_failures()]
+
+    def support_tables(self) -> str:
+        of_survey = [support_table(self.survey_rows(), self.survey_scopes)] if self.survey_scopes else []
+        return "\n".join([*of_survey, *support_tables(self.operators())])
+
     def settle_baselines(self, is_accepting: bool) -> list[str]:
         """Accept what has been observed, or else name what is fixed. Return the lines to show."""
-        self._judge_survey(is_accepting)
+        lines = self.judge_survey(is_accepting)
         # A crash loses the teardown of the fixtures that its process had.
         if self.is_complete and all(ended.outcome != CRASHED for ended in self.outcomes.values()):
             for seen in self._unless_cut_short:
                 self.comparison(seen.baseline).add(seen)
-        lines = []
         while self._comparisons:
             _, comparison = self._comparisons.popitem()
             try:
@@ -154,7 +185,18 @@ class Report:
             if self.has_failed(test)
         ]
         backends = " and ".join(sorted({scope.backend for scope in self.survey_scopes}))
-        of_survey = {"backend": backends, "survey": self.survey_rows()} if backends else {}
+        more: dict[str, Any] = {}
+        if backends:
+            packages = sorted({package for scope in self.survey_scopes for package in scope.packages})
+            failures = [{"name": name, "entry": entry} for name, entry in self.survey_failures]
+            more |= {
+                "backend": backends,
+                "packages": packages,
+                "survey": self.survey_rows(),
+                "survey_failures": failures,
+            }
+        if self._operators:
+            more["operators"] = [result.plain() for result in self.operators()]
         return {
             "version": VERSION,
             "command": "leaks",
@@ -165,7 +207,7 @@ class Report:
             "tests": len(self.outcomes) + self.unnamed_tests,
             "leaks": [found.plain() for found in self.findings],
             "not_passed": not_passed,
-            **of_survey,
+            **more,
         }
 
     def write(self, file: Path, document: dict[str, Any] | str) -> None:

@@ -20,13 +20,14 @@ from .._base.secrets import shown_id
 from .baseline import ACCEPT_VARIABLE, Observation, entry_for
 from .events import Logged, Notice, Sink
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
-from .operator_table import table
+from .operator_table import about_unchecked, table
 from .report import Report
 from .survey_text import summary
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
 SEED_VARIABLE = "COMPILER_TESTING_SEED"
+REPRODUCERS_VARIABLE = "COMPILER_TESTING_REPRODUCERS"
 WARNING_FILTERS = "warning filters"
 ORDER = "python", "-m", "compiler_testing", "order"
 #: Under unittest, so many owners of one object's leaks get a warning each. The summary has the rest.
@@ -113,6 +114,10 @@ class Runner:
     def how_to_replay(self) -> str:
         return f"To draw the same random numbers again, set {SEED_VARIABLE}={self.run_seed()}"
 
+    def command_for(self, test: str) -> str:
+        """Give the command that runs one test, given by its id."""
+        return shlex.join(["python", "-m", "unittest", self.id_of(test)])
+
     def order_command(self, test: str) -> str:
         """Give the command that shows whether a test, given by its id, depends on the other tests of this run."""
         if "unittest" not in sys.orig_argv:
@@ -179,14 +184,13 @@ class Runner:
         """Print the table of operators and settle the baselines, unless the run is known to end later or elsewhere."""
         if self.sink or self.repeats is not None:
             return
-        if operators := list(table(self.report.operators)):
-            self.report.operators.clear()
-            self.tell(logging.WARNING, "\n".join(["", *operators]))
+        if operators := self.report.take_operators():
+            self.tell(logging.WARNING, "\n".join(["", *table(operators)]))
         if self.report.survey_scopes:
             self.tell(logging.WARNING, "\n".join(["", *summary(self.report.survey_rows(), self.report.survey_scopes)]))
         if lines := self.report.settle_baselines(self.is_accepting):
             self.notify("\n".join(lines))
-        if errors := self.report.errors + self.report.about_survey_failures():
+        if errors := [*about_unchecked(operators), *self.report.why_it_fails()]:
             self.report = Report()
             raise RuntimeError("\n".join(errors))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from .findings import Finding, object_of
 
@@ -57,3 +57,9 @@ def leaks_by_state(findings: Collection[Finding], where_all_are: Callable[[], st
     """List every leak under its state. If that takes more than a screen, sum the leaks up by object."""
     lines = list(_grouped((found.state, f"{found.label}: {found.change}") for found in findings))
     return lines if len(lines) <= _MAX_LINES else [*leaks_by_object(findings), where_all_are()]
+
+
+def first_of(items: Sequence[str], limit: int) -> list[str]:
+    """Return a list as indented lines, with a count in the place of the items past a limit."""
+    more = [f"and {len(items) - limit} more"] if len(items) > limit else []
+    return [f"    {item}" for item in [*items[:limit], *more]]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .._base.secrets import shown_id
 from .baseline import Observation
 
 #: In a row, the first of these that any of its calls has got stands for all.
@@ -65,7 +66,7 @@ class Surveyed(NamedTuple):
     @property
     def pin(self) -> str:
         """The entry by which a baseline has later runs check this very call."""
-        return f"checked with {self.test} (variant {self.variant})"
+        return f"checked with {shown_id(self.test)} (variant {self.variant})"
 
     def entries(self) -> Iterator[str]:
         """Yield what a baseline has to list for the call. None has a line's number."""
@@ -151,7 +152,7 @@ def observations(calls: list[Surveyed], listed: set[str]) -> Iterator[Observatio
     The baseline pins the calls that were checked. An entry is fixed once all of those have been checked again. Another
     call stands in for one that is in another shard, and then only a wrong result counts.
     """
-    pins = {entry for entry in listed if _PIN.fullmatch(entry)}
+    pins = set(filter(is_pin, listed))
     has_a_verdict = bool(pins) or any(call.is_conclusive for call in calls)
     for call in calls:
         assert call.baseline is not None

@@ -66,5 +66,4 @@ def support_table(rows: Sequence[Row], scopes: Sequence[SurveyScope]) -> str:
         serves = {True: "yes", False: "no", None: None}[row["serves_other_batch_sizes"]]
         cells.append([row["name"], row["compile"], breaks, row["export"], serves, _notes(row)])
     headings = ["Name", "Compile", "Graph breaks", "Export", "Other batch sizes", "Notes"]
-    lines = [f"# {markdown.as_text(_title(scopes))}", "", *markdown.table(["", *VERDICTS], _counts(rows)), ""]
-    return "\n".join([*lines, *markdown.table(headings, cells), ""])
+    return markdown.page(_title(scopes), [(["", *VERDICTS], _counts(rows)), (headings, cells)])

@@ -22,6 +22,7 @@ from .._base.processes.child import Child
 from .._base.processes.forking import devices, why_no_fork
 from .._base.processes.open_files import redirect_output
 from .._base.processes.system import describe
+from .._base.secrets import shown_id
 from ..checks.comparison.internals import is_transformed
 from ..checks.survey import judging
 from ..checks.survey.noting import CallWatcher, Target, is_in, name_of
@@ -115,7 +116,8 @@ class Surveyor:
         self._packages, self._watcher = packages, CallWatcher(packages, self._on_call)
         self._callables: dict[str, _Callable] = collections.defaultdict(_Callable)
         self._waiting: list[tuple[Surveyed, Sample, bool]] = []
-        self._test = ""
+        #: The running test's id, and the same as a baseline has it.
+        self._test = self._pinned_as = ""
         self._baseline: str | None = None
         self._backend = None if chosen_backend() else _DEFAULT_BACKEND
         if not why_no_fork():
@@ -128,7 +130,7 @@ class Surveyor:
     @contextlib.contextmanager
     def noting(self, test: str, baseline: str | None) -> Iterator[None]:
         """Note the calls of a test's body."""
-        self._test, self._baseline = test, baseline
+        self._test, self._pinned_as, self._baseline = test, shown_id(test), baseline
         if sys.getprofile() is not None:
             current_runner().notify("The survey has missed some tests, as a profiler was on. Turn that off.")
         with self._watcher.watching():
@@ -137,14 +139,15 @@ class Surveyor:
     def _is_wanted(self, row: Surveyed, pins: dict[str, str]) -> bool:
         """Choose calls of new variants. The baseline names those that it knows, so that each shard takes the same."""
         taken = self._callables[row.name]
-        if pins.get(row.variant) == row.test:
+        if pins.get(row.variant) == self._pinned_as:
             return row.variant not in taken.variants
         is_new = row.variant not in {*taken.variants, *pins} and len({*taken.variants, *pins}) < MAX_CHECKED
         return taken.tried < MAX_TRIED and (is_new or not taken.variants)
 
     def _on_call(self, target: Target) -> Callable[[Any, set[str]], None] | None:
         taken, pins = self._callables[target.name], pins_among(current_runner().listed(self._baseline, target.name))
-        if (len(taken.variants) >= MAX_CHECKED or taken.tried >= MAX_TRIED) and self._test not in pins.values():
+        has_enough = len(taken.variants) >= MAX_CHECKED or taken.tried >= MAX_TRIED
+        if has_enough and self._pinned_as not in pins.values():
             return None
         row = Surveyed(target.name, self._test, variant_of(target), self._baseline)
         if not self._is_wanted(row, pins) or is_transformed():

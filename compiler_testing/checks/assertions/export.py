@@ -32,8 +32,8 @@ from ..comparison.originals import PythonCalls
 from ..comparison.outcome import Outcome
 from ..comparison.variations import NO_MODE, Modes
 from ..comparison.walk import MODEL, is_in_model, outermost_modules, parts, tensors
+from ..comparison.watching import around_compared_call
 from ..comparison.wrappers import uncompiled
-from ..recording import kernels
 from ..sites.site import users_lines
 from .locating import ExportSearch, locating
 from .verdicts import Verdicts, check_is_not_the_original, check_runs_as_shipped, mismatch, name_of
@@ -207,7 +207,7 @@ class _ExportedRun:
         try:
             with runner.undone():
                 return runner.observe(
-                    target, copies, state, lambda _: Modes(kernels.around_compared_call, lambda: python), can_train
+                    target, copies, state, lambda _: Modes(around_compared_call, lambda: python), can_train
                 )
         finally:
             self._pristine.restore()
@@ -305,6 +305,7 @@ def assert_export_matches_eager(
     atol: float | None = None,
     grad_rtol: float | None = None,
     grad_atol: float | None = None,
+    min_snr: float | None = None,
 ) -> ExportedProgram:
     """Assert that the export of a module, a function or a method agrees with eager, and return the program.
 
@@ -321,7 +322,7 @@ def assert_export_matches_eager(
     check_call(model, args, kwargs)
     model, lower = uncompiled(model), _lowering(through)
     criteria = Criteria(
-        Tolerances(rtol, atol, grad_rtol, grad_atol),
+        Tolerances(rtol, atol, grad_rtol, grad_atol, min_snr),
         Ignored(ignore),
         is_export=True,
         reference_device=usable_device(reference_device),

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -19,18 +21,20 @@ from torch.fx import GraphModule, Node
 
 from ..._base.blocks import Manager
 from ..._base.processes.last_words import last_words
-from ...report.runner import current_runner
+from ...report.runner import REPRODUCERS_VARIABLE, current_runner
 from ..comparison.checkpoint import Checkpoint, repeatable
 from ..comparison.copying import Call
 from ..comparison.criteria import Criteria
 from ..comparison.eager_side import EagerSide
 from ..comparison.internals import eagerly
 from ..comparison.variations import NO_MODE, Modes, ToldCompiling, Variation
-from ..recording import kernels
+from ..comparison.watching import watched_by
 from ..recording.events import CompileRecord
 from ..sites import site
 from ..sites.capturing import SWAPPING, GraphRun, noting_runs, splicing, with_backend
+from ..sites.kernel import name_kernel
 from ..sites.probes import GraphProbe, Symptom, fails_on_a_copy
+from ..sites.reproducer import Lowering, Reproducer
 from ..sites.site import Search, Site, users_lines
 from ..sites.stretches import Lower, Stretches, name_operators, unlowered
 from .verdicts import ParityError
@@ -61,11 +65,23 @@ def locating(is_wanted: bool, find: Callable[[ParityError, Search], None], start
             with (
                 last_words(f"\n{error}\n{_DIED}", current_runner().real_stderr()),
                 repeatable(Checkpoint([])),
-                kernels.in_comparisons(is_on=False),
+                watched_by(None),
             ):
                 search.run(functools.partial(find, error))
-            error.site, error.args = search.site, ("\n".join([str(error), *search.lines()]),)
+            error.site, error._reproducer = search.site, search.reproducer
+            error.args = ("\n".join([str(error), *search.lines(), *_write_reproducer_if_asked(error)]),)
         raise
+
+
+def _write_reproducer_if_asked(error: ParityError) -> list[str]:
+    """Return the line that says where it is, or why there is none."""
+    runner = current_runner()
+    if not (folder := runner.variable(REPRODUCERS_VARIABLE)):
+        return []
+    try:
+        return [f"Reproducer: {error.write_reproducer(Path(runner.directory, os.path.expanduser(folder)))}"]
+    except Exception as problem:
+        return [f"No reproducer was written to {folder}. {problem}"]
 
 
 def _symptom_of(check: Callable[[], object]) -> Symptom | None:
@@ -90,6 +106,8 @@ class _Suspect:
     lower: Lower
     in_full: Fails
     module_of: Callable[[Node], str | None]
+    #: What ``lower`` does, for a script.
+    lowering: Lowering
     modes: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     #: Whether the graph's results are all that the comparison judges, so that the graph's own verdict is final.
     is_whole: bool = False
@@ -112,14 +130,30 @@ class _Suspect:
                 search.notes.append(_COPY_IS_WRONG)
                 return True
         # What it spoils may be ignored. Or it needs the very tensors of an earlier call, which a probe has not.
-        if not self._is_the_cause(nodes, quick) if nodes else len(self.calls) > 1:
+        fails_alone = bool(nodes) and self._is_the_cause(nodes, quick)
+        if not fails_alone and (nodes or len(self.calls) > 1):
             nodes = self.stretches.shortest_failing(functools.partial(self.in_full, self.lower), search)
             nodes = nodes if nodes and self._is_the_cause(nodes, quick) else []
         if nodes:
             with self.modes():
                 self.on_found(lambda lower: quick.fails(lower, nodes))
             name_operators(search, nodes, self.module_of(nodes[-1]), "gradients" in symptom.kinds)
+        if nodes and (fails_alone or self._fails_alone(quick, nodes)):
+            with self.modes():
+                self._narrow_down(nodes, criteria, symptom, search)
         return bool(nodes)
+
+    def _fails_alone(self, quick: GraphProbe, nodes: Sequence[Node]) -> bool:
+        with self.modes():
+            return quick.fails(self.lower, nodes)
+
+    def _narrow_down(self, nodes: Sequence[Node], criteria: Criteria, symptom: Symptom, search: Search) -> None:
+        """Keep a failing stretch for a reproducer, and look for the kernel in it."""
+        cuts = [self.stretches.cut(nodes, inputs) for inputs in self.calls]
+        alone, calls = cuts[0][0], [inputs for _, inputs in cuts]
+        search.reproducer = Reproducer.of(alone.whole(), calls, self.lowering, criteria, symptom.kinds)
+        if search.site and search.site.stage == "backend":
+            name_kernel(alone, calls, self.lower, self.lowering, criteria, symptom, search)
 
 
 def _blame_one(suspects: Iterator[_Suspect], criteria: Criteria, symptom: Symptom, search: Search) -> None:
@@ -217,7 +251,8 @@ class CompiledSearch:
         lower = functools.partial(torch.compile, backend=run.backend, dynamic=run.is_dynamic)
         is_whole = len({other.call for other in runs}) == len(runs) and not self.criteria.ignored.has_paths
         calls, module_of = [runs[index].inputs for index in numbers], functools.partial(run.module_of, names)
-        return _Suspect(Stretches(run.graph), calls, lower, in_full, module_of, run.modes, is_whole, on_found)
+        lowering = Lowering.by_backend(run.backend, run.is_dynamic)
+        return _Suspect(Stretches(run.graph), calls, lower, in_full, module_of, lowering, run.modes, is_whole, on_found)
 
 
 class ExportedRun(Protocol):
@@ -289,4 +324,5 @@ class ExportSearch:
         lower = functools.partial(self._lower, bool(program.range_constraints), "gradients" in symptom.kinds)
         first = self.run.eager.given[0]  # which it is lowered for
         calls = [self._flat(graph, other) for other in ([call] if call is first else [first, call])]
-        return _Suspect(Stretches(graph), calls, lower, in_full, _exported_module)
+        lowering = Lowering.by_export(self.through, bool(program.range_constraints))
+        return _Suspect(Stretches(graph), calls, lower, in_full, _exported_module, lowering)

@@ -21,14 +21,14 @@ from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
 from ..comparison.eager_side import EagerSide
-from ..comparison.further import CallMaker, chosen_names, mark_resized
+from ..comparison.further import VALUES, CallMaker, chosen_names, mark_resized
 from ..comparison.internals import COMPARING
 from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls, entry_point
 from ..comparison.outcome import Outcome
 from ..comparison.variations import NO_MODE, Modes
 from ..comparison.walk import MODEL, Converted, edges
-from ..recording import kernels
+from ..comparison.watching import around_compared_call
 from ..recording.events import Compile, CompileRecord
 from ..recording.recorder import recording
 from ..sites.capturing import module_names
@@ -152,12 +152,8 @@ def _check_was_compiled(record: CompileRecord, eager: list[Outcome]) -> None:
 @contextlib.contextmanager
 def _further_call(may_compile: bool) -> Iterator[None]:
     """Keep a further call from compiling, or else from using up the recompile limit."""
-    if may_compile:
-        with patched_config(_NO_LIMIT), kernels.around_compared_call():
-            yield
-    else:
-        with torch.compiler.set_stance("eager_on_recompile"):
-            yield
+    with patched_config(_NO_LIMIT) if may_compile else torch.compiler.set_stance("eager_on_recompile"):
+        yield
 
 
 class _CompiledRun:
@@ -172,6 +168,7 @@ class _CompiledRun:
         runner, given = self.eager.runner, len(self.eager.given)
         copies = runner.copier.copy()
         copies.calls = copies.calls[:count]
+        again = given if any(call.further and call.further.name == VALUES for call in copies.calls) else 0
         self.index, self._python = -1, PythonCalls(runner.fn)
         with runner.undone(as_shipped=as_shipped), recording() as record:
             self.record = record
@@ -181,9 +178,14 @@ class _CompiledRun:
                 self.index += 1
                 if self.index == given:  # what Dynamo makes of the further calls is no evidence
                     self.record = CompileRecord(**{name: copy.copy(events) for name, events in vars(record).items()})
-                own = _further_call(call.further.may_compile) if call.further else kernels.around_compared_call()
+                own = _further_call(call.further.may_compile) if call.further else NO_MODE
+                # The first call is profiled when it is made again, as a profile of its compile takes long to read.
+                is_profiled = self.index == again or (self.index > 0 and (not call.further or call.further.may_compile))
+                profile = around_compared_call() if is_profiled else NO_MODE
                 is_watched = call is copies.calls[-1] and not (record._attempts or wrappers.is_compiled(target))
-                return Modes(lambda: own, lambda: mode, lambda: self._python if is_watched else NO_MODE)
+                return Modes(
+                    lambda: own, lambda: profile, lambda: mode, lambda: self._python if is_watched else NO_MODE
+                )
 
             outcomes = runner.observe(target, copies, state, modes)
         self.is_dynamos = bool(record._attempts) or wrappers.is_compiled(target)
@@ -243,6 +245,7 @@ def assert_matches_eager(
     atol: float | None = None,
     grad_rtol: float | None = None,
     grad_atol: float | None = None,
+    min_snr: float | None = None,
     **compile_kwargs: Any,
 ) -> None:
     """Assert that ``torch.compile(fn, **compile_kwargs)`` does what ``fn`` does eagerly.
@@ -254,7 +257,7 @@ def assert_matches_eager(
     ``raises`` is an exception type that both sides must raise. ``ignore`` lists what is not promised.
     ``compile_with`` takes the place of ``torch.compile``. Eager runs on ``reference_device``, if that is given.
     ``computes_in`` is a lower precision in which the backend may work. With no tolerance, floats are judged against a
-    run in float64.
+    run in float64. ``min_snr``, in decibels, takes the place of the tolerances for a quantized backend.
     A failure looks for its :class:`Site`, unless ``locate`` is false.
     Your model and inputs are left as they were. Dynamo's caches are empty afterwards.
 
@@ -267,7 +270,7 @@ def assert_matches_eager(
     if not (compile_with is None or callable(compile_with)):
         raise TypeError(f"compile_with must be a function, such as torch.jit.script; got {compile_with!r}.")
     criteria = Criteria(
-        Tolerances(rtol, atol, grad_rtol, grad_atol),
+        Tolerances(rtol, atol, grad_rtol, grad_atol, min_snr),
         Ignored(ignore),
         exception_types(raises),
         reference_device=usable_device(reference_device),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import typing
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ from ..comparison.judge import Difference, ending
 from ..comparison.originals import PythonCalls
 from ..comparison.outcome import Outcome
 from ..comparison.pairs import Inexact
+from ..comparison.watching import current_watch
+from ..sites.reproducer import Reproducer
 from ..sites.site import Site
 
 __unittest = True
@@ -74,6 +78,21 @@ class ParityError(AssertionError):
         self._says_nothing: str | None = None
         # The index of the first call that differs.
         self._index = 0
+        self._reproducer: Reproducer | None = None
+
+    def write_reproducer(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a script with the smallest graph that was shown to fail, and return its path.
+
+        The script imports only torch and the backend's module, and exits with 0 once the fault is fixed. Its tensors,
+        which are taken from your model and inputs, are in a file beside it. With no such graph, this raises a
+        ``ValueError`` that says why.
+        """
+        if self._reproducer is None:
+            raise ValueError(
+                "There is no reproducer, as no part of a graph was shown to fail by itself. "
+                "That needs locate=True, and a site that names an operator."
+            )
+        return self._reproducer.write(Path(folder))
 
 
 def mismatch(message: str, *kinds: str) -> ParityError:
@@ -191,6 +210,11 @@ class Verdicts:
         self._subject, self._eager, self._calls, self._outcomes = subject, eager, eager.runner.calls, outcomes
         self._judge = eager.judge_of_given
         self._verdicts = [self._judge.verdict(index, outcomes[index]) for index in range(len(eager.given))]
+        if watch := current_watch():
+            for index, verdict in enumerate(self._verdicts):
+                watch.note(outcomes[index], self._judge.expected[index])
+                if watch.has_our_inputs:
+                    verdict.differences = self._judge.certain(index, verdict.differences)
 
     def _error_of(self, index: int) -> Exception | None:
         return self._outcomes[index].any_error or self._judge.expected[index].any_error
@@ -245,7 +269,7 @@ class Verdicts:
             if differences and self._has_other_draws(index):
                 certain = [found for found in differences if found.kind == "exception"]
             else:
-                certain = [found for found in differences if not self._judge.is_unstable(index, found)]
+                certain = self._judge.certain(index, differences)
             if certain:
                 return {index: certain}
             if any(found.kind == "writes" for found in differences):  # later calls would start from other state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
@@ -38,6 +39,30 @@ def default_tolerances(value: Any) -> tuple[float, float]:
     if is_array(value):
         dtype = torch.as_tensor(value).dtype
     return _TOLERANCES.get(dtype, (0.0, 0.0)) if isinstance(dtype, torch.dtype) else (0.0, 0.0)
+
+
+def rms(values: torch.Tensor) -> float:
+    largest = float(values.abs().max()) if values.numel() else 0.0
+    if not 0 < largest < float("inf"):
+        return largest
+    return largest * float((values.abs() / largest).square().mean().sqrt())  # squares alone could overflow
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the RMS error as a share of the scale, where both are finite. Against zeros, it is the error itself."""
+    is_finite = actual.isfinite() & expected.isfinite()
+    return rms((actual - expected)[is_finite]) / (rms(expected[is_finite]) or 1.0)
+
+
+def why_too_noisy(actual: torch.Tensor, expected: torch.Tensor, min_snr: float) -> str | None:
+    """Say how a result falls short of a signal-to-noise ratio, or return None."""
+    is_finite = actual.isfinite() & expected.isfinite()
+    if not actual[~is_finite].isclose(expected[~is_finite], equal_nan=True).all():
+        return "NaN or infinity is in other places"
+    error = relative_error(actual, expected)
+    if error <= 10 ** (-min_snr / 20):
+        return None
+    return f"the signal-to-noise ratio is {-20 * math.log10(error):.1f} dB, and min_snr is {min_snr:g}"
 
 
 def _is_float8(value: Any) -> bool:

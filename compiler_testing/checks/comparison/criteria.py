@@ -24,9 +24,13 @@ class Tolerances:
     atol: float | None = None
     grad_rtol: float | None = None
     grad_atol: float | None = None
+    #: In decibels. It stands for whichever of the others are not given.
+    min_snr: float | None = None
 
     def __post_init__(self) -> None:
         check_tolerances(**vars(self))
+        if self.min_snr is not None and (self.rtol, self.atol) != (None, None):
+            raise ValueError("min_snr takes the place of rtol and atol. Give one or the others.")
 
     def of(self, kind: Kind) -> tuple[float | None, float | None]:
         if kind != "gradients":

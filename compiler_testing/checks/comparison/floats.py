@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from . import limits
+from .closeness import rms, why_too_noisy
 from .criteria import Criteria
 from .half_precision import Deviation, Suspect, deviation, nearest
 from .nudging import Nudges
 from .outcome import Outcome
 from .precision import coarsest_of
 from .references import Key, References
-from .tolerance import Error, Yardstick, rms, unit_roundoff
+from .tolerance import Error, Yardstick, unit_roundoff
 
 _LARGEST_DENSE, _CHUNK = 2**24, 2**18
 
@@ -91,11 +92,14 @@ class FloatJudge:
 
         These are the steps of docs/tolerances.rst, in its order.
         """
-        if self._is_close_in_chunks(key, actual):
+        min_snr = self._criteria.tolerances.min_snr
+        if min_snr is None and self._is_close_in_chunks(key, actual):
             return None
         got, eager, dtype = self._flat(key, actual), self._eager(key), self._dtype(key)
         if got is None:
             return "other elements are stored"
+        if min_snr is not None:
+            return why_too_noisy(got, eager, min_snr)
         by_scale = Yardstick(eager, eager, dtype).complaint(got, _is_coarse(dtype))
         if not by_scale and self._is_always_allowed(key, got):
             return None

@@ -14,13 +14,14 @@ import torch
 
 from . import inputs, internals, walk
 from .copying import Call, Further, with_tensors
+from .watching import current_watch
 
 NAMES = VALUES, LAYOUTS, SIZES, MODES, SPECIAL_VALUES = "values", "layouts", "sizes", "modes", "special values"
 #: In a model with more bytes of parameters, the default calls change no parameter and have no backward pass.
 SMALL_MODEL = 2**24
 
-_TILE, _MAX_SIZES_TRIED, _MAX_ELEMENTS = 128, 4, 2**22
-_SPECIALS = {
+TILE, _MAX_SIZES_TRIED = 128, 4
+SPECIALS = {
     "a NaN": [math.nan],
     "infinities": [math.inf, -math.inf],
     "a zero and a tiny number": [0.0, 1e-30],
@@ -37,9 +38,10 @@ class WherePossible(list[str]):
 
 def chosen_names(vary: Any) -> tuple[list[str], list[str]]:
     """Check the ``vary`` keyword. Return the names in effect, and those that the user has named one by one."""
-    given = list(vary) if isinstance(vary, Iterable) and not isinstance(vary, str) else [vary]
     if vary is None:
-        return [VALUES], []
+        watch = current_watch()
+        return [VALUES] if watch is None or watch.vary is None else list(watch.vary), []
+    given = list(vary) if isinstance(vary, Iterable) and not isinstance(vary, str) else [vary]
     for name in given:
         if not isinstance(name, str) or name not in (*NAMES, "all"):
             choices = ", ".join(map(repr, NAMES))
@@ -109,6 +111,8 @@ class CallMaker:
     follows_model: bool
     #: Whether the code is compiled for any size from the start.
     is_dynamic: bool
+    #: No tensor is resized to more.
+    max_elements: int = 2**22
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -125,8 +129,8 @@ class CallMaker:
 
     def _varied(self, call: Call) -> dict[str, torch.Tensor]:
         """List the inputs that can be made anew. One that shares its memory, or that the code holds too, cannot."""
-        found = {path: t for path, t in inputs_of(call._asdict()).items() if inputs.is_varied(t)}
-        held = [*self._held, *inputs_of(call._asdict()).values()]
+        given = inputs_of(call._asdict())
+        found, held = {path: t for path, t in given.items() if inputs.is_varied(t)}, [*self._held, *given.values()]
         users = collections.Counter(t.untyped_storage().data_ptr() for t in held if internals.is_plain(t))
         return {path: t for path, t in found.items() if users[t.untyped_storage().data_ptr()] == 1 or not t.numel()}
 
@@ -156,8 +160,7 @@ class CallMaker:
             latest = self._remade(call, new, how, Further(VALUES, may_be_refused=True))
             yield from [latest] if new else []
         paths = [path for path, tensor in new.items() if inputs.has_free_floats(tensor)]
-        with_parameters = self.follows_model and self._is_small and bool(self._modules or self._tensors)
-        has_parameters = with_parameters and any(type(tensor) is torch.nn.Parameter for tensor in self._tensors)
+        has_parameters = self.follows_model and self._is_small and torch.nn.Parameter in map(type, self._tensors)
         if changed := paths + ["the parameters"] * has_parameters:
             further = Further(VALUES, may_be_refused=True)
             further = further._replace(around=functools.partial(_changed_in_place, paths, has_parameters))
@@ -167,7 +170,7 @@ class CallMaker:
     def _all_sizes(self, call: Call) -> Sizes:
         return {(path, dim): size for path, t in self._varied(call).items() for dim, size in enumerate(t.shape) if size}
 
-    def _groups(self, call: Call) -> list[Sizes]:
+    def groups(self, call: Call) -> list[Sizes]:
         """List the sets of dimensions that may stand for one size: those that are equal, or each tensor's first."""
         groups: dict[int, Sizes] = collections.defaultdict(dict)
         for place, size in self._all_sizes(call).items():
@@ -186,11 +189,12 @@ class CallMaker:
         choices: list[int] = [*range(size - 1, 1, -1), *range(size + 1, size + 2 + len(seen))]
         return next(other for other in choices if other not in seen)
 
-    def _resized(self, call: Call, sizes: Sizes, further: Further) -> Iterator[Call]:
+    def resized(self, call: Call, sizes: Sizes, further: Further) -> Iterator[Call]:
+        """Yield the call at other sizes, unless that would be too large."""
         new = {}
         for path, tensor in self._varied(call).items():
             if own := {dim: size for (other, dim), size in sizes.items() if other == path}:
-                if math.prod(own.get(dim, size) for dim, size in enumerate(tensor.shape)) > _MAX_ELEMENTS:
+                if math.prod(own.get(dim, size) for dim, size in enumerate(tensor.shape)) > self.max_elements:
                     return
                 values = inputs.resized(tensor, own)
                 values = inputs.fresh(values, self._generator) if values.is_floating_point() else values
@@ -207,17 +211,17 @@ class CallMaker:
             for (path, dim), size in earlier[-1].items()
             if dim in internals.marked_dims(tensors[path]) or any(s.get((path, dim), size) != size for s in earlier)
         }
-        for group in [dynamic] if dynamic else self._groups(last) * self.is_dynamic:
+        for group in [dynamic] if dynamic else self.groups(last) * self.is_dynamic:
             for choose in (self._unseen, lambda size: 2 * size):  # the second keeps a size divisible
-                yield from self._resized(last, {place: choose(size) for place, size in group.items()}, Further(VALUES))
+                yield from self.resized(last, {place: choose(size) for place, size in group.items()}, Further(VALUES))
 
     def _sizes(self) -> Iterator[Call]:
         call, further = self.given[0], Further(SIZES, may_compile=True)
-        for group in self._groups(call):
+        for group in self.groups(call):
             size = next(iter(group.values()))
-            past_a_tile = _TILE + 1 if size != _TILE + 1 else 2 * _TILE + 1
+            past_a_tile = TILE + 1 if size != TILE + 1 else 2 * TILE + 1
             for other in dict.fromkeys([self._unseen(size), 2 * size, past_a_tile, 1, 0]):
-                yield from self._resized(call, dict.fromkeys(group, other), further) if other != size else ()
+                yield from self.resized(call, dict.fromkeys(group, other), further) if other != size else ()
 
     def _layouts(self) -> Iterator[Call]:
         call, seen = self.given[0], []
@@ -254,7 +258,7 @@ class CallMaker:
     def _special_values(self) -> Iterator[Call]:
         call = self.given[0]
         floats = {path: tensor for path, tensor in self._varied(call).items() if inputs.has_free_floats(tensor)}
-        for words, specials in reversed(_SPECIALS.items()) if floats else ():
+        for words, specials in reversed(SPECIALS.items()) if floats else ():
             new = {}
             for path, tensor in floats.items():
                 values = inputs.with_special(tensor, specials, self._generator)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 from . import limits
+from .closeness import rms
 from .criteria import Kind
-from .tolerance import rms
 
 _ENOUGH = 2**16  # elements to take a slope from
 

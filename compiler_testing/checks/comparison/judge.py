@@ -112,8 +112,11 @@ class Judge:
         """Return a judge of the first calls alone, which ``run`` makes again."""
         return self if count == len(self.expected) else Judge(run, self.criteria, self.expected[:count])
 
-    def is_unstable(self, index: int, found: Difference) -> bool:
-        """Whether eager has no one answer for some numbers that differ."""
+    def certain(self, index: int, differences: list[Difference]) -> list[Difference]:
+        """Leave out the differences in numbers for which eager has no one answer."""
+        return [found for found in differences if not self._is_unstable(index, found)]
+
+    def _is_unstable(self, index: int, found: Difference) -> bool:
         key = index, found.label
         if isinstance(found.text, Inexact):
             return not self._pairs.floats.is_repeatable(key)

@@ -9,14 +9,7 @@ from typing import NamedTuple
 import torch
 
 from . import limits
-from .closeness import default_tolerances
-
-
-def rms(values: torch.Tensor) -> float:
-    largest = float(values.abs().max()) if values.numel() else 0.0
-    if not 0 < largest < float("inf"):
-        return largest
-    return largest * float((values.abs() / largest).square().mean().sqrt())  # squares alone could overflow
+from .closeness import default_tolerances, rms
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:

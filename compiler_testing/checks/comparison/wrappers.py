@@ -67,23 +67,24 @@ def compile_anew(fn: Any, options: dict[str, Any]) -> Any:
     return torch.compile(fn, **given)
 
 
+def backend_behind(wrapped: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the backend that ``torch.compile`` has wrapped, and the keywords that tune it."""
+    while hasattr(wrapped, "_torchdynamo_orig_backend"):
+        wrapped = wrapped._torchdynamo_orig_backend
+    if isinstance(wrapped, torch._TorchCompileInductorWrapper):
+        return "inductor", {"options": dict(wrapped.config)}
+    if isinstance(wrapped, torch._TorchCompileWrapper):
+        return wrapped.compiler_fn, dict(wrapped.kwargs)
+    return wrapped, {}
+
+
 def with_own_options(fn: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Return the options that ``fn`` was compiled with, if it was, under those that are given."""
     context = _context(fn)
     if context is None:
         return given
     own: dict[str, Any] = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    if isinstance(backend, torch._TorchCompileInductorWrapper):
-        tuning: dict[str, Any] = {"options": dict(backend.config)}
-        backend = "inductor"
-    elif isinstance(backend, torch._TorchCompileWrapper):
-        tuning = dict(backend.kwargs)
-        backend = backend.compiler_fn
-    else:
-        tuning = {}
+    backend, tuning = backend_behind(context.callback)
     if keep := getattr(getattr(context.callback, "hooks", None), "guard_filter_fn", None):
         tuning = {"options": tuning.get("options", {}) | {"guard_filter_fn": keep}}
     if not given.keys() & {"backend", "mode", "options"}:  # these mean nothing to another backend

@@ -1,1 +1,1 @@
-"""``OperatorTestCase``: a test for each operator in torch's database."""
+"""``OperatorTestCase``: a test for each operator of torch's database, or of a model."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
+import functools
 import inspect
-import itertools
+import shlex
 import unittest
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -22,31 +24,55 @@ from ...test_case import CompilerTestCase
 from ..assertions.eager_ops import EagerOpsError
 from ..assertions.verdicts import InconclusiveWarning, ParityError
 from ..comparison.copying import Call
-from ..recording import kernels
+from ..comparison.further import VALUES, CallMaker
+from ..comparison.watching import Watch, watched_by
 from ..recording.recorder import recording
 from ..sites import site
 from . import database
-from .database import DatabaseOperator
+from .choosing import Choice, SampleChooser
+from .of_model import ModelOperator
+from .tested import OperatorModule, OperatorSample, TestedOperator, detached, for_export, moved
 
 __unittest = True
+
+SAMPLE_VARIABLE = "COMPILER_TESTING_SAMPLE"
+
+_COVERING = "covering"
+_MAX_LISTED = 10
 
 
 @dataclasses.dataclass
 class _Tally:
     """What the samples of one test have shown."""
 
-    #: The kinds of mismatch that the baseline lists, or None if all are accepted.
+    #: The baseline's entries for the test, or None if all are accepted.
     listed: set[str] | None
     compared: int = 0
-    has_fallen_back: bool = False
-    #: By the kind of mismatch, the first error.
+    worst_error: float | None = None
+    eager_kernels: set[str] = dataclasses.field(default_factory=set)
+    #: By an entry such as "values: sin(float32[20])", the error.
     errors: dict[str, Exception] = dataclasses.field(default_factory=dict)
     #: Why samples have shown nothing.
     reasons: list[str] = dataclasses.field(default_factory=list)
+    #: Whether it is as expected that nothing was compared.
+    is_excused: bool = False
+
+    def entry_for(self, failure: str) -> str:
+        """An entry with a kind and no sample stands for all samples."""
+        kind = failure.partition(": ")[0]
+        return kind if kind in (self.listed or ()) else failure
 
     @property
-    def new(self) -> list[Exception]:
-        return [error for kind, error in self.errors.items() if self.listed is not None and kind not in self.listed]
+    def new(self) -> list[str]:
+        return [name for name in self.errors if self.listed is not None and self.entry_for(name) not in self.listed]
+
+    @property
+    def status(self) -> str:
+        if self.errors:
+            return FAILED if self.new else KNOWN
+        if self.compared:
+            return FELL_BACK if self.eager_kernels else PASSED
+        return SKIPPED
 
 
 def _kind_of(error: Exception) -> str:
@@ -57,40 +83,7 @@ def _kind_of(error: Exception) -> str:
     return "assertion" if isinstance(error, AssertionError) else "exception"
 
 
-def _described(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return f"[{', '.join(map(_described, value))}]" if isinstance(value, list | tuple) else f"{value!r:.60}"
-
-
-def _signature(call: Call) -> str:
-    return ", ".join([*map(_described, call.args), *(f"{key}={_described(item)}" for key, item in call.kwargs.items())])
-
-
-def _detached(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_detached, value))
-    return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-def _why_incomparable(fn: torch.nn.Module, call: Call) -> str | None:
-    """Run a sample on the CPU, to see whether torch itself has one answer for it."""
-    own = database.moved(call, torch.device("cpu"))
-    before = torch.get_rng_state()
-    try:
-        fn(*own.args, **own.kwargs)
-    except Exception as error:
-        return f"eager raises {type(error).__name__}"
-    return None if torch.equal(before, torch.get_rng_state()) else "it draws random numbers"
-
-
-def _spread(count: int, at_most: int | None) -> list[int]:
-    """Choose indices at even distances, as an operator's first samples are often empty or scalars."""
-    chosen = min(count, at_most or count)
-    return [(2 * number + 1) * count // (2 * chosen) for number in range(chosen)]
-
-
-def _make_test(operator: DatabaseOperator, dtype: torch.dtype) -> Callable[[OperatorTestCase], None]:
+def _make_test(operator: TestedOperator, dtype: torch.dtype) -> Callable[[OperatorTestCase], None]:
     def test(self: OperatorTestCase) -> None:
         __tracebackhide__ = True
         self._test_operator(operator, dtype)
@@ -99,15 +92,33 @@ def _make_test(operator: DatabaseOperator, dtype: torch.dtype) -> Callable[[Oper
     return test
 
 
-def _as_list(owner: str, name: str, value: Any, kind: type, example: str) -> list[Any]:
-    items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-    if not items or not all(isinstance(item, kind) for item in items):
-        raise TypeError(f"{owner}.{name} is {value!r}; set it to a list such as {example}.")
-    return items
+def _flat(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return [item for part in value for item in _flat(part)]
+    return [value]
+
+
+def _operators(cls: type[OperatorTestCase]) -> Collection[TestedOperator]:
+    found: dict[str, TestedOperator] = {}
+    for item in _flat(cls.operators) or [None]:
+        if isinstance(item, str):
+            found |= {operator.name: operator for operator in database.matching(item, cls.__name__)}
+        elif isinstance(item, ModelOperator):
+            earlier = found.get(item.name)
+            found[item.name] = earlier.joined(item) if isinstance(earlier, ModelOperator) else item
+        elif database.is_op_info(item):
+            operator = database.DatabaseOperator(item)
+            found[operator.name] = operator
+        else:
+            raise TypeError(
+                f"{cls.__name__}.operators is {cls.operators!r:.200}; set it to a list of names such as "
+                "['add', 'nn.functional.*'], of OpInfo objects, or of what operators_of returns."
+            )
+    return found.values()
 
 
 class OperatorTestCase(CompilerTestCase):
-    """A ``CompilerTestCase`` with a test for each operator and dtype in torch's operator database.
+    """A ``CompilerTestCase`` with a test for each operator and dtype, of torch's operator database or of a model.
 
     Use it to learn which operators a backend gets right. Each test, such as ``test_erf_float32``, hands its samples to
     :meth:`check`. The ``baseline`` holds the failures that you know of.
@@ -123,32 +134,36 @@ class OperatorTestCase(CompilerTestCase):
 
     #: The device of the samples.
     device: str | torch.device = "cpu"
-    #: There is a test for each of these.
+    #: There is a test for each of these. A model's operators keep the dtypes that they had.
     dtypes: Sequence[torch.dtype] = (torch.float32,)
-    #: The names of torch's ``OpInfo`` objects, with ``*`` for any text.
-    operators: str | Sequence[str] = ("*",)
+    #: Names of torch's ``OpInfo`` objects, with ``*`` for any text; your own such objects; results of ``operators_of``.
+    operators: str | Sequence[Any] = ("*",)
     #: Whether samples require gradients, where the operator has them.
     requires_grad: bool = True
-    #: How many samples a test takes at most, at even distances, or None for all.
-    max_samples: int | None = None
+    #: ``"covering"`` takes a few samples that cover each kind of input, a number at most so many, and None all.
+    max_samples: int | str | None = _COVERING
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        patterns = _as_list(cls.__name__, "operators", cls.operators, str, "['add', 'nn.functional.*']")
-        dtypes = _as_list(cls.__name__, "dtypes", cls.dtypes, torch.dtype, "[torch.float32]")
-        if not (cls.max_samples is None or (isinstance(cls.max_samples, int) and cls.max_samples > 0)):
-            raise TypeError(f"{cls.__name__}.max_samples is {cls.max_samples!r}; set it to 1 or more, or to None.")
+        dtypes = _flat(cls.dtypes)
+        if not dtypes or not all(isinstance(dtype, torch.dtype) for dtype in dtypes):
+            raise TypeError(f"{cls.__name__}.dtypes is {cls.dtypes!r}; set it to a list such as [torch.float32].")
+        if not (cls.max_samples in (None, _COVERING) or (isinstance(cls.max_samples, int) and cls.max_samples > 0)):
+            raise TypeError(
+                f"{cls.__name__}.max_samples is {cls.max_samples!r}; set it to 1 or more, to 'covering', or to None."
+            )
         if inspect.iscoroutinefunction(cls.check):
             raise TypeError(f"{cls.__name__}.check is async, and nothing would await it. Make it a plain method.")
         for name in dir(cls):  # a base's own choice
-            if name not in vars(cls) and hasattr(getattr(cls, name, None), "_compiler_testing_operator"):
+            if name not in vars(cls) and cls._operator_of(name):
                 setattr(cls, name, None)
-        for operator, dtype in itertools.product(database.chosen(patterns, cls.__name__), dtypes):
-            name = f"test_{operator.name}_{dtype}".replace("torch.", "").replace(".", "_")
-            if getattr(cls, name, None) is None:  # or the user has written it
-                test = _make_test(operator, dtype)
-                test.__name__, test.__qualname__ = name, f"{cls.__qualname__}.{name}"
-                setattr(cls, name, test)
+        for operator in _operators(cls):
+            for dtype in operator.dtypes or dtypes:
+                name = f"test_{operator.name}_{dtype}".replace("torch.", "").replace("::", "_").replace(".", "_")
+                if getattr(cls, name, None) is None:  # or the user has written it
+                    test = _make_test(operator, dtype)
+                    test.__name__, test.__qualname__ = name, f"{cls.__qualname__}.{name}"
+                    setattr(cls, name, test)
 
     def check(self, fn: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check one sample. ``fn`` is a module that calls the operator. By default, torch's default backend is used."""
@@ -158,10 +173,26 @@ class OperatorTestCase(CompilerTestCase):
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> torch.export.ExportedProgram:
         """Call :func:`assert_export_matches_eager`, with no gradients unless the model is in training mode."""
-        model, kwargs = database.for_export(model, kwargs or {})
-        if not model.training:
-            args, kwargs = _detached(args), {key: _detached(value) for key, value in kwargs.items()}
-        return super().assertExportMatchesEager(model, args, kwargs, **options)
+        model, kwargs = for_export(model, kwargs or {})
+        call = Call(args, kwargs) if model.training else detached(Call(args, kwargs))
+        return super().assertExportMatchesEager(model, call.args, call.kwargs, **options)
+
+    @classmethod
+    def _operator_of(cls, name: str) -> tuple[TestedOperator, torch.dtype] | None:
+        return getattr(getattr(cls, name, None), "_compiler_testing_operator", None)
+
+    @classmethod
+    def _compiler_testing_unrun(cls, name: str) -> OperatorResult | None:
+        """Return the result that stands for a test until it has another, so that the table counts every test."""
+        if not (found := cls._operator_of(name)):
+            return None
+        owner = f"{cls.__module__}.{cls.__qualname__}"
+        return OperatorResult(f"{owner}.{name}", owner, found[0].name, str(found[1]).removeprefix("torch."))
+
+    def run(self, result: Any = None) -> Any:
+        if unrun := self._compiler_testing_unrun(method_name(self)):
+            current_runner().emit(unrun)
+        return super().run(result)
 
     def _baseline_and_id(self) -> tuple[str | None, str]:
         runner = current_runner()
@@ -170,84 +201,156 @@ class OperatorTestCase(CompilerTestCase):
 
     def _new_tally(self) -> _Tally:
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
-        if baseline is None:
-            return _Tally(set())
-        return _Tally(None if runner.is_accepting else runner.listed(baseline, owner))
+        return _Tally(None if baseline and runner.is_accepting else runner.listed(baseline, owner))
 
     def _conclude(self, tally: _Tally, is_complete: bool) -> None:
         """Tell the baseline and the table of the result, and raise it unless the test has passed."""
         __tracebackhide__ = True
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
         if baseline:
-            runner.unlisted(Observation(baseline, owner, list(tally.errors), "" if is_complete else None))
-        if tally.errors:
-            status = FAILED if tally.new else KNOWN
-        elif tally.compared:
-            status = FELL_BACK if tally.has_fallen_back else PASSED
-        else:
-            status = SKIPPED
-        operator, dtype = getattr(type(self), method_name(self))._compiler_testing_operator
-        kinds, name = ", ".join(sorted(tally.errors)), f"{type(self).__module__}.{type(self).__qualname__}"
-        runner.emit(OperatorResult(name, operator.name, str(dtype).removeprefix("torch."), status, kinds))
-        if status == FAILED:
+            unseen = () if is_complete else runner.listed(baseline, owner)  # so that none is taken for fixed
+            runner.emit(Observation(baseline, owner, [*map(tally.entry_for, tally.errors), *unseen]))
+        reason = "; ".join(dict.fromkeys(tally.reasons)) or "the database has no sample"
+        unrun = self._compiler_testing_unrun(method_name(self))
+        assert unrun is not None
+        result = unrun._replace(
+            status=tally.status,
+            failures=tuple(tally.errors),
+            samples=tally.compared + len(tally.errors),
+            worst_error=tally.worst_error,
+            fell_back=tuple(sorted(tally.eager_kernels)),
+            reason=reason if tally.status == SKIPPED else None,
+            is_excused=tally.is_excused,
+        )
+        runner.emit(result)
+        if tally.status == FAILED:
+            first, *others = tally.new
+            notes = [f"{len(others)} more sample(s) fail:", *others[:_MAX_LISTED]] if others else []
+            if notes:
+                runner.add_note(tally.errors[first], "\n    ".join(notes))
             if baseline:
-                runner.add_note(tally.new[0], f"To add this to the baseline {baseline}, run with {ACCEPT_VARIABLE}=1.")
-            raise tally.new[0]
-        if status == KNOWN:
-            raise unittest.SkipTest(f"known failure: {kinds}")
-        if status == SKIPPED:
-            raise unittest.SkipTest("; ".join(dict.fromkeys(tally.reasons)) or "the database has no sample")
+                advice = f"To add this to the baseline {baseline}, run with {ACCEPT_VARIABLE}=1."
+                runner.add_note(tally.errors[first], advice)
+            raise tally.errors[first]
+        if tally.status in (KNOWN, SKIPPED):
+            raise unittest.SkipTest(f"known failure: {result.kinds}" if tally.errors else reason)
 
     def _compiler_testing_on_crash(self, error: Exception) -> None:
         """Conclude a test whose own process has ended early."""
-        if not hasattr(getattr(type(self), method_name(self)), "_compiler_testing_operator"):
+        if not self._operator_of(method_name(self)):
             raise error
         self._conclude(dataclasses.replace(self._new_tally(), errors={"crash": error}), is_complete=False)
 
-    def _test_operator(self, operator: DatabaseOperator, dtype: torch.dtype) -> None:
+    def _choices(self, chooser: SampleChooser, only: str) -> list[Choice]:
+        if only and only not in chooser.named:
+            close = difflib.get_close_matches(only, chooser.named, n=1, cutoff=0)
+            raise ValueError(f"${SAMPLE_VARIABLE} is {only!r}, which this test lacks. Its nearest sample is {close}.")
+        if only:
+            return [[chooser.named[only]]]
+        choices = chooser.covering
+        if self.max_samples is None or (isinstance(self.max_samples, int) and self.max_samples > len(choices)):
+            choices = choices + chooser.others()
+        return choices[: self.max_samples] if isinstance(self.max_samples, int) else choices
+
+    def _test_operator(self, operator: TestedOperator, dtype: torch.dtype) -> None:
         __tracebackhide__ = True
-        tally = self._new_tally()
+        tally, runner = self._new_tally(), current_runner()
+        only = runner.variable(SAMPLE_VARIABLE)
         if reason := operator.why_untestable(dtype):
-            tally.reasons.append(reason)
-        else:
-            with warnings.catch_warnings(), database.without_reseeding():
-                warnings.simplefilter("ignore", InconclusiveWarning)  # the samples are not the user's to change
-                for category in (UserWarning, FutureWarning):  # nor are torch's deprecations of its operators
-                    warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
-                samples = []
-                for index, call in enumerate(operator.samples(dtype, self.requires_grad)):
-                    if reason := _why_incomparable(operator.module(), call):
-                        tally.reasons.append(reason)
-                    else:
-                        samples.append((index, call))
-                for number in _spread(len(samples), self.max_samples):
-                    self._test_sample(tally, operator, *samples[number])
-        self._conclude(tally, is_complete=bool(tally.compared or tally.errors))
+            tests = filter(None, map(self._operator_of, dir(type(self))))
+            tally.reasons, tally.is_excused = [reason], not all(other.why_untestable(own) for other, own in tests)
+            return self._conclude(tally, is_complete=False)
+        with warnings.catch_warnings(), database.without_reseeding():
+            warnings.simplefilter("ignore", InconclusiveWarning)  # the samples are not the user's to change
+            for category in (UserWarning, FutureWarning):  # nor are torch's deprecations of its operators
+                warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
+            chooser = SampleChooser(operator, dtype, self.requires_grad)
+            # A known failure is run again even if another release of torch has changed the choice.
+            known = sorted(entry.partition(": ")[2] for entry in runner.listed(*self._baseline_and_id()) if not only)
+            choices = self._choices(chooser, only) + [[chooser.named[name]] for name in known if name in chooser.named]
+            on_host = set() if torch.device(self.device).type == "cpu" else operator.paths_on_host(dtype)
+
+            @functools.cache
+            def shows_something(name: str) -> bool:
+                return self._test_sample(tally, operator, chooser.named[name], name, on_host)
+
+            for choice in choices:
+                any(shows_something(chooser.name_of(sample)) for sample in choice)
+            tally.reasons += [] if choices else chooser.why_none()
+        return self._conclude(tally, is_complete=bool(tally.compared or tally.errors) and not only)
 
     def _without_subtests(self) -> contextlib.AbstractContextManager[object]:
         """Have a failure in a ``subTest`` of the check come to us, and not go straight to the runner."""
         return mock.patch.object(self, "subTest", lambda *args, **kwargs: contextlib.nullcontext())
 
-    def _test_sample(self, tally: _Tally, operator: DatabaseOperator, index: int, call: Call) -> None:
+    def _check_sample(self, fn: OperatorModule, call: Call, watch: Watch) -> str | None:
+        """Run the user's check, and return why it has shown nothing, if so."""
+        __tracebackhide__ = True
+        eager_calls, further = OperatorModule.eager_calls, functools.partial(_further_calls, moved(call, None), watch)
+        with recording() as record, watched_by(watch), self._without_subtests():
+            self.check(fn, call.args, call.kwargs)
+            if record._attempts and not record.graphs:
+                return "there is nothing to compile"
+            if not (watch.has_compared or record.graphs or OperatorModule.eager_calls > eager_calls):
+                return "check never runs the operator"
+            for other in further(fn):
+                self.check(fn, other.args, other.kwargs)
+        return None
+
+    def _test_sample(
+        self, tally: _Tally, operator: TestedOperator, sample: OperatorSample, name: str, on_host: set[str]
+    ) -> bool:
+        """Check one sample, and return whether that has shown anything."""
         __tracebackhide__ = True
         torch.compiler.reset()  # or the samples would use up the recompile limit of a check's own torch.compile
-        device = torch.device(self.device)
-        needs_site = tally.listed == set() and not tally.errors
-        searching = contextlib.nullcontext() if needs_site else site.paused()
+        device, watch = torch.device(self.device), Watch(operator.vary, has_our_inputs=bool(sample.how))
+        is_known = tally.listed is None or any(entry.partition(": ")[2] in ("", name) for entry in tally.listed)
+        errors: dict[str, Exception] = {}
+        reason = None
         try:
-            own = call if device.type == "cpu" else database.moved(call, device)
-            with searching, recording() as record, kernels.in_comparisons() as eager, self._without_subtests():
-                self.check(operator.module(), own.args, own.kwargs)
+            call = moved(sample.call, None if device.type == "cpu" else device, on_host)
+            if operator.is_custom and not (sample.how and tally.compared):
+                errors |= _opcheck(operator, call)
+            with site.paused() if is_known or tally.new else contextlib.nullcontext():
+                reason = self._check_sample(operator.module(sample), call, watch)
         except unittest.SkipTest as skip:
-            tally.reasons.append(str(skip))
+            reason, tally.is_excused = str(skip), True
         except Exception as error:
-            if isinstance(error, ParityError) and error._says_nothing:
-                tally.reasons.append(error._says_nothing)
-            elif tally.errors.setdefault(_kind_of(error), error) is error:
-                current_runner().add_note(error, f"In sample {index}: {operator.name}({_signature(call)})")
-        else:
-            if record._attempts and not record.graphs:
-                tally.reasons.append("there is nothing to compile")
-            else:
-                tally.compared += 1
-                tally.has_fallen_back |= bool(eager.counts)
+            reason = error._says_nothing if isinstance(error, ParityError) else None
+            errors |= {} if reason else {_kind_of(error): error}
+        for kind, failure in errors.items():
+            tally.errors[f"{kind}: {name}"] = failure
+            command = f"{SAMPLE_VARIABLE}={shlex.quote(name)} {current_runner().command_for(self.id())}"
+            note = f"In the sample {operator.name_of(sample, with_all=True)}\nTo run it alone: {command}"
+            if tally.new == [f"{kind}: {name}"]:
+                current_runner().add_note(failure, note)
+        if reason is not None:
+            tally.reasons.append(reason)
+            return bool(errors)
+        tally.compared += not errors
+        tally.eager_kernels.update(watch.eager_kernels.counts)
+        if watch.worst_error is not None:
+            tally.worst_error = max(tally.worst_error or 0.0, watch.worst_error)
+        return True
+
+
+def _opcheck(operator: TestedOperator, call: Call) -> dict[str, Exception]:
+    try:
+        database.opcheck(operator, call)
+    except Exception as error:
+        failure = AssertionError(f"{operator.name} fails torch.library.{error}")
+        failure.__cause__ = error.__cause__
+        return {"opcheck": failure}
+    return {}
+
+
+def _further_calls(call: Call, watch: Watch, fn: OperatorModule) -> Iterator[Call]:
+    """Yield the calls that a comparison would have made, for a check that uses none."""
+    if watch.has_compared or watch.vary is not None:
+        return
+    for further in CallMaker(None, [call], follows_model=False, is_dynamic=False).make([VALUES]):
+        if further.with_gradients:  # the last one needs a write between two calls
+            tried = moved(further, None)
+            with contextlib.suppress(Exception):
+                fn(*tried.args, **tried.kwargs)
+                yield further

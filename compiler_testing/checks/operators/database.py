@@ -1,4 +1,4 @@
-"""torch's operator database, which is private API, and the operators in it that have no answer to compare."""
+"""torch's operator database and ``opcheck``, which bring in ``torch.testing._internal``. This is private API."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import difflib
 import fnmatch
 import functools
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+import importlib.util
+import sys
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,49 +19,43 @@ from ...isolation import journal
 from ...isolation.catalogue import ROWS, TORCH_STATE
 from ...isolation.generators import SavedGenerators
 from ...isolation.table import Table, write
-from ..comparison.copying import Call, Copier
+from ..comparison.copying import Call
+from ..comparison.further import inputs_of
+from .tested import TestedOperator
 
 _MODULE = "torch.testing._internal.common_methods_invocations"
-# Importing it freezes torch.backends' flags, and the packages that it brings add warning filters.
+_OPCHECK = "torch.testing._internal.optests"
+# Importing either freezes torch.backends' flags, and the packages that it brings add warning filters.
 _SPOILT = Table([*ROWS["Backends"], *(row for row in ROWS["The interpreter"] if row.name == "warning filters")])
-
-_NO_INPUTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
-_NO_ANSWER = {
-    "it returns uninitialised memory": (
-        *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
-        *("resize_", "resize_as_"),
-    ),
-    "its result is unique only up to signs or order": (
-        *("linalg.eig", "linalg.eigvals", "linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank"),
-        *("linalg.qr", "qr", "geqrf"),
-    ),
-    "it reads memory outside its input": ("as_strided.partial_views",),
-}
 
 
 @functools.cache
-def _module() -> Any:
-    with journal.begin(journal.SURROUNDINGS):
+def _imported(name: str) -> Any:
+    with journal.begin(journal.SURROUNDINGS), contextlib.ExitStack() as stack:
         before, generators = _SPOILT.read(), SavedGenerators(TORCH_STATE.generators)
         try:
-            return importlib.import_module(_MODULE)
+            if importlib.util.find_spec("hypothesis"):  # torch would load a profile of its own
+                stack.enter_context(mock.patch("hypothesis.settings"))
+            return importlib.import_module(name)
         except ImportError as error:
             raise ImportError(
-                f"OperatorTestCase cannot import torch's operator database: {error}. "
-                "It needs NumPy, so try: pip install numpy"
+                f"OperatorTestCase cannot import {name}: {error}. It needs NumPy, so try: pip install numpy"
             ) from error
         finally:
             write(before, _SPOILT.read())
             generators.restore()  # some releases seed them
 
 
-class DatabaseOperator:
-    """One entry of the database."""
+def _as_call(sample: Any) -> Call:
+    return Call((sample.input, *sample.args), dict(sample.kwargs))
+
+
+class DatabaseOperator(TestedOperator):
+    """An ``OpInfo``, of the database or of the user's. Its name has its variant, as in ``div.floor_rounding``."""
 
     def __init__(self, info: Any) -> None:
-        self._info = info
-        #: With its variant, as in ``div.floor_rounding``.
-        self.name = ".".join(filter(None, [info.name, info.variant_test_name]))
+        super().__init__(".".join(filter(None, [info.name, info.variant_test_name])), info.op)
+        self._info, self.in_place = info, info.inplace_variant
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for name in (self.name, self._info.name))
@@ -67,55 +63,57 @@ class DatabaseOperator:
     def why_untestable(self, dtype: torch.dtype) -> str | None:
         if dtype not in self._info.supported_dtypes("cpu"):
             return f"torch's CPU kernel does not take {dtype}"
-        return next((reason for reason, names in _NO_ANSWER.items() if self.name in names), None)
+        return super().why_untestable(dtype)
 
-    def module(self) -> torch.nn.Module:
-        return _Operator(self._info.op).eval()
-
-    def samples(self, dtype: torch.dtype, requires_grad: bool) -> Iterator[Call]:
-        """Yield the arguments of each sample. They are made on the CPU, so that a device needs no kernel for that."""
+    def samples(self, dtype: torch.dtype, requires_grad: bool) -> list[Call]:
+        """They are made on the CPU, so that a device needs no kernel for that."""
         has_gradient = self._info.supports_autograd and dtype in self._info.supported_backward_dtypes("cpu")
-        for sample in self._info.sample_inputs("cpu", dtype, requires_grad=requires_grad and has_gradient):
-            yield Call((sample.input, *sample.args), dict(sample.kwargs))
+        needs_one = requires_grad and has_gradient and (dtype.is_floating_point or dtype.is_complex)
+        return list(map(_as_call, self._info.sample_inputs("cpu", dtype, requires_grad=needs_one)))
+
+    def reference_inputs(self, dtype: torch.dtype) -> list[Call]:
+        """Return the harder samples that some operators have."""
+        return list(
+            map(_as_call, self._info.reference_inputs("cpu", dtype) if self._info.reference_inputs_func else ())
+        )
+
+    def dim_arguments(self) -> set[int | str]:
+        """Return the keywords, and the positions, at which some overload of the operator takes dimensions."""
+        packet = getattr(torch.ops.aten, self._info.aten_name or self._info.name, None)
+        schemas = [getattr(packet, name)._schema for name in packet.overloads()] if packet else []
+        arguments = [pair for schema in schemas for pair in enumerate(schema.arguments)]
+        return {"dim", "dims", *(index for index, given in arguments if given.name.startswith("dim"))}
+
+    def paths_on_host(self, dtype: torch.dtype) -> set[str]:
+        """Ask for samples on another device, and see which arguments are on the CPU all the same."""
+        on_host: dict[str, bool] = {}
+        with contextlib.suppress(Exception):  # some are made from their own values
+            for sample in self._info.sample_inputs("meta", dtype):
+                tensors = inputs_of(_as_call(sample)._asdict())
+                if any(tensor.is_meta for tensor in tensors.values()):
+                    on_host |= {path: on_host.get(path, True) and tensor.is_cpu for path, tensor in tensors.items()}
+        return {path for path in on_host if on_host[path]}
 
 
-def moved(call: Call, device: torch.device) -> Call:
-    """Give a copy of a sample on a device."""
-    (own,) = Copier(None, [call]).copy(device).calls
-    if own.kwargs.get("device") is not None:
-        own.kwargs["device"] = str(device)
-    return own
+def is_op_info(value: object) -> bool:
+    core = sys.modules.get("torch.testing._internal.opinfo.core")
+    return core is not None and isinstance(value, core.OpInfo)
 
 
-def for_export(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> tuple[torch.nn.Module, dict[str, Any]]:
-    """Move the keywords that an export cannot take, such as a dtype, into an operator's module."""
-    fixed = {key: value for key, value in kwargs.items() if isinstance(value, _NO_INPUTS)}
-    if not (fixed and isinstance(model, _Operator)):
-        return model, dict(kwargs)
-    rest = {key: value for key, value in kwargs.items() if key not in fixed}
-    return _Operator(functools.partial(model.function, **fixed)).train(model.training), rest
+def matching(pattern: str, owner: str) -> list[DatabaseOperator]:
+    operators = list(map(DatabaseOperator, _imported(_MODULE).op_db))
+    if found := [operator for operator in operators if operator.matches(pattern)]:
+        return found
+    names = [operator.name for operator in operators]
+    close = [name for name in names if name.endswith(f".{pattern}")] or difflib.get_close_matches(pattern, names)
+    advice = f"Did you mean {close[0]!r}?" if close else "Use OpInfo names, such as 'nn.functional.*'."
+    raise ValueError(f"{owner}.operators has {pattern!r}, which matches no operator. {advice}")
 
 
-class _Operator(torch.nn.Module):
-    def __init__(self, function: Any) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def chosen(patterns: Sequence[str], owner: str) -> list[DatabaseOperator]:
-    operators = list(map(DatabaseOperator, _module().op_db))
-    for pattern in patterns:
-        if not any(operator.matches(pattern) for operator in operators):
-            names = [operator.name for operator in operators]
-            close = [name for name in names if name.endswith(f".{pattern}")] or difflib.get_close_matches(
-                pattern, names
-            )
-            advice = f"Did you mean {close[0]!r}?" if close else "Use OpInfo names, such as 'nn.functional.*'."
-            raise ValueError(f"{owner}.operators has {pattern!r}, which matches no operator. {advice}")
-    return [operator for operator in operators if any(map(operator.matches, patterns))]
+def opcheck(operator: TestedOperator, call: Call) -> None:
+    """Check a custom operator's schema, fake kernel and autograd formula against what it does."""
+    _imported(_OPCHECK)
+    torch.library.opcheck(operator.function, call.args, call.kwargs)  # type: ignore[arg-type]
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,4 +122,5 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def without_reseeding() -> contextlib.AbstractContextManager[None]:
     """Take away the seeding around the database's random operators, which hides them from Dynamo and from us."""
-    return patched([(_module(), "wrapper_set_seed", lambda _: _call)] if hasattr(_module(), "wrapper_set_seed") else [])
+    module = sys.modules.get(_MODULE)
+    return patched([(module, "wrapper_set_seed", lambda _: _call)] if hasattr(module, "wrapper_set_seed") else [])

@@ -110,24 +110,3 @@ class Kernels:
         events = self._profile.function_events
         self.has_seen_any |= bool(events)
         self.counts.update(_computing([event for event in events if event.cpu_parent is None], self._allowed))
-
-
-#: Those that are told of the kernels of each compiled or exported call of a comparison.
-_observers: list[Kernels | None] = []
-
-
-@contextlib.contextmanager
-def in_comparisons(is_on: bool = True) -> Iterator[Kernels]:
-    """Note the kernels that the compiled or exported side of any comparison runs during a block."""
-    kernels = Kernels()
-    _observers.append(kernels if is_on else None)
-    try:
-        yield kernels
-    finally:
-        _observers.pop()
-
-
-def around_compared_call() -> contextlib.AbstractContextManager[object]:
-    if _observers and _observers[-1] and PROFILING.works and not is_profiling():
-        return _observers[-1]
-    return contextlib.nullcontext()

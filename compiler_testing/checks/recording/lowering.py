@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ _STAGES = "torch._functorch._aot_autograd.graph_compile"
 _SIMPLIFIED = "torch._dynamo.backends.common.aot_module_simplified"
 _GENERATED = "torch._inductor.output_code.CompiledFxGraph.post_compile"
 _EXPORT = "torch.export._trace._export"
+_COMPILERS = "fw_compiler", "bw_compiler", "inference_compiler"
+_NO_CACHE = {"torch._functorch.config.enable_autograd_cache": False}
 _OBSERVING = Feature(
     LOSS,
     [
@@ -37,9 +40,9 @@ def _as_it_is_now(module: Any) -> Any:
 def _trace_again(simplified: Any, module: Any, given: dict[str, Any]) -> list[Any]:
     """Make AOTAutograd's graphs again for someone who asks for them, as its cache on disk holds none."""
     inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    compilers = dict.fromkeys(("fw_compiler", "bw_compiler", "inference_compiler"), lambda graph, _: graph)
+    compilers = dict.fromkeys(_COMPILERS, lambda graph, _: graph)
     context = resolve("torch._guards.TracingContext")(resolve("torch._guards.detect_fake_mode")(inputs))
-    settings = patched_config({"torch._functorch.config.enable_autograd_cache": False})
+    settings = patched_config(_NO_CACHE)
     graphs: list[Any] = []
     with sink.muted(), settings, resolve("torch._guards.tracing")(context), patched(_capturing(graphs.append)):
         simplified(module, inputs, **given | compilers)
@@ -73,6 +76,21 @@ def _capturing(keep: Callable[[Any], None]) -> list[Patch]:
     latest: list[Any] = []
     stages = {"aot_stage2_inference": inference, "aot_stage2_autograd": training}
     return patches_at({f"{_STAGES}.{name}": passing_through(stage) for name, stage in stages.items()})
+
+
+@contextlib.contextmanager
+def with_aot_compilers(choose: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Have AOTAutograd call what ``choose`` gives for each of a backend's compilers, such as its ``bw_compiler``."""
+
+    def stage(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, *args, **kwargs)
+        holder = call.arguments if "partition_fn" in call.arguments else vars(call.arguments["aot_state"].aot_config)
+        holder.update({name: choose(name, holder[name]) for name in _COMPILERS if holder.get(name)})
+        return original(*call.args, **call.kwargs)
+
+    stages = {f"{_STAGES}.aot_stage2_{name}": passing_through(stage) for name in ("inference", "autograd")}
+    with patched(patches_at(stages)), patched_config(_NO_CACHE):
+        yield
 
 
 class _LoweringObserver:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ _ATEN_NAMES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder",
 _ATEN_NAMES |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
 _ATEN_NAMES |= {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
 
-
+_LONGEST_CHOSEN_NUMBER = 8
 _FUNCTIONAL = {"cross_entropy": "cross_entropy_loss", "unfold": "im2col", "fold": "col2im"}
 
 
@@ -91,12 +91,32 @@ def called_by(node: Any) -> Iterator[Operator]:
 
 def aten_operators(graph: torch.fx.GraphModule) -> list[Operator]:
     """Run a graph of Dynamo's on its fake inputs, and list the operators that it dispatches. Other graphs have none."""
-    placeholders = graph.graph.find_nodes(op="placeholder")
     metas = [node.meta for node in graph.graph.nodes if node.op.startswith("call_")]
     # A strict export keeps Dynamo's examples, next to its own.
     if not any("example_value" in meta for meta in metas) or all("val" in meta for meta in metas):
         return []
-    inputs = [node.meta.get("example_value") for node in placeholders]
+    inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     traced = resolve(_MAKE_FX)(torch.fx.Interpreter(graph).run, tracing_mode="symbolic")(*inputs)
     modules = [module for module in traced.modules() if isinstance(module, torch.fx.GraphModule)]
     return [found for module in modules for node in module.graph.nodes for found in called_by(node)]
+
+
+def _described(value: Any, with_all: bool) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_described(item, with_all) for item in value)}]"
+    if isinstance(value, torch.Tensor):
+        text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        has_strides = value.layout == torch.strided and value.dim() and (with_all or not value.is_contiguous())
+        return f"{text} strides {value.stride()}" if has_strides else text
+    if isinstance(value, float | complex) and not with_all and len(repr(value)) > _LONGEST_CHOSEN_NUMBER:
+        return f"<{type(value).__name__}>"
+    return re.sub(r" at 0x\w+", "", repr(value))[:60]
+
+
+def signature(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], with_all: bool = True) -> str:
+    """Describe a call, with the dtypes, shapes and strides of its tensors.
+
+    Without ``with_all``, it leaves out the strides of a contiguous tensor, and a number that looks drawn at random.
+    """
+    keywords = [f"{key}={_described(value, with_all)}" for key, value in kwargs.items()]
+    return f"{name}({', '.join([*(_described(value, with_all) for value in args), *keywords])})"

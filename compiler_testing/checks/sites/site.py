@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from ..._base.origin import LIBRARIES, Origin, origin
+from .reproducer import Reproducer
 
 #: A search may take this many seconds, or this many times as long as the check that failed, whichever is more.
 SECONDS, TIMES_THE_CHECK = 60.0, 10.0
@@ -53,6 +54,9 @@ class Site:
     file: str | None = None
     #: The line in that file.
     line: int | None = None
+    #: For a backend behind AOTAutograd, the ATen operator that it gets wrong, with its inputs' dtypes, shapes and
+    #: strides. It may be one of the backward pass. Several that go wrong only together have semicolons between.
+    kernel: str | None = None
 
     def __str__(self) -> str:
         parts = [f"It goes wrong {_STAGES[self.stage]}" if self.stage else "It goes wrong"]
@@ -73,6 +77,8 @@ class Search:
         self.site: Site | None = None
         #: Further lines for the failure's message.
         self.notes: list[str] = []
+        #: The smallest graph that has been shown to fail by itself.
+        self.reproducer: Reproducer | None = None
         self._seconds = max(SECONDS, TIMES_THE_CHECK * seconds_of_check)
         self._deadline = time.monotonic() + self._seconds
 

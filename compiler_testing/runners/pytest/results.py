@@ -6,6 +6,7 @@ import pytest
 
 from ...report.events import CRASHED, FAILED, PASSED, TIMED_OUT, Collected, CutShort, Ended, first_line
 from ...report.findings import Finding
+from ...report.operator_table import OperatorResult
 from .runner import PytestRunner, events_of
 
 _FROM_PYTEST_TIMEOUT = "Failed: Timeout"
@@ -53,7 +54,7 @@ class Results:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         events = events_of(report)
         for event in events:
-            self._report.add(event)
+            self._report.add(event._replace(test=report.nodeid) if isinstance(event, OperatorResult) else event)
         if report.failed:
             self._report.add(Ended(report.nodeid, outcome_of_failure(report), message_of(report)))
         if report.when != "teardown":
@@ -61,6 +62,9 @@ class Results:
         self._report.add(Ended(report.nodeid, PASSED))
         findings = [event for event in events if isinstance(event, Finding)]
         properties = [("compiler_leak", f"{found.label}: {found.state}: {found.change}") for found in findings]
+        if any(isinstance(event, OperatorResult) for event in events):
+            results = [result for result in self._report.operators() if result.test == report.nodeid]
+            properties += [pair for result in results for pair in result.properties()]
         self.has_isolated |= hasattr(report, "compiler_follows_seed")
         if getattr(report, "compiler_follows_seed", False) and self._report.has_failed(report.nodeid):
             self.needs_seed = True

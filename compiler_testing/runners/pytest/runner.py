@@ -24,7 +24,7 @@ from ..default_backend import look_for_backend
 from . import internals
 from .options import class_of, is_isolated, options_at, options_of_class_or_function
 
-_CARRIED = "compiler_events"
+_CARRIED, _ANNOUNCED = "compiler_events", "compiler_operator"
 
 
 def _packed(events: Iterable[object]) -> list[str]:
@@ -37,8 +37,8 @@ def _unpacked(texts: Iterable[str]) -> list[object]:
 
 
 def events_of(report: pytest.TestReport) -> list[object]:
-    """List the events that a teardown's report carries."""
-    return _unpacked(getattr(report, _CARRIED, ()))
+    """List the events that a report carries. Nearly all are on that of the teardown."""
+    return _unpacked([*getattr(report, _ANNOUNCED, ()), *getattr(report, _CARRIED, ())])
 
 
 def carry_over(source: pytest.TestReport, target: pytest.TestReport) -> None:
@@ -121,11 +121,20 @@ class PytestRunner(Runner):
         other = f" --randomly-seed={randomly}" if randomly != self.run_seed() else ""
         return f"To draw the same random numbers again, pass --compiler-seed={self.run_seed()}{other}"
 
-    def order_command(self, test: str) -> str:
+    def _name_of_running_test(self) -> str | None:
+        """Give the name under which pytest finds the test from the folder in which it was started."""
         if self.item is None or self.item.parent is None:
-            return super().order_command(test)
+            return None
         file = os.path.relpath(self.item.path, self._config.invocation_params.dir)
-        name = "::".join([file, *self.id_of(self.item.nodeid).split("::", 1)[1:]])
+        return "::".join([file, *self.id_of(self.item.nodeid).split("::", 1)[1:]])
+
+    def command_for(self, test: str) -> str:
+        name = self._name_of_running_test()
+        return shlex.join(["python", "-m", "pytest", name]) if name else super().command_for(test)
+
+    def order_command(self, test: str) -> str:
+        if not (name := self._name_of_running_test()):
+            return super().order_command(test)
         folder = str(self._config.invocation_params.dir)
         targets = [word for word in self._config.args if word != folder]
         switches = {"--pyargs": self._config.option.pyargs, "--compiler-isolate": self._config.option.compiler_isolate}
@@ -229,6 +238,8 @@ class PytestRunner(Runner):
             del report.wasxfail
         if report.failed and call.excinfo and _is_leak_with_no_line(call.excinfo.value):
             report.longrepr = call.excinfo.getrepr(style="value")  # pytest shows all frames if all are hidden
+        if call.when == "setup" and (unrun := getattr(class_of(item), "_compiler_testing_unrun", None)):
+            setattr(report, _ANNOUNCED, _packed(filter(None, [unrun(item.name)])))  # its process may never end
         if call.when == "teardown":
             if self.pending:
                 setattr(report, _CARRIED, _packed(self.pending))

@@ -85,7 +85,7 @@ class Summary:
             self._about_baselines = self._report.settle_baselines(self._runner.is_accepting)
         if self._file:
             self._report.write(self._file, self._report.document("pytest"))
-        fails = self._report.failing or self._report.errors or self._report.survey_failures
+        fails = self._report.failing or self._report.why_it_fails()
         if fails and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -137,9 +137,9 @@ class Summary:
             terminal.section("compiler state leaks", yellow=True)
             terminal.line("\n".join(leaks_by_state(report.findings, self._where_all_are)))
             terminal.section('"python -m compiler_testing leaks --pytest" finds the lines', yellow=True)
-        if report.operators:
+        if operators := report.operators():
             terminal.section("operators")
-            terminal.line("\n".join(table(report.operators)))
+            terminal.line("\n".join(table(operators)))
         if report.survey_scopes:
             terminal.section("compiler survey")
             terminal.line("\n".join(summary(report.survey_rows(), report.survey_scopes)))
@@ -148,7 +148,7 @@ class Summary:
         if failing := list(report.failing):
             more = f" and {len(failing) - _MAX_FAILING} more" if len(failing) > _MAX_FAILING else ""
             terminal.line(f"The run fails for the leaks of {', '.join(failing[:_MAX_FAILING])}{more}.", red=True)
-        for error in report.errors + report.about_survey_failures():
+        for error in report.why_it_fails():
             terminal.line(error, red=True)
         if self._results.needs_seed:
             terminal.line(self._runner.how_to_replay())

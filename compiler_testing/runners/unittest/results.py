@@ -50,9 +50,7 @@ def _add_outcomes(report: Report, result: Any) -> None:
         report.add(Ended(getattr(test, "test_case", test).id(), FAILED, _message_of(traceback)))  # or a subtest's test
     for test in result.unexpectedSuccesses:
         report.add(Ended(test.id(), FAILED, "unexpected success"))
-    fixtures = [test for test, _ in result.errors + result.failures if not isinstance(test, unittest.TestCase)]
-    report.unnamed_tests = result.testsRun - len(report.outcomes.keys() - {test.id() for test in fixtures})
-    report.unnamed_tests -= len({test.id() for test in fixtures})
+    report.unnamed_tests = result.testsRun - len(report.outcomes)
     if result.shouldStop or isinstance(sys.exc_info()[1], KeyboardInterrupt):
         report.add(CutShort())
 
@@ -64,6 +62,7 @@ def _stop(runner: Runner, result: Any, stop_test_run: Callable[[], None]) -> Non
     _add_outcomes(report, result)
     file = runner.variable(REPORT_VARIABLE)
     if file:
+        report.judge_survey(runner.is_accepting)
         report.write(Path(runner.directory, os.path.expanduser(file)), report.document("unittest"))
     if any(len(owners) > MAX_REPEATS for owners in repeats.values()):
         count = len(report.findings)
