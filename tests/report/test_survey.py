@@ -83,3 +83,17 @@ def test_own_wrong_export_is_not_mixed_with_the_pass_of_an_enclosing_module():
     whole = Surveyed("lib.Whole", "b", "2", None, PASSED, PASSED, inner=("lib.Part",))
     row, _ = rows_of([own, whole], [SCOPE])
     assert (row["compile"], row["export"], row["part_of"]) == ("unchecked", "wrong", None)
+
+
+def test_secret_parameter_of_a_test_stays_out_of_the_baseline(settle, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "s3cr3t-value")
+    settle(("c[s3cr3t-value]", "3", PASSED), accept=True)
+    assert "checked with c[<hidden>] (variant 3)" in settle.entries()
+    assert settle(("c[s3cr3t-value]", "3", Judgement("unsupported")))[0] == ["compile: unsupported"]
+
+
+def test_run_without_any_test_that_the_baseline_names_says_so(settle, tmp_path):
+    report = Report()
+    report.add(Surveyed("lib.f", "renamed", "1", str(tmp_path / "known.json"), BREAKING, PASSED))
+    report.add(SCOPE)
+    assert "Only a wrong result counts for 1 callable(s), such as lib.f" in report.settle_baselines(False)[0]

@@ -71,7 +71,7 @@ def is_compiler_error(error: BaseException) -> bool:
 
 @functools.cache
 def _of_every_module() -> set[str]:
-    return set(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+    return set(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_is_torch_compile"}
 
 
 def module_tables(module: torch.nn.Module) -> list[Any]:

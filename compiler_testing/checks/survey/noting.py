@@ -81,6 +81,8 @@ class CallWatcher:
         self._packages, self._on_call = packages, on_call
         self._kinds: dict[CodeType, int] = {_MODULE_CALL: _CANDIDATE}
         self._is_on = False
+        # CPython may go on to call a profile function that a finalizer has just replaced, so neither is ever freed.
+        self._profile_outside, self._profile_inside = self._outside, self._inside
         self._noted: tuple[FrameType, Callable[[Any, set[str]], None], set[str]] | None = None
 
     @contextlib.contextmanager
@@ -97,7 +99,7 @@ class CallWatcher:
 
     def _resume(self) -> None:
         if self._is_on and sys.getprofile() is None and not RECORDINGS:  # a recording may need the profile function
-            sys.setprofile(self._outside)
+            sys.setprofile(self._profile_outside)
 
     def _pause_for(self, frame: FrameType) -> None:
         """Let a frame run at full speed. With no profile function there is no event at its end, so that is watched."""
@@ -147,7 +149,7 @@ class CallWatcher:
         if on_return is None:
             return self._pause_for(frame)
         self._noted = frame, on_return, set()
-        return sys.setprofile(self._inside)
+        return sys.setprofile(self._profile_inside)
 
     @unseen_by_dynamo
     def _outside(self, frame: FrameType, event: str, _: object) -> None:
@@ -166,7 +168,8 @@ class CallWatcher:
 
     @unseen_by_dynamo
     def _inside(self, frame: FrameType, event: str, result: object) -> None:
-        assert self._noted is not None
+        if self._noted is None:
+            return
         outermost, on_return, inner = self._noted
         if event == "call" and frame.f_code is _MODULE_CALL:
             if is_in(self._packages, (cls := type(frame.f_locals["self"])).__module__):
@@ -175,6 +178,6 @@ class CallWatcher:
             self._pause_for(outermost)  # the package compiles by itself, which a profile function would slow down
         elif event == "return" and frame is outermost:
             self._noted = None
-            sys.setprofile(self._outside)
+            sys.setprofile(self._profile_outside)
             with contextlib.suppress(Exception):
                 on_return(result, inner)

@@ -9,6 +9,7 @@ import torch
 from compiler_testing import assert_no_recompile
 from compiler_testing.checks.survey.noting import CallWatcher
 from compiler_testing.checks.survey.samples import Sample, Unusable, variant_of
+from tests.helpers import script, write
 
 SOURCE = """
 import torch
@@ -115,3 +116,27 @@ def test_sample_has_the_state_on_entry_and_refuses_mocks(lib):
         assert not torch.is_grad_enabled()
     with pytest.raises(Unusable, match="mocks"):
         Sample.of(noted(lib, lambda: lib.public(x, mock.Mock()))[0])
+
+
+@pytest.mark.spawns
+def test_finalizer_of_the_package_that_runs_inside_a_profile_event_crashes_nothing(tmp_path):
+    mylib = """
+        kept = []
+
+        class Cycle:
+            def __init__(self): self.me = self
+            def __del__(self): kept.extend([0].copy for _ in range(9)), kept.extend(self.__init__ for _ in range(9))
+    """
+    write(tmp_path, mylib=mylib)
+    source = """
+        import gc, mylib
+        from compiler_testing.checks.survey.noting import CallWatcher
+
+        def own(): pass
+
+        with CallWatcher(["mylib"], lambda target: None).watching():
+            gc.set_threshold(1)
+            for _ in range(20):
+                gc.disable(); mylib.Cycle(); gc.enable(); own()
+    """
+    script(tmp_path, source, PYTHONMALLOC="debug")

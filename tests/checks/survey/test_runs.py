@@ -144,3 +144,9 @@ def test_where_no_fork_is_safe_the_checks_wait_for_the_end(run, tmp_path):
 @pytest.mark.parametrize("command, status", [(["pytest", "--compiler-survey=mylbi"], 4), ([*COMMAND[:2], "mylbi"], 2)])
 def test_misspelt_package(run, tmp_path, command, status):
     assert "cannot import 'mylbi'" in python("-m", *command, cwd=tmp_path, status=status, fork=True)
+
+
+def test_joined_reports_fail_only_for_what_their_baseline_lacks(run, tmp_path):
+    run(*PYTEST, "-k", "functions", COMPILER_TESTING_BASELINE="known.json", COMPILER_TESTING_ACCEPT="1", SKEWED="1")
+    (tmp_path / "report.json").rename(tmp_path / "first.json")
+    assert run(*COMMAND, "--join=first.json")[1]["skewed"]["compile"] == "wrong"
