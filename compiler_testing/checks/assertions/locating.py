@@ -33,7 +33,7 @@ from ..recording.events import CompileRecord
 from ..sites import site
 from ..sites.capturing import SWAPPING, GraphRun, noting_runs, splicing, with_backend
 from ..sites.kernel import name_kernel
-from ..sites.probes import GraphProbe, Symptom, fails_on_a_copy
+from ..sites.probes import GraphProbe, Symptom, fails_on_a_copy, is_a_copy
 from ..sites.reproducer import Lowering, Reproducer
 from ..sites.site import Search, Site, users_lines
 from ..sites.stretches import Lower, Stretches, name_operators, unlowered
@@ -126,7 +126,7 @@ class _Suspect:
         with self.modes():
             quick = probe(self.stretches, self.calls)
             nodes = self.stretches.shortest_failing(functools.partial(quick.fails, self.lower), search)
-            if nodes and fails_on_a_copy(self.lower, self.calls, probe):
+            if nodes and not is_a_copy(nodes) and fails_on_a_copy(self.lower, self.calls, probe):
                 search.notes.append(_COPY_IS_WRONG)
                 return True
         # What it spoils may be ignored. Or it needs the very tensors of an earlier call, which a probe has not.

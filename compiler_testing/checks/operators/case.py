@@ -25,7 +25,9 @@ from ..assertions.eager_ops import EagerOpsError
 from ..assertions.verdicts import InconclusiveWarning, ParityError
 from ..comparison.copying import Call
 from ..comparison.further import VALUES, CallMaker
+from ..comparison.internals import eagerly
 from ..comparison.watching import Watch, watched_by
+from ..recording.events import CompileRecord
 from ..recording.recorder import recording
 from ..sites import site
 from . import database
@@ -283,11 +285,11 @@ class OperatorTestCase(CompilerTestCase):
         """Have a failure in a ``subTest`` of the check come to us, and not go straight to the runner."""
         return mock.patch.object(self, "subTest", lambda *args, **kwargs: contextlib.nullcontext())
 
-    def _check_sample(self, fn: OperatorModule, call: Call, watch: Watch) -> str | None:
+    def _check_sample(self, fn: OperatorModule, call: Call, watch: Watch, record: CompileRecord) -> str | None:
         """Run the user's check, and return why it has shown nothing, if so."""
         __tracebackhide__ = True
         eager_calls, further = OperatorModule.eager_calls, functools.partial(_further_calls, moved(call, None), watch)
-        with recording() as record, watched_by(watch), self._without_subtests():
+        with watched_by(watch), self._without_subtests():
             self.check(fn, call.args, call.kwargs)
             if record._attempts and not record.graphs:
                 return "there is nothing to compile"
@@ -297,26 +299,44 @@ class OperatorTestCase(CompilerTestCase):
                 self.check(fn, other.args, other.kwargs)
         return None
 
+    def _on_device(self, sample: OperatorSample, on_host: set[str]) -> Call:
+        device = torch.device(self.device)
+        return moved(sample.call, None if device.type == "cpu" else device, on_host)
+
+    def _fails_eagerly(self, operator: TestedOperator, sample: OperatorSample, on_host: set[str]) -> bool:
+        """Whether the check cannot judge a sample of our making, as when it takes two NaNs for different."""
+        call = self._on_device(sample, on_host)
+        try:
+            with eagerly(), self._without_subtests():
+                self.check(operator.module(sample), call.args, call.kwargs)
+        except Exception:
+            return True
+        return False
+
     def _test_sample(
         self, tally: _Tally, operator: TestedOperator, sample: OperatorSample, name: str, on_host: set[str]
     ) -> bool:
         """Check one sample, and return whether that has shown anything."""
         __tracebackhide__ = True
         torch.compiler.reset()  # or the samples would use up the recompile limit of a check's own torch.compile
-        device, watch = torch.device(self.device), Watch(operator.vary, has_our_inputs=bool(sample.how))
+        watch = Watch(operator.vary, has_our_inputs=bool(sample.how))
         is_known = tally.listed is None or any(entry.partition(": ")[2] in ("", name) for entry in tally.listed)
         errors: dict[str, Exception] = {}
-        reason = None
+        reason, record = None, CompileRecord()
         try:
-            call = moved(sample.call, None if device.type == "cpu" else device, on_host)
+            call = self._on_device(sample, on_host)
             if operator.is_custom and not (sample.how and tally.compared):
                 errors |= _opcheck(operator, call)
-            with site.paused() if is_known or tally.new else contextlib.nullcontext():
-                reason = self._check_sample(operator.module(sample), call, watch)
+            with site.paused() if is_known or tally.new else contextlib.nullcontext(), recording() as record:
+                reason = self._check_sample(operator.module(sample), call, watch, record)
         except unittest.SkipTest as skip:
             reason, tally.is_excused = str(skip), True
         except Exception as error:
-            reason = error._says_nothing if isinstance(error, ParityError) else None
+            is_own_verdict = type(error) is AssertionError and record.graphs and not watch.has_compared
+            if isinstance(error, ParityError):
+                reason = error._says_nothing
+            elif is_own_verdict and sample.how and self._fails_eagerly(operator, sample, on_host):
+                reason = "check fails with no compiler too"
             errors |= {} if reason else {_kind_of(error): error}
         for kind, failure in errors.items():
             tally.errors[f"{kind}: {name}"] = failure

@@ -77,8 +77,10 @@ def moved(call: Call, device: torch.device | None, on_host: Collection[str] = ()
     (own,) = Copier(None, [call]).copy(device).calls
     if device and own.kwargs.get("device") is not None:
         own.kwargs["device"] = str(device)
-    kept = {id(tensor): tensor.cpu() for path, tensor in inputs_of(own._asdict()).items() if path in on_host}
-    return with_inputs(own, kept) if kept else own
+    if not on_host:
+        return own
+    there, here = inputs_of(own._asdict()), inputs_of(moved(call, None)._asdict())
+    return with_inputs(own, {id(there[path]): here[path] for path in on_host if path in here})
 
 
 def detached(call: Call) -> Call:

@@ -14,6 +14,7 @@ from ..comparison.calls import CallRunner
 from ..comparison.copying import Call
 from ..comparison.criteria import IGNORABLE_KINDS, Criteria, Ignored
 from ..comparison.judge import Judge
+from ..recording.operators import called_by
 from .stretches import Lower, Stretches
 
 Calls = Sequence[Sequence[Any]]
@@ -66,6 +67,10 @@ class GraphProbe:
             *earlier, outcome = self._runner.observe(self._stretches.spliced(nodes, lower), copies, copies.state)
         kinds = [found.kind for found in self._judge.verdict(len(earlier), outcome).differences]
         return bool(kinds) and self._symptom.shows_in(Symptom.of(kinds, outcome.any_error))
+
+
+def is_a_copy(nodes: Sequence[Node]) -> bool:
+    return all(found.name == "aten::clone" for node in nodes for found in called_by(node))
 
 
 def fails_on_a_copy(lower: Lower, calls: Calls, probe: Callable[..., GraphProbe]) -> bool:

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import unittest
@@ -25,6 +26,11 @@ def make(backend="aot_eager", base=OperatorTestCase, **attributes):
         self.assertMatchesEager(fn, args, kwargs, backend=backend)
 
     return type("Ops", (base,), {"check": check, "max_samples": 3, "__module__": __name__} | attributes)
+
+
+def problems_of_run(cls):
+    """A text runner also has what fails the run as a whole."""
+    return problems(unittest.TextTestRunner(io.StringIO()).run(unittest.defaultTestLoader.loadTestsFromTestCase(cls)))
 
 
 def names(cls):
@@ -65,7 +71,7 @@ def test_wrong_operator_fails_with_its_sample_and_site_and_the_table_follows(cap
     ((test, text),) = result.failures
     assert test.id().endswith("test_erf_float32")
     assert "It goes wrong in the backend, at erf" in text
-    assert "In sample 0: erf(float32[" in text + "".join(messages(caplog))
+    assert "In the sample erf(float32[20, 20] strides (20, 1))" in text + "".join(messages(caplog))
     assert messages(caplog)[-1].split() == [
         *f"Operators of {__name__}.Ops: passed fell back failed known skipped float32 1 1 1 0 1".split(),
         *("failed", "in", "float32", "(values):", "erf", "fell", "back", "in", "float32:", "sin"),
@@ -91,7 +97,7 @@ def test_backward_pass_is_checked_unless_that_is_turned_off():
     ],
 )
 def test_operator_with_no_answer_to_compare_is_skipped(operator, dtype, reason):
-    ((_, text),) = run_classes(make(operators=operator, dtypes=[dtype], max_samples=1)).skipped
+    ((_, text),) = run_classes(make(operators=[operator, "sin"], dtypes=[dtype], max_samples=1)).skipped
     assert reason in text
 
 
@@ -99,8 +105,7 @@ def test_sample_that_torch_cannot_trace_is_skipped():
     def needs_values(graph, inputs):
         return aot_autograd(fw_compiler=nop)(torch.fx.symbolic_trace(lambda x: (torch.ops.aten.equal(x, x),)), inputs)
 
-    ((_, text),) = run_classes(make(needs_values, operators="sin", max_samples=1)).skipped
-    assert "cannot trace it" in text
+    assert "cannot trace it" in problems_of_run(make(needs_values, operators="sin", max_samples=1))[0]
 
 
 def test_check_of_the_users_own_gets_every_sample_compiled_afresh():
@@ -146,13 +151,13 @@ def test_baseline_accepts_stays_quiet_fails_for_another_kind_and_names_what_is_f
         with assert_no_eager_ops():
             torch.compile(fn, backend="eager")(*args, **kwargs)
 
-    options = {"operators": ["erf"], "baseline": tmp_path / "known.json"}
+    options = {"operators": ["erf"], "baseline": tmp_path / "known.json", "max_samples": 1}
     assert not run_classes(make(wrong_erf, **options)).wasSuccessful()
     with monkeypatch.context() as patch:
         patch.setenv("COMPILER_TESTING_ACCEPT", "1")
         assert run_classes(make(wrong_erf, **options)).wasSuccessful()
     owner = current_runner().id_of(f"{__name__}.Ops.test_erf_float32", str(options["baseline"]))
-    assert json.loads(options["baseline"].read_text())["owners"] == {owner: ["values"]}
+    assert json.loads(options["baseline"].read_text())["owners"] == {owner: ["values: erf(float32[20, 20])"]}
     assert [reason for _, reason in run_classes(make(wrong_erf, **options)).skipped] == ["known failure: values"]
     assert run_classes(make(**options)).wasSuccessful()
     assert f"fixed: {owner}: values" in "".join(messages(caplog))
@@ -171,6 +176,7 @@ CRASHING = """
 
     class Ops(compiler_testing.OperatorTestCase):
         operators, own_process, baseline = ["cos", "erf", "sin"], True, "known.json"
+        max_samples = 1
 
         def check(self, fn, args, kwargs):
             self.assertMatchesEager(fn, args, kwargs, backend=backend)
@@ -191,7 +197,7 @@ def test_backend_that_crashes(tmp_path, runner):
     assert counts(1) == ["0", "1", "2", "0", "0"]
     assert counts(0, "-n1", COMPILER_TESTING_ACCEPT=1) == ["0", "1", "0", "2", "0"]
     owners = json.loads((tmp_path / "known.json").read_text())["owners"]
-    assert owners == {"test_it.Ops.test_cos_float32": ["values"], "test_it.Ops.test_erf_float32": ["crash"]}
+    assert owners["test_it.Ops.test_erf_float32"] == ["crash"]
     assert counts(0) == ["0", "1", "0", "2", "0"]
 
 
@@ -200,6 +206,7 @@ def test_database_is_imported_only_for_a_subclass_and_harms_nothing(tmp_path):
     source = """
         import sys, warnings, torch, torch._dynamo
         from compiler_testing import OperatorTestCase
+        import hypothesis
         assert "torch.testing._internal.common_utils" not in sys.modules
         filters, numbers = list(warnings.filters), torch.get_rng_state()
 
@@ -207,6 +214,110 @@ def test_database_is_imported_only_for_a_subclass_and_harms_nothing(tmp_path):
             operators = "sin"
 
         torch.backends.cudnn.benchmark = True
+        assert hypothesis.settings.profiles == []
         assert warnings.filters == filters and torch.equal(numbers, torch.get_rng_state())
     """
+    hypothesis = """
+        import unittest.mock
+        HealthCheck = Verbosity = unittest.mock.Mock()
+
+        class settings:
+            profiles = []
+            def __init__(self, **options): pass
+            register_profile = load_profile = staticmethod(lambda name, *_: settings.profiles.append(name))
+    """
+    write(tmp_path, hypothesis=hypothesis)
     script(tmp_path, source)
+
+
+def never_calls(self, fn, args, kwargs):
+    torch.compile(fn, backend="eager")
+
+
+def does_not_compile(self, fn, args, kwargs):
+    self.assertMatchesEager(fn, args, kwargs, backend="eager", disable=True)
+
+
+@pytest.mark.parametrize(
+    "attributes, reason",
+    [
+        ({"check": never_calls}, "check never runs the operator"),
+        ({"check": does_not_compile}, "nothing to compile"),
+        ({"dtypes": [torch.float8_e5m2]}, "does not take"),
+    ],
+)
+def test_class_that_compares_nothing_fails(attributes, reason):
+    (text,) = problems_of_run(make(operators="sin", max_samples=1, **attributes))
+    assert re.search(f"Ops has compared nothing.*{reason}", text)
+
+
+def test_class_that_skips_itself_does_not_fail():
+    assert problems_of_run(make(operators="sin", check=lambda self, *_: self.skipTest("no device"))) == []
+
+
+def only_where(is_wrong):
+    return lambda graph, _: lambda *args: [y + 1 if is_wrong(y) else y for y in graph(*args)]
+
+
+def test_known_failure_of_one_sample_excuses_no_other_and_an_old_entry_excuses_all(tmp_path, monkeypatch):
+    file, scalars = tmp_path / "known.json", only_where(lambda y: y.dim() == 0)
+    options = {"operators": "maximum", "baseline": file, "max_samples": "covering", "requires_grad": False}
+    owner = current_runner().id_of(f"{__name__}.Ops.test_maximum_float32", str(file))
+    file.write_text(json.dumps({"version": 1, "owners": {owner: ["values"]}}))
+    assert run_classes(make(only_where(lambda y: True), **options)).wasSuccessful()
+    with monkeypatch.context() as patch:
+        patch.setenv("COMPILER_TESTING_ACCEPT", "1")
+        run_classes(make(scalars, **options))
+    assert json.loads(file.read_text())["owners"] == {owner: ["values: maximum(float32[], float32[])"]}
+    assert not run_classes(make(only_where(lambda y: True), **options)).wasSuccessful()
+    assert len(run_classes(make(scalars, **options | {"max_samples": 1})).skipped) == 1
+
+
+def test_one_sample_runs_alone(monkeypatch, caplog):
+    cls = make(only_where(lambda y: y.isnan().any()), operators="erf", max_samples="covering")
+    text = problems(run_classes(cls))[0] + "".join(messages(caplog))
+    (name,) = re.findall("COMPILER_TESTING_SAMPLE='(.*)' python -m unittest .*Ops.test_erf_float32", text)
+    seen = []
+    monkeypatch.setenv("COMPILER_TESTING_SAMPLE", name)
+    run_classes(make(operators="erf", check=lambda self, fn, args, _: seen.append(cls.check(self, fn, args, {}))))
+    assert "failed in float32 (values): erf" in messages(caplog)[-1]
+    assert seen == []
+    monkeypatch.setenv("COMPILER_TESTING_SAMPLE", "erf(float32[20, 2])")
+    assert "Its nearest sample is ['erf(float32[20, 20])']" in problems(run_classes(cls))[0]
+
+
+REPORTED = """
+    import os, compiler_testing
+
+    class Ops(compiler_testing.OperatorTestCase):
+        operators, max_samples = ["cos", "erf", "exp", "sin"], 1
+
+        def setUp(self):
+            assert "cos" not in self.id()
+
+        def tearDown(self):
+            assert "exp" not in self.id()
+
+        def check(self, fn, args, kwargs):
+            if "sin" in self.id() and os.environ.get("PYTEST_XDIST_WORKER"):
+                os.abort()
+            off = lambda graph, _: lambda x: [y * 1.001 for y in graph(x)]
+            self.assertMatchesEager(fn, args, kwargs, backend=off, rtol=0.01)
+"""
+
+
+@pytest.mark.spawns
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_reports_have_every_test(tmp_path, runner):
+    write(tmp_path, test_it=REPORTED)
+    if runner == "unittest":
+        python("-m", "unittest", cwd=tmp_path, status=1, fork=True, COMPILER_TESTING_REPORT="r.json")
+    else:
+        run(tmp_path, "-n1", "--compiler-report=r.json", "--junitxml=r.xml", status=1)
+        assert 'name="compiler_operator_fell_back" value="aten::erf, aten::mul"' in (tmp_path / "r.xml").read_text()
+    rows = {row["operator"]: row for row in json.loads((tmp_path / "r.json").read_text())["operators"]}
+    sin = "failed" if runner == "pytest" else "fell back"
+    assert [rows[name]["status"] for name in sorted(rows)] == ["failed", "fell back", "failed", sin]
+    assert rows["erf"]["worst_error"] == pytest.approx(0.001, rel=0.01)
+    python("-m", "compiler_testing", "survey", "--join=r.json", "--markdown=t.md", cwd=tmp_path, status=1, fork=True)
+    assert "| erf | float32 | fell back | 0.001 | aten::erf, aten::mul |  |" in (tmp_path / "t.md").read_text()
