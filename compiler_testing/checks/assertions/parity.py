@@ -21,7 +21,7 @@ from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
 from ..comparison.eager_side import EagerSide
-from ..comparison.further import VALUES, CallMaker, chosen_names, mark_resized
+from ..comparison.further import VALUES, CallMaker, Unrolling, chosen_names, mark_resized
 from ..comparison.internals import COMPARING
 from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls, entry_point
@@ -173,12 +173,13 @@ class _CompiledRun:
         with runner.undone(as_shipped=as_shipped), recording() as record:
             self.record = record
             target, state = self._compiler(copies)
+            unrolling = Unrolling(record.graphs)
 
             def modes(call: Call) -> Manager:
                 self.index += 1
                 if self.index == given:  # what Dynamo makes of the further calls is no evidence
                     self.record = CompileRecord(**{name: copy.copy(events) for name, events in vars(record).items()})
-                own = _further_call(call.further.may_compile) if call.further else NO_MODE
+                own = _further_call(unrolling.may_compile(call.further)) if call.further else NO_MODE
                 # The first call is profiled when it is made again, as a profile of its compile takes long to read.
                 is_profiled = self.index == again or (self.index > 0 and (not call.further or call.further.may_compile))
                 profile = around_compared_call() if is_profiled else NO_MODE

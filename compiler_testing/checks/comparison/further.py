@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ NAMES = VALUES, LAYOUTS, SIZES, MODES, SPECIAL_VALUES = "values", "layouts", "si
 SMALL_MODEL = 2**24
 
 TILE, _MAX_SIZES_TRIED = 128, 4
+_GROWTH, _FEW_NODES = 1.3, 32
 SPECIALS = {
     "a NaN": [math.nan],
     "infinities": [math.inf, -math.inf],
@@ -290,6 +291,24 @@ def _channels_last(tensor: torch.Tensor) -> Sequence[int]:
 
 
 _LAYOUTS: list[Callable[[torch.Tensor], Sequence[int]]] = [_contiguous, _permuted, _strided, _expanded, _channels_last]
+
+
+class Unrolling:
+    """Follows the graphs of a run. Code that loops over a dimension would take minutes to compile past a tile."""
+
+    def __init__(self, graphs: Sequence[torch.fx.GraphModule]) -> None:
+        self._graphs, self._counted = graphs, 0
+        self._of_given: int | None = None
+        self._places: Collection[tuple[str, int]] = ()
+
+    def may_compile(self, further: Further) -> bool:
+        """Is asked ahead of each further call in turn."""
+        nodes = [node for graph in self._graphs[self._counted :] for node in graph.graph.nodes]
+        latest = sum(isinstance(node.meta.get("example_value"), torch.Tensor) for node in nodes)
+        self._of_given = latest if self._of_given is None else self._of_given
+        has_grown = further.sizes.keys() == self._places and latest > max(_GROWTH * self._of_given, _FEW_NODES)
+        self._counted, self._places = len(self._graphs), further.sizes.keys()
+        return further.may_compile and not (has_grown and max(further.sizes.values(), default=0) > TILE)
 
 
 def mark_resized(calls: Sequence[Call]) -> None:

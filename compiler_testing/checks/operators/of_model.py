@@ -43,7 +43,7 @@ class _Dispatches(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.operators: dict[Any, ModelOperator] = {}
         #: For each sample of a custom operator, the inputs that needed gradients, and the results.
         self._custom: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []

@@ -113,7 +113,7 @@ class Lowering(NamedTuple):
     @classmethod
     def by_backend(cls, wrapped: Any, is_dynamic: bool) -> Lowering:
         backend, tuning = backend_behind(wrapped)
-        keywords = {"dynamic": is_dynamic} | tuning
+        keywords: dict[str, Any] = {"dynamic": is_dynamic} | tuning
         if backend == "inductor":
             keywords["options"] |= {"fallback_random": True}
             return cls(f"torch.compile(graph, **{keywords!r})", {})

@@ -273,3 +273,12 @@ def test_trace_that_has_baked_a_size():
 @pytest.mark.parametrize("seed", range(6))
 def test_integers_that_may_be_shuffled_do_change(seed):
     assert inputs.fresh(torch.tensor([3, 1]), torch.Generator().manual_seed(seed)).tolist() == [1, 3]
+
+
+def test_code_that_loops_over_a_dimension_is_not_compiled_past_a_tile():
+    def by_rows(x):
+        return torch.stack([row.sin().cos().exp().log() for row in x])
+
+    with record_compiles() as record:
+        assert_matches_eager(by_rows, (torch.randn(8, 3),), backend="eager", vary="sizes")
+    assert 16 * 4 < max(len(graph.graph.nodes) for graph in record.graphs) < 129 * 4
