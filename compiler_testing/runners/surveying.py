@@ -32,7 +32,7 @@ from ..report.events import BackendUsed
 from ..report.runner import Runner, current_runner
 from ..report.survey import MAX_CHECKED, UNCHECKED, Judgement, Surveyed, SurveyScope, pins_among
 from .default_backend import chosen_backend
-from .warm_up import warm_up, without_a_trace
+from .warm_up import warm_up, warm_up_for_checks, without_a_trace
 
 #: So many calls of one callable are tried, to find those that show something.
 MAX_TRIED = 8
@@ -126,6 +126,7 @@ class Surveyor:
                 with torch.enable_grad():
                     torch.ones((), requires_grad=True, device="cpu").backward()
             warm_up(with_inductor=chosen_backend() == "inductor")
+            warm_up_for_checks()
 
     @contextlib.contextmanager
     def noting(self, test: str, baseline: str | None) -> Iterator[None]:

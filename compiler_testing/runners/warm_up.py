@@ -55,3 +55,13 @@ def warm_up(with_inductor: bool = True) -> None:
         # A test that needs what is missing here, such as a C++ compiler, gets its own error.
         with contextlib.suppress(Exception), without_a_trace(), patched(_OWN_COUNTERS.patches):
             _step(backend)
+
+
+def warm_up_for_checks() -> None:
+    """Compile for any size and export, which import much more."""
+    if any(devices()):
+        return
+    with contextlib.suppress(Exception), without_a_trace(), patched(_OWN_COUNTERS.patches), torch.no_grad():
+        model, x = torch.nn.LayerNorm(3, device="cpu"), torch.ones(2, 3, device="cpu")
+        torch.compile(lambda x: model(x @ x.t() @ x).reshape(-1), backend="aot_eager", dynamic=True)(x)
+        torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}]).module()
