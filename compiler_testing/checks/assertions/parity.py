@@ -21,7 +21,7 @@ from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
 from ..comparison.eager_side import EagerSide
-from ..comparison.further import VALUES, CallMaker, Unrolling, chosen_names, mark_resized
+from ..comparison.further import VALUES, CallMaker, Unrolling, WherePossible, chosen_names, mark_resized
 from ..comparison.internals import COMPARING
 from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls, entry_point
@@ -289,6 +289,7 @@ def assert_matches_eager(
         fn, compilers, keeps_regions = wrappers.uncompiled(fn), [], False
     follows_model = compile_with is None and not wrappers.freezes(options)
     maker = CallMaker(fn, calls, follows_model, is_dynamic=bool(options.get("dynamic")))
+    maker.resizes_only_the_batch = isinstance(vary, WherePossible)
     eager = EagerSide(fn, calls, [] if criteria.raises else maker.make(names), criteria, keeps_regions)
     if compile_with is not None:
         compilers = [functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), eager)]

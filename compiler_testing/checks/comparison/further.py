@@ -34,7 +34,10 @@ Sizes = dict[tuple[str, int], int]
 
 
 class WherePossible(list[str]):
-    """Names for ``vary`` that need not yield a call."""
+    """Names for ``vary`` that need not yield a call. Of the sizes, only that of the batch changes.
+
+    A graph with several symbolic sizes, compiled again for each 1 and 0, takes ten times as long.
+    """
 
 
 def chosen_names(vary: Any) -> tuple[list[str], list[str]]:
@@ -114,6 +117,7 @@ class CallMaker:
     is_dynamic: bool
     #: No tensor is resized to more.
     max_elements: int = 2**22
+    resizes_only_the_batch: bool = False
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -218,7 +222,7 @@ class CallMaker:
 
     def _sizes(self) -> Iterator[Call]:
         call, further = self.given[0], Further(SIZES, may_compile=True)
-        for group in self.groups(call):
+        for group in self.groups(call)[: 1 if self.resizes_only_the_batch else None]:
             size = next(iter(group.values()))
             past_a_tile = TILE + 1 if size != TILE + 1 else 2 * TILE + 1
             for other in dict.fromkeys([self._unseen(size), 2 * size, past_a_tile, 1, 0]):
