@@ -22,10 +22,10 @@ from ..._base.gate import Feature, resolve
 from ..._base.secrets import masked
 from ..comparison.calls import all_calls, check_call
 from ..comparison.checkpoint import Checkpoint
-from ..comparison.copying import Call, Copier, Further, name_of_root
+from ..comparison.copying import Call, Further, name_of_root
 from ..comparison.criteria import Criteria, Ignored, Tolerances, usable_device
 from ..comparison.eager_side import EagerSide
-from ..comparison.further import LAYOUTS, SIZES, CallMaker, chosen_names
+from ..comparison.further import LAYOUTS, SIZES, CallMaker, chosen_names, with_inputs
 from ..comparison.internals import COMPARING, additional_inputs, with_state_of
 from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls
@@ -342,7 +342,7 @@ def assert_export_matches_eager(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, calls[0].kwargs)
     names, required = chosen_names(vary)
     names = [name for name in names if name != SIZES or dynamic_shapes is not None]
-    (again,) = Copier(None, calls[:1]).copy().calls  # with arguments that no earlier call has written to
+    again = with_inputs(calls[0], {})  # with tensors that no earlier call has written to
     further = CallMaker(model, calls, follows_model=False, is_dynamic=dynamic_shapes is not None).make(names)
     again = again._replace(label="the first call, made again", with_gradients=False, further=_AGAIN)
     eager = EagerSide(model, calls, [again, *further], criteria)

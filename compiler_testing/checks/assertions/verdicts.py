@@ -296,6 +296,8 @@ class Verdicts:
         if first.further:
             message.append(_ABOUT_FURTHER_CALL if first.further.name else _ABOUT_FROZEN_STATE)
         error = mismatch("\n".join(message), *kinds)
+        if all(self._judge.is_erratic(index, found) for index in failed for found in failed[index]):
+            error._says_nothing = "eager itself differs from run to run"
         error._index, error.call = min(failed), Call(first.args, first.kwargs) if first.further else None
         raise error from next(filter(None, map(self._error_of, failed)), None)
 

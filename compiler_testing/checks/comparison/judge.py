@@ -122,6 +122,16 @@ class Judge:
             return not self._pairs.floats.is_repeatable(key)
         return bool(found.label) and self._eager.references.is_unstable(key)
 
+    def is_erratic(self, index: int, found: Difference) -> bool:
+        """Whether some numbers that differ do so between two eager runs too."""
+        if isinstance(found.text, Inexact):
+            return self._is_unstable(index, found)
+        return (
+            bool(found.label)
+            and (index, found.label) in self._eager.references.repeat.values
+            and not self.is_repeatable(index, found.label)
+        )
+
     def is_repeatable(self, index: int, label: str) -> bool:
         """Whether a second eager run writes the same value, as it does for a count and not for a time."""
         key, wanted = (index, label), self.expected[index].entries[label]

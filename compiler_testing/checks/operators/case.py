@@ -5,84 +5,32 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
-import functools
 import inspect
-import shlex
 import unittest
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 
 from ...report.baseline import ACCEPT_VARIABLE, Observation
-from ...report.operator_table import FAILED, FELL_BACK, KNOWN, PASSED, SKIPPED, OperatorResult
+from ...report.operator_table import FAILED, KNOWN, SKIPPED, OperatorResult
 from ...report.runner import current_runner
 from ...runners.lifecycle.bracket import method_name
 from ...test_case import CompilerTestCase
-from ..assertions.eager_ops import EagerOpsError
-from ..assertions.verdicts import InconclusiveWarning, ParityError
+from ..assertions.verdicts import InconclusiveWarning
 from ..comparison.copying import Call
-from ..comparison.further import VALUES, CallMaker
-from ..comparison.internals import eagerly
-from ..comparison.watching import Watch, watched_by
-from ..recording.events import CompileRecord
-from ..recording.recorder import recording
-from ..sites import site
 from . import database
+from .checking import SAMPLE_VARIABLE, SampleChecker, Tally
 from .choosing import Choice, SampleChooser
 from .of_model import ModelOperator
-from .tested import OperatorModule, OperatorSample, TestedOperator, detached, for_export, moved
+from .tested import TestedOperator, detached, for_export
 
 __unittest = True
 
-SAMPLE_VARIABLE = "COMPILER_TESTING_SAMPLE"
-
 _COVERING = "covering"
 _MAX_LISTED = 10
-
-
-@dataclasses.dataclass
-class _Tally:
-    """What the samples of one test have shown."""
-
-    #: The baseline's entries for the test, or None if all are accepted.
-    listed: set[str] | None
-    compared: int = 0
-    worst_error: float | None = None
-    eager_kernels: set[str] = dataclasses.field(default_factory=set)
-    #: By an entry such as "values: sin(float32[20])", the error.
-    errors: dict[str, Exception] = dataclasses.field(default_factory=dict)
-    #: Why samples have shown nothing.
-    reasons: list[str] = dataclasses.field(default_factory=list)
-    #: Whether it is as expected that nothing was compared.
-    is_excused: bool = False
-
-    def entry_for(self, failure: str) -> str:
-        """An entry with a kind and no sample stands for all samples."""
-        kind = failure.partition(": ")[0]
-        return kind if kind in (self.listed or ()) else failure
-
-    @property
-    def new(self) -> list[str]:
-        return [name for name in self.errors if self.listed is not None and self.entry_for(name) not in self.listed]
-
-    @property
-    def status(self) -> str:
-        if self.errors:
-            return FAILED if self.new else KNOWN
-        if self.compared:
-            return FELL_BACK if self.eager_kernels else PASSED
-        return SKIPPED
-
-
-def _kind_of(error: Exception) -> str:
-    if isinstance(error, ParityError):
-        return error.kind
-    if isinstance(error, EagerOpsError):
-        return "eager ops"
-    return "assertion" if isinstance(error, AssertionError) else "exception"
 
 
 def _make_test(operator: TestedOperator, dtype: torch.dtype) -> Callable[[OperatorTestCase], None]:
@@ -201,11 +149,11 @@ class OperatorTestCase(CompilerTestCase):
         baseline = runner.options_for(self).baseline or runner.baseline
         return baseline, runner.id_of(self.id(), baseline)
 
-    def _new_tally(self) -> _Tally:
+    def _new_tally(self) -> Tally:
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
-        return _Tally(None if baseline and runner.is_accepting else runner.listed(baseline, owner))
+        return Tally(None if baseline and runner.is_accepting else runner.listed(baseline, owner))
 
-    def _conclude(self, tally: _Tally, is_complete: bool) -> None:
+    def _conclude(self, tally: Tally, is_complete: bool) -> None:
         """Tell the baseline and the table of the result, and raise it unless the test has passed."""
         __tracebackhide__ = True
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
@@ -218,7 +166,7 @@ class OperatorTestCase(CompilerTestCase):
         result = unrun._replace(
             status=tally.status,
             failures=tuple(tally.errors),
-            samples=tally.compared + len(tally.errors),
+            samples=tally.compared,
             worst_error=tally.worst_error,
             fell_back=tuple(sorted(tally.eager_kernels)),
             reason=reason if tally.status == SKIPPED else None,
@@ -262,7 +210,7 @@ class OperatorTestCase(CompilerTestCase):
             tests = filter(None, map(self._operator_of, dir(type(self))))
             tally.reasons, tally.is_excused = [reason], not all(other.why_untestable(own) for other, own in tests)
             return self._conclude(tally, is_complete=False)
-        with warnings.catch_warnings(), database.without_reseeding():
+        with warnings.catch_warnings(), database.without_reseeding(), self._without_subtests():
             warnings.simplefilter("ignore", InconclusiveWarning)  # the samples are not the user's to change
             for category in (UserWarning, FutureWarning):  # nor are torch's deprecations of its operators
                 warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
@@ -270,107 +218,12 @@ class OperatorTestCase(CompilerTestCase):
             # A known failure is run again even if another release of torch has changed the choice.
             known = sorted(entry.partition(": ")[2] for entry in runner.listed(*self._baseline_and_id()) if not only)
             choices = self._choices(chooser, only) + [[chooser.named[name]] for name in known if name in chooser.named]
-            on_host = set() if torch.device(self.device).type == "cpu" else operator.paths_on_host(dtype)
-
-            @functools.cache
-            def shows_something(name: str) -> bool:
-                return self._test_sample(tally, operator, chooser.named[name], name, on_host)
-
+            checker = SampleChecker(self.id(), self.check, operator, dtype, torch.device(self.device), tally)
             for choice in choices:
-                any(shows_something(chooser.name_of(sample)) for sample in choice)
+                any(checker.shows_something(chooser.name_of(sample), sample) for sample in choice)
             tally.reasons += [] if choices else chooser.why_none()
         return self._conclude(tally, is_complete=bool(tally.compared or tally.errors) and not only)
 
     def _without_subtests(self) -> contextlib.AbstractContextManager[object]:
         """Have a failure in a ``subTest`` of the check come to us, and not go straight to the runner."""
         return mock.patch.object(self, "subTest", lambda *args, **kwargs: contextlib.nullcontext())
-
-    def _check_sample(self, fn: OperatorModule, call: Call, watch: Watch, record: CompileRecord) -> str | None:
-        """Run the user's check, and return why it has shown nothing, if so."""
-        __tracebackhide__ = True
-        eager_calls, further = OperatorModule.eager_calls, functools.partial(_further_calls, moved(call, None), watch)
-        with watched_by(watch), self._without_subtests():
-            self.check(fn, call.args, call.kwargs)
-            if record._attempts and not record.graphs:
-                return "there is nothing to compile"
-            if not (watch.has_compared or record.graphs or OperatorModule.eager_calls > eager_calls):
-                return "check never runs the operator"
-            for other in further(fn):
-                self.check(fn, other.args, other.kwargs)
-        return None
-
-    def _on_device(self, sample: OperatorSample, on_host: set[str]) -> Call:
-        device = torch.device(self.device)
-        return moved(sample.call, None if device.type == "cpu" else device, on_host)
-
-    def _fails_eagerly(self, operator: TestedOperator, sample: OperatorSample, on_host: set[str]) -> bool:
-        """Whether the check cannot judge a sample of our making, as when it takes two NaNs for different."""
-        call = self._on_device(sample, on_host)
-        try:
-            with eagerly(), self._without_subtests():
-                self.check(operator.module(sample), call.args, call.kwargs)
-        except Exception:
-            return True
-        return False
-
-    def _test_sample(
-        self, tally: _Tally, operator: TestedOperator, sample: OperatorSample, name: str, on_host: set[str]
-    ) -> bool:
-        """Check one sample, and return whether that has shown anything."""
-        __tracebackhide__ = True
-        torch.compiler.reset()  # or the samples would use up the recompile limit of a check's own torch.compile
-        watch = Watch(operator.vary, has_our_inputs=bool(sample.how))
-        is_known = tally.listed is None or any(entry.partition(": ")[2] in ("", name) for entry in tally.listed)
-        errors: dict[str, Exception] = {}
-        reason, record = None, CompileRecord()
-        try:
-            call = self._on_device(sample, on_host)
-            if operator.is_custom and not (sample.how and tally.compared):
-                errors |= _opcheck(operator, call)
-            with site.paused() if is_known or tally.new else contextlib.nullcontext(), recording() as record:
-                reason = self._check_sample(operator.module(sample), call, watch, record)
-        except unittest.SkipTest as skip:
-            reason, tally.is_excused = str(skip), True
-        except Exception as error:
-            is_own_verdict = type(error) is AssertionError and record.graphs and not watch.has_compared
-            if isinstance(error, ParityError):
-                reason = error._says_nothing
-            elif is_own_verdict and sample.how and self._fails_eagerly(operator, sample, on_host):
-                reason = "check fails with no compiler too"
-            errors |= {} if reason else {_kind_of(error): error}
-        for kind, failure in errors.items():
-            tally.errors[f"{kind}: {name}"] = failure
-            command = f"{SAMPLE_VARIABLE}={shlex.quote(name)} {current_runner().command_for(self.id())}"
-            note = f"In the sample {operator.name_of(sample, with_all=True)}\nTo run it alone: {command}"
-            if tally.new == [f"{kind}: {name}"]:
-                current_runner().add_note(failure, note)
-        if reason is not None:
-            tally.reasons.append(reason)
-            return bool(errors)
-        tally.compared += not errors
-        tally.eager_kernels.update(watch.eager_kernels.counts)
-        if watch.worst_error is not None:
-            tally.worst_error = max(tally.worst_error or 0.0, watch.worst_error)
-        return True
-
-
-def _opcheck(operator: TestedOperator, call: Call) -> dict[str, Exception]:
-    try:
-        database.opcheck(operator, call)
-    except Exception as error:
-        failure = AssertionError(f"{operator.name} fails torch.library.{error}")
-        failure.__cause__ = error.__cause__
-        return {"opcheck": failure}
-    return {}
-
-
-def _further_calls(call: Call, watch: Watch, fn: OperatorModule) -> Iterator[Call]:
-    """Yield the calls that a comparison would have made, for a check that uses none."""
-    if watch.has_compared or watch.vary is not None:
-        return
-    for further in CallMaker(None, [call], follows_model=False, is_dynamic=False).make([VALUES]):
-        if further.with_gradients:  # the last one needs a write between two calls
-            tried = moved(further, None)
-            with contextlib.suppress(Exception):
-                fn(*tried.args, **tried.kwargs)
-                yield further

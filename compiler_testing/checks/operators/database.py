@@ -113,7 +113,10 @@ def matching(pattern: str, owner: str) -> list[DatabaseOperator]:
 def opcheck(operator: TestedOperator, call: Call) -> None:
     """Check a custom operator's schema, fake kernel and autograd formula against what it does."""
     _imported(_OPCHECK)
-    torch.library.opcheck(operator.function, call.args, call.kwargs)  # type: ignore[arg-type]
+    try:
+        torch.library.opcheck(operator.function, call.args, call.kwargs)  # type: ignore[arg-type]
+    except Exception as error:
+        raise AssertionError(f"{operator.name} fails torch.library.{error}") from error.__cause__
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:

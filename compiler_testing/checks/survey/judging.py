@@ -38,9 +38,9 @@ def _judgement(compare: Callable[[], object]) -> Judgement:
     try:
         compare()
     except ParityError as error:
-        is_refused = error._says_nothing in _TORCH_REFUSES or error.kind in ("exception", "not compiled")
-        if error._says_nothing and error._says_nothing not in _TORCH_REFUSES:
+        if error._says_nothing not in (None, *_TORCH_REFUSES):
             return Judgement(UNCHECKED, error._says_nothing)
+        is_refused = error._says_nothing or error.kind in ("exception", "not compiled")
         return Judgement(UNSUPPORTED if is_refused else WRONG, _reason(error), str(error.site or "") or None)
     except Exception as error:
         return Judgement(UNCHECKED, f"{type(error).__name__}: {_reason(error)}")

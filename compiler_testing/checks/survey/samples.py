@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import types
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -65,18 +66,20 @@ class Sample:
     @classmethod
     def of(cls, target: Target) -> Sample:
         """Copy a call that is starting, in a way that its test cannot notice."""
-        generators = saved_generators()
+        generators, owner = saved_generators(), getattr(target.fn, "__self__", None)
+        is_method = not isinstance(owner, torch.nn.Module | type | None)  # whose object a comparison would not copy
         try:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore")
-                copier = Copier(target.fn, [target.call])
+                copier = Copier(None if is_method else target.fn, [target.call, Call((owner,) * is_method, {})])
                 size = _size_of(copier)
                 copies = copier.copy()
         except (TypeError, ValueError) as error:
             raise Unusable(str(error)) from None
         finally:
             generators.restore()
-        return cls(copies.fn, copies.calls[0], present_modes(copier.devices), torch.get_default_dtype(), size)
+        fn = types.MethodType(target.fn.__func__, *copies.calls[1].args) if is_method else copies.fn
+        return cls(fn, copies.calls[0], present_modes(copier.devices), torch.get_default_dtype(), size)
 
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[None]:

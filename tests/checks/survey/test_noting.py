@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compiler_testing import assert_no_recompile
+from compiler_testing.checks.survey.judging import check_compiled
 from compiler_testing.checks.survey.noting import CallWatcher
 from compiler_testing.checks.survey.samples import Sample, Unusable, variant_of
 from tests.helpers import script, write
@@ -141,3 +142,32 @@ def test_finalizer_of_the_package_that_runs_inside_a_profile_event_crashes_nothi
                 gc.disable(); mylib.Cycle(); gc.enable(); own()
     """
     script(tmp_path, source)
+
+
+SAMPLERS = """
+import torch
+class Scaler:
+    factor = 1
+    def scaled(self, x):
+        self.factor += 1
+        return x * self.factor
+class Sampler:
+    def __init__(self): self.engine = torch.quasirandom.SobolEngine(2, scramble=True)
+    def draw(self, x): return self.engine.draw(1) + x
+"""
+
+
+def test_object_of_a_method_is_copied_on_entry(library):
+    lib, samples = library(SAMPLERS), []
+    scaler = lib.Scaler()
+    with CallWatcher([lib.__name__], lambda target: samples.append(Sample.of(target))).watching():
+        result = scaler.scaled(X)
+    assert torch.equal(samples[0].fn(X), result)
+    assert scaler.factor == 2
+
+
+def test_call_that_eager_cannot_repeat_is_not_wrong(library):
+    lib = library(SAMPLERS)
+    (target,) = noted(lib, lambda: lib.Sampler().draw(X))
+    found = check_compiled(Sample.of(target), False, "eager", [lib.__name__])
+    assert found[:2] == ("unchecked", "eager itself differs from run to run")
