@@ -312,6 +312,6 @@ def test_module_among_the_arguments_is_the_same_in_the_call_that_is_made_again()
     class Holder(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("points", torch.ones(2))
+            self.points = torch.ones(2)
 
     assert_export_matches_eager(lambda holder, x: (holder.points, x + 1), (Holder(), torch.ones(2)))
