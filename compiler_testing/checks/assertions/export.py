@@ -42,6 +42,9 @@ __unittest = True
 
 Through = Callable[[ExportedProgram], Any]
 
+#: The types of option that an export refuses among its inputs.
+NO_INPUTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+
 _AGAIN = Further("")  # the first call once more, which is made whatever ``vary`` is
 _REFUSAL = re.compile("Guard failed|Expected input at|Runtime assertion failed|Invalid value range")
 _IF_FOR_INFERENCE = "The model is in training mode. If the export is only for inference, call model.eval() first."

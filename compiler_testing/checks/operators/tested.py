@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..assertions.export import NO_INPUTS
 from ..comparison.copying import Call, Copier
 from ..comparison.further import inputs_of, with_inputs
 from ..recording.operators import identify, signature
 
-_NO_INPUTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NO_ANSWER = {
     "it returns uninitialised memory": (
         *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
@@ -112,7 +112,7 @@ class OperatorModule(torch.nn.Module):
 
 def for_export(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> tuple[torch.nn.Module, dict[str, Any]]:
     """Move the keywords that an export cannot take, such as a dtype, into an operator's module."""
-    fixed = {key: value for key, value in kwargs.items() if isinstance(value, _NO_INPUTS)}
+    fixed = {key: value for key, value in kwargs.items() if isinstance(value, NO_INPUTS)}
     if not (fixed and isinstance(model, OperatorModule)):
         return model, dict(kwargs)
     rest = {key: value for key, value in kwargs.items() if key not in fixed}

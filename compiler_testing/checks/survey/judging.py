@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 from ..._base.secrets import masked
 from ...report.events import first_line
 from ...report.survey import PASSED, UNCHECKED, UNSUPPORTED, WRONG, Break, Judgement
-from ..assertions.export import assert_export_matches_eager
+from ..assertions.export import NO_INPUTS, assert_export_matches_eager
 from ..assertions.parity import assert_matches_eager
 from ..assertions.verdicts import ParityError
 from ..comparison import further, inputs
@@ -105,7 +106,25 @@ def _export_for_any_batch(sample: Sample) -> Judgement:
     return _judgement(lambda: assert_export_matches_eager(sample.fn, first.args, first.kwargs, **options))
 
 
+def _with_constants(sample: Sample) -> Sample:
+    """Bind a function's arguments that an export cannot take, such as a device, as its caller's module would."""
+    fn, (args, kwargs, *_) = sample.fn, sample.call
+    fixed = {key: value for key, value in [*enumerate(args), *kwargs.items()] if isinstance(value, NO_INPUTS)}
+    if not (fixed and inspect.isfunction(fn)):
+        return sample
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        keywords = {key: fixed.get(key, value) for key, value in kwargs.items()}
+        return fn(*(fixed.get(index, value) for index, value in enumerate(args)), **keywords)
+
+    bound.__qualname__ = fn.__qualname__
+    args = tuple(None if index in fixed else value for index, value in enumerate(args))
+    call = Call(args, {key: None if key in fixed else value for key, value in kwargs.items()})
+    return dataclasses.replace(sample, fn=bound, call=call)
+
+
 def check_exported(sample: Sample, with_sizes: bool) -> Judgement:
+    sample = _with_constants(sample)
     if why := _why_unusable(sample):
         return Judgement(UNCHECKED, why)
     with sample.surroundings():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiler_testing import assert_no_recompile
-from compiler_testing.checks.survey.judging import check_compiled
+from compiler_testing.checks.survey.judging import check_compiled, check_exported
 from compiler_testing.checks.survey.noting import CallWatcher
 from compiler_testing.checks.survey.samples import Sample, Unusable, variant_of
 from tests.helpers import script, write
@@ -171,3 +171,11 @@ def test_call_that_eager_cannot_repeat_is_not_wrong(library):
     (target,) = noted(lib, lambda: lib.Sampler().draw(X))
     found = check_compiled(Sample.of(target), False, "eager", [lib.__name__])
     assert found[:2] == ("unchecked", "eager itself differs from run to run")
+
+
+def test_function_that_takes_a_device_and_a_dtype_exports(library):
+    lib = library(
+        "import torch\ndef shifted(x, device, *, dtype): return x + torch.ones(1, device=device, dtype=dtype)"
+    )
+    (target,) = noted(lib, lambda: lib.shifted(X, X.device, dtype=torch.float64))
+    assert check_exported(Sample.of(target), True)[::4] == ("passed", True)
