@@ -21,6 +21,7 @@ from ..comparison import further, inputs
 from ..comparison.calls import CallRunner
 from ..comparison.copying import Call
 from ..comparison.criteria import Criteria
+from ..comparison.originals import entry_point
 from ..comparison.variations import Variation
 from ..recording.events import CompileRecord
 from ..recording.recorder import recording
@@ -99,6 +100,8 @@ def _export_for_any_batch(sample: Sample) -> Judgement:
     (first, batched), (second, _) = _with_batch(sample.call, 5), _with_batch(sample.call, 7)
     if not batched or _why_unusable(dataclasses.replace(sample, call=first)):  # eager itself takes no other
         return Judgement(UNCHECKED)
+    if not first.kwargs.keys() <= inspect.signature(entry_point(sample.fn)).parameters.keys():
+        return Judgement(UNCHECKED)  # torch takes no dynamic_shapes for a call that fills **kwargs
     shapes = torch.export.ShapesCollection()
     for tensor in batched:
         shapes[tensor] = {0: torch.export.Dim.AUTO}
@@ -117,7 +120,7 @@ def _with_constants(sample: Sample) -> Sample:
         keywords = {key: fixed.get(key, value) for key, value in kwargs.items()}
         return fn(*(fixed.get(index, value) for index, value in enumerate(args)), **keywords)
 
-    bound.__qualname__ = fn.__qualname__
+    bound.__qualname__, vars(bound)["__signature__"] = fn.__qualname__, inspect.signature(fn)
     args = tuple(None if index in fixed else value for index, value in enumerate(args))
     call = Call(args, {key: None if key in fixed else value for key, value in kwargs.items()})
     return dataclasses.replace(sample, fn=bound, call=call)

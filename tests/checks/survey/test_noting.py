@@ -179,3 +179,8 @@ def test_function_that_takes_a_device_and_a_dtype_exports(library):
     )
     (target,) = noted(lib, lambda: lib.shifted(X, X.device, dtype=torch.float64))
     assert check_exported(Sample.of(target), True)[::4] == ("passed", True)
+
+
+def test_batch_sizes_of_a_call_that_fills_kwargs_are_unknown(lib):
+    (target,) = noted(lib, lambda: lib.public(X, other=1))
+    assert check_exported(Sample.of(target), True)[::4] == ("passed", None)
