@@ -112,18 +112,18 @@ def _export_for_any_batch(sample: Sample) -> Judgement:
 def _with_constants(sample: Sample) -> Sample:
     """Bind a function's arguments that an export cannot take, such as a device, as its caller's module would."""
     fn, (args, kwargs, *_) = sample.fn, sample.call
-    fixed = {key: value for key, value in [*enumerate(args), *kwargs.items()] if isinstance(value, NO_INPUTS)}
-    if not (fixed and inspect.isfunction(fn)):
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    rest = {key: value for key, value in given.items() if not isinstance(value, NO_INPUTS)}
+    if len(rest) == len(given) or not inspect.isfunction(fn):
         return sample
+    constants, keys, count = {key: given[key] for key in given.keys() - rest.keys()}, list(rest), len(args)
 
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        keywords = {key: fixed.get(key, value) for key, value in kwargs.items()}
-        return fn(*(fixed.get(index, value) for index, value in enumerate(args)), **keywords)
+    def bound(*values: Any) -> Any:
+        own = constants | dict(zip(keys, values, strict=True))
+        return fn(*[own.pop(index) for index in range(count)], **own)
 
-    bound.__qualname__, vars(bound)["__signature__"] = fn.__qualname__, inspect.signature(fn)
-    args = tuple(None if index in fixed else value for index, value in enumerate(args))
-    call = Call(args, {key: None if key in fixed else value for key, value in kwargs.items()})
-    return dataclasses.replace(sample, fn=bound, call=call)
+    bound.__qualname__ = fn.__qualname__
+    return dataclasses.replace(sample, fn=bound, call=Call(tuple(rest.values()), {}))
 
 
 def check_exported(sample: Sample, with_sizes: bool) -> Judgement:
