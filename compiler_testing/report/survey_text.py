@@ -27,7 +27,8 @@ def _wrong_results(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{side} is wrong: {row['name']}"
         yield from (f"    {text}" for text in (row[f"{side}_reason"], row["site"], f"Rerun {row['test']}") if text)
     if more := wrong[_MAX_WRONG:]:
-        yield f"and {counted(len(more), 'more wrong result')}: {', '.join(row['name'] for row, _ in more)}"
+        names = dict.fromkeys(row["name"] for row, _ in more)
+        yield f"and {counted(len(more), 'more wrong result')}: {', '.join(names)}"
 
 
 def _graph_breaks(rows: Sequence[Row]) -> Iterator[str]:
@@ -49,7 +50,7 @@ def summary(rows: Sequence[Row], scopes: Sequence[SurveyScope]) -> list[str]:
     for cells in [headings, *_counts(rows)]:
         lines.append("".join(f"{cell:>13}" for cell in cells))
     lines += [*_wrong_results(rows), *_graph_breaks(rows)]
-    return [line if "Rerun " in line else line[:_WIDTH] for line in lines]
+    return [line if "Rerun " in line or len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..." for line in lines]
 
 
 def _notes(row: Row) -> str:

@@ -47,6 +47,8 @@ class _Callable:
     """What this process has taken of one callable."""
 
     variants: set[str] = dataclasses.field(default_factory=set)
+    #: The variants that it has taken from the very tests that the baseline names.
+    pinned: set[str] = dataclasses.field(default_factory=set)
     tried: int = 0
 
 
@@ -118,6 +120,7 @@ class Surveyor:
         self._waiting: list[tuple[Surveyed, Sample, bool]] = []
         #: The running test's id, and the same as a baseline has it.
         self._test = self._pinned_as = ""
+        self._tries_in_test = collections.Counter[str]()
         self._baseline: str | None = None
         self._backend = None if chosen_backend() else _DEFAULT_BACKEND
         if not why_no_fork():
@@ -132,6 +135,7 @@ class Surveyor:
     def noting(self, test: str, baseline: str | None) -> Iterator[None]:
         """Note the calls of a test's body."""
         self._test, self._pinned_as, self._baseline = test, shown_id(test), baseline
+        self._tries_in_test.clear()
         if sys.getprofile() is not None:
             current_runner().notify("The survey has missed some tests, as a profiler was on. Turn that off.")
         with self._watcher.watching():
@@ -141,7 +145,7 @@ class Surveyor:
         """Choose calls of new variants. The baseline names those that it knows, so that each shard takes the same."""
         taken = self._callables[row.name]
         if pins.get(row.variant) == self._pinned_as:
-            return row.variant not in taken.variants
+            return row.variant not in taken.pinned
         is_new = row.variant not in {*taken.variants, *pins} and len({*taken.variants, *pins}) < MAX_CHECKED
         return taken.tried < MAX_TRIED and (is_new or not taken.variants)
 
@@ -151,9 +155,10 @@ class Surveyor:
         if has_enough and self._pinned_as not in pins.values():
             return None
         row = Surveyed(target.name, self._test, variant_of(target), self._baseline)
-        if not self._is_wanted(row, pins) or is_transformed():
+        if not self._is_wanted(row, pins) or is_transformed() or self._tries_in_test[row.name] >= MAX_TRIED:
             return None
         taken.tried += 1
+        self._tries_in_test[row.name] += 1
         is_module = isinstance(target.fn, torch.nn.Module)
         is_of_tensors = is_module or has_tensor(*target.call.args, *target.call.kwargs.values())
         try:
@@ -168,9 +173,11 @@ class Surveyor:
         def on_return(result: Any, inner: set[str]) -> None:
             # A call that raises has None here too, and its check finds that out.
             if has_tensor(result) or (result is None and is_of_tensors):
-                is_first = result is not None and not taken.variants
+                is_first = result is not None and not (taken.pinned if pins else taken.variants)
                 self._waiting.append((row._replace(inner=tuple(sorted(inner - {row.name}))), sample, is_first))
                 taken.variants.update([row.variant] * (result is not None))
+                if result is not None and pins.get(row.variant) == self._pinned_as:
+                    taken.pinned.add(row.variant)
             elif is_of_tensors:
                 self._emit(row, *[Judgement(UNCHECKED, "it returns no tensor")] * 2)
 
@@ -178,8 +185,12 @@ class Surveyor:
 
     def _emit(self, row: Surveyed, compiled: Judgement, exported: Judgement) -> None:
         row = row._replace(compile=compiled, export=exported)
-        variants = self._callables[row.name].variants
-        variants.add(row.variant) if row.is_conclusive else variants.discard(row.variant)
+        taken = self._callables[row.name]
+        if row.is_conclusive:
+            taken.variants.add(row.variant)
+        else:
+            taken.variants.discard(row.variant)
+            taken.pinned.discard(row.variant)
         current_runner().emit(row)
 
     def _run(self, jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any]) -> list[Any]:

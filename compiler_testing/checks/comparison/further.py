@@ -82,6 +82,7 @@ def _changed_in_place(paths: Sequence[str], with_parameters: bool, roots: Mappin
     for tensor in changed + [tensor for tensor in parameters if tensor.is_floating_point()]:
         if internals.is_plain(tensor):
             inputs.halve_in_part(tensor)
+    torch.clear_autocast_cache()  # or eager would go on with the parameters as it had cast them
     yield
 
 

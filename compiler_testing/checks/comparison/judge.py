@@ -123,14 +123,14 @@ class Judge:
         return bool(found.label) and self._eager.references.is_unstable(key)
 
     def is_erratic(self, index: int, found: Difference) -> bool:
-        """Whether some numbers that differ do so between two eager runs too."""
+        """Whether a value that differs does so between two eager runs too, as a time or a traceback does."""
         if isinstance(found.text, Inexact):
             return self._is_unstable(index, found)
-        return (
-            bool(found.label)
-            and (index, found.label) in self._eager.references.repeat.values
-            and not self.is_repeatable(index, found.label)
-        )
+        label = found.label or (found.path if found.kind == "values" else "")
+        again = self._eager.references.repeat.values.get((index, label))
+        if again is None or (isinstance(again, torch.Tensor) and not found.label):  # its shape or dtype differs
+            return False
+        return not self.is_repeatable(index, label)
 
     def is_repeatable(self, index: int, label: str) -> bool:
         """Whether a second eager run writes the same value, as it does for a count and not for a time."""

@@ -6,13 +6,13 @@ import dataclasses
 import inspect
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..._base.secrets import masked
-from ...report.events import first_line
 from ...report.survey import PASSED, UNCHECKED, UNSUPPORTED, WRONG, Break, Judgement
 from ..assertions.export import NO_INPUTS, assert_export_matches_eager
 from ..assertions.parity import assert_matches_eager
@@ -33,7 +33,7 @@ _TORCH_REFUSES = ("Dynamo skips it", "torch cannot trace it for a backend", "tor
 def _reason(error: BaseException) -> str:
     """Put a failure on one line: its title, and the first item if it lists some."""
     title, *rest = map(str.strip, str(error).strip().splitlines() or [""])
-    return masked(first_line(" ".join([title, *rest[:1]]) if title.endswith(":") else title))
+    return textwrap.shorten(masked(" ".join([title, *rest[:1]]) if title.endswith(":") else title), 300)
 
 
 def _judgement(compare: Callable[[], object]) -> Judgement:

@@ -175,7 +175,10 @@ class CallWatcher:
             if is_in(self._packages, (cls := type(frame.f_locals["self"])).__module__):
                 inner.add(name_of(cls))
         elif event == "call" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
-            self._pause_for(outermost)  # the package compiles by itself, which a profile function would slow down
+            # The package may compile by itself, which a profile function would slow down. So its result is not seen.
+            self._pause_for(outermost)
+            with contextlib.suppress(Exception):
+                on_return(None, inner)
         elif event == "return" and frame is outermost:
             self._noted = None
             sys.setprofile(self._profile_outside)

@@ -33,7 +33,7 @@ class Unusable(Exception):
 def _trait(value: Any) -> Any:
     """Reduce a value to what may lead the code another way. Sizes and numbers are left to ``vary``."""
     if isinstance(value, torch.Tensor):
-        return str(value.dtype), value.device.type
+        return str(value.dtype), value.device.type, value.requires_grad
     if type(value) in (list, tuple):
         return sorted({repr(_trait(item)) for item in value[:_MAX_ITEMS]})
     is_option = type(value) in (bool, type(None), torch.dtype) or isinstance(value, enum.Enum)
@@ -41,12 +41,13 @@ def _trait(value: Any) -> Any:
 
 
 def variant_of(target: Target) -> str:
-    """Return a short code for the dtypes, the training mode and the options of a call."""
+    """Return a short code for the dtypes, the gradients, the training mode and the options of a call."""
     owner = getattr(target.fn, "__self__", target.fn)
     attributes = {} if isinstance(owner, type) else getattr(owner, "__dict__", {})
     options = {name: value for name, value in attributes.items() if type(value) in (bool, str) and name[0] != "_"}
     traits = [(name, _trait(value)) for name, value in [*enumerate(target.call.args), *target.call.kwargs.items()]]
     traits += [(name, _trait(options[name])) for name in sorted(options)]
+    traits.append(("gradients", torch.is_grad_enabled()))
     return f"{zlib.crc32(repr(traits).encode()):08x}"
 
 

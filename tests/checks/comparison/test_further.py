@@ -282,3 +282,11 @@ def test_code_that_loops_over_a_dimension_is_not_compiled_past_a_tile():
     with record_compiles() as record:
         assert_matches_eager(by_rows, (torch.randn(8, 3),), backend="eager", vary="sizes")
     assert 16 * 4 < max(len(graph.graph.nodes) for graph in record.graphs) < 129 * 4
+
+
+@only_on_cpu
+def test_parameters_that_change_under_autocast_are_cast_again():
+    model, seen = nn.Linear(8, 8), []
+    model.register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+    with torch.autocast("cpu"):
+        assert_matches_eager(model, (torch.randn(4, 8),), backend="aot_eager", vary=["values", "sizes"])

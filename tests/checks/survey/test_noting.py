@@ -145,7 +145,7 @@ def test_finalizer_of_the_package_that_runs_inside_a_profile_event_crashes_nothi
 
 
 SAMPLERS = """
-import torch
+import torch, traceback
 class Scaler:
     factor = 1
     def scaled(self, x):
@@ -154,6 +154,7 @@ class Scaler:
 class Sampler:
     def __init__(self): self.engine = torch.quasirandom.SobolEngine(2, scramble=True)
     def draw(self, x): return self.engine.draw(1) + x
+    def traced(self, x): return x + 1, "".join(traceback.format_stack())
 """
 
 
@@ -166,9 +167,10 @@ def test_object_of_a_method_is_copied_on_entry(library):
     assert scaler.factor == 2
 
 
-def test_call_that_eager_cannot_repeat_is_not_wrong(library):
+@pytest.mark.parametrize("method", ["draw", "traced"])
+def test_call_that_eager_cannot_repeat_is_not_wrong(library, method):
     lib = library(SAMPLERS)
-    (target,) = noted(lib, lambda: lib.Sampler().draw(X))
+    (target,) = noted(lib, lambda: getattr(lib.Sampler(), method)(X))
     found = check_compiled(Sample.of(target), False, "eager", [lib.__name__])
     assert found[:2] == ("unchecked", "eager itself differs from run to run")
 
@@ -184,3 +186,23 @@ def test_function_that_takes_a_device_and_a_dtype_exports(library):
 def test_batch_sizes_of_a_call_that_fills_kwargs_are_unknown(lib):
     (target,) = noted(lib, lambda: lib.public(X, other=1))
     assert check_exported(Sample.of(target), True)[::4] == ("passed", None)
+
+
+def test_gradients_make_a_variant(lib):
+    def body():
+        lib.public(X), lib.public(X.clone().requires_grad_())
+        with torch.no_grad():
+            lib.public(X)
+
+    variants = set()
+    with CallWatcher([lib.__name__], lambda target: variants.add(variant_of(target))).watching():
+        body()
+    assert len(variants) == 3
+
+
+def test_call_that_reaches_dynamos_own_wrappers_is_still_handed_on(library):
+    lib = library("import torch\nlog = torch.compiler.disable(lambda x: x)\ndef logged(x): return log(x) + 1")
+    returned = []
+    with CallWatcher([lib.__name__], lambda target: lambda *_: returned.append(target.name)).watching():
+        lib.logged(X)
+    assert returned == [f"{lib.__name__}.logged"]

@@ -150,3 +150,13 @@ def test_joined_reports_fail_only_for_what_their_baseline_lacks(run, tmp_path):
     run(*PYTEST, "-k", "functions", COMPILER_TESTING_BASELINE="known.json", COMPILER_TESTING_ACCEPT="1", SKEWED="1")
     (tmp_path / "report.json").rename(tmp_path / "first.json")
     assert run(*COMMAND, "--join=first.json")[1]["skewed"]["compile"] == "wrong"
+
+
+def test_call_that_the_baseline_names_is_checked_after_another_of_its_variant(run, tmp_path):
+    library = "def double(x):\n    y = x + x\n    return y + 0\n"
+    tests = "import mylib, torch\n" + "".join(f"def test_{name}(): mylib.double(torch.ones(2))\n" for name in "ab")
+    write(tmp_path, mylib=library, test_it=tests)
+    run(*PYTEST, "-k", "test_b", COMPILER_TESTING_ACCEPT="1", COMPILER_TESTING_BASELINE="known.json")
+    write(tmp_path, mylib=library.replace("    return", "    print(1)\n    return"))
+    output, _ = run(*PYTEST, status=1, COMPILER_TESTING_BASELINE="known.json")
+    assert "mylib.double: graph break in double" in output
