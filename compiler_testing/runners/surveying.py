@@ -52,6 +52,10 @@ class _Callable:
     tried: int = 0
 
 
+class _Lost(Judgement):
+    """Stands for a check that has crashed or hung."""
+
+
 def _in_a_fork(jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any]) -> Iterator[Any]:
     """Yield the result of each job. One that crashes or hangs gets that of ``on_loss``, and a new fork goes on."""
 
@@ -210,9 +214,11 @@ class Surveyor:
         for _, sample, is_first in waiting:
             jobs.append(functools.partial(judging.check_compiled, sample, is_first, self._backend, self._packages))
             jobs.append(functools.partial(judging.check_exported, sample, is_first))
-        results = self._run(jobs, functools.partial(Judgement, UNCHECKED))
+        results = self._run(jobs, functools.partial(_Lost, UNCHECKED))
         for (row, _, _), compiled, exported in zip(waiting, results[::2], results[1::2], strict=True):
-            self._emit(row, compiled, exported)
+            self._emit(row, Judgement(*compiled), Judgement(*exported))
+            if isinstance(compiled, _Lost) or isinstance(exported, _Lost):
+                self._callables[row.name].tried = MAX_TRIED  # each further try would take as long
 
     def finish(self) -> None:
         self.check_noted(is_at_the_end=True)

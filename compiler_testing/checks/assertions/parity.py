@@ -159,8 +159,8 @@ def _further_call(may_compile: bool) -> Iterator[None]:
 class _CompiledRun:
     """The compiled side of a comparison. Its attributes are those of the latest ``check``."""
 
-    def __init__(self, subject: str, eager: EagerSide, compiler: Compiler) -> None:
-        self._subject, self.eager, self._compiler = subject, eager, compiler
+    def __init__(self, subject: str, eager: EagerSide, compiler: Compiler, is_frugal: bool) -> None:
+        self._subject, self.eager, self._compiler, self._is_frugal = subject, eager, compiler, is_frugal
         #: The index of the call that is running.
         self.index = 0
 
@@ -173,7 +173,7 @@ class _CompiledRun:
         with runner.undone(as_shipped=as_shipped), recording() as record:
             self.record = record
             target, state = self._compiler(copies)
-            unrolling = Unrolling(record.graphs)
+            unrolling = Unrolling(record.graphs, self._is_frugal)
 
             def modes(call: Call) -> Manager:
                 self.index += 1
@@ -299,7 +299,7 @@ def assert_matches_eager(
         _check_raised(criteria.raises, eager.judge.expected)
 
     for compiler in compilers:
-        run = _CompiledRun(subject, eager, compiler)
+        run = _CompiledRun(subject, eager, compiler, maker.resizes_only_the_batch)
         with locating(locate, CompiledSearch(criteria, run).find, started):
             run.check()
     run.check_was_compiled(compile_with is None)

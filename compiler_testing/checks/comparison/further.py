@@ -21,7 +21,7 @@ NAMES = VALUES, LAYOUTS, SIZES, MODES, SPECIAL_VALUES = "values", "layouts", "si
 SMALL_MODEL = 2**24
 
 TILE, _MAX_SIZES_TRIED = 128, 4
-_GROWTH, _FEW_NODES = 1.3, 32
+_GROWTH, _FEW_NODES, _MANY_NODES = 1.3, 32, 300
 SPECIALS = {
     "a NaN": [math.nan],
     "infinities": [math.inf, -math.inf],
@@ -34,7 +34,7 @@ Sizes = dict[tuple[str, int], int]
 
 
 class WherePossible(list[str]):
-    """Names for ``vary`` that need not yield a call. Of the sizes, only that of the batch changes.
+    """Names for ``vary`` that need not yield a call. Only the size of the batch changes, and only in small graphs.
 
     A graph with several symbolic sizes, compiled again for each 1 and 0, takes ten times as long.
     """
@@ -301,8 +301,9 @@ _LAYOUTS: list[Callable[[torch.Tensor], Sequence[int]]] = [_contiguous, _permute
 class Unrolling:
     """Follows the graphs of a run. Code that loops over a dimension would take minutes to compile past a tile."""
 
-    def __init__(self, graphs: Sequence[torch.fx.GraphModule]) -> None:
-        self._graphs, self._counted = graphs, 0
+    def __init__(self, graphs: Sequence[torch.fx.GraphModule], is_frugal: bool) -> None:
+        """With ``is_frugal``, code that has large graphs is not compiled again at all."""
+        self._graphs, self._counted, self._is_frugal = graphs, 0, is_frugal
         self._of_given: int | None = None
         self._places: Collection[tuple[str, int]] = ()
 
@@ -313,6 +314,8 @@ class Unrolling:
         self._of_given = latest if self._of_given is None else self._of_given
         has_grown = further.sizes.keys() == self._places and latest > max(_GROWTH * self._of_given, _FEW_NODES)
         self._counted, self._places = len(self._graphs), further.sizes.keys()
+        if self._is_frugal and self._of_given > _MANY_NODES:
+            return False
         return further.may_compile and not (has_grown and max(further.sizes.values(), default=0) > TILE)
 
 
