@@ -142,6 +142,8 @@ class CallObserver:
             terms = returned | {path: t for path, t in stored.items() if self._criteria.is_in_loss(path)}
             new_leaves = {path: tensor for path, tensor in after.tensors.items() if tensor.is_leaf}
             inputs = {path: self._leaves.get(id(t), t) for path, t in (new_leaves | before.tensors).items()}
+            # A tensor that the call has written to is a result by now, and compiled code gives it no users.
+            inputs = {path: t for path, t in inputs.items() if t.grad_fn is histories.get(id(t), t.grad_fn)}
             if self._backward(outcome, terms, {path: t for path, t in inputs.items() if t.requires_grad}):
                 self._state = State(roots, self._twins, after)
                 outcome.entries |= self._state.entries(after, is_from_backward=True)

@@ -290,3 +290,12 @@ def test_parameters_that_change_under_autocast_are_cast_again():
     model.register_forward_hook(lambda module, args, output: seen.append(output.detach()))
     with torch.autocast("cpu"):
         assert_matches_eager(model, (torch.randn(4, 8),), backend="aot_eager", vary=["values", "sizes"])
+
+
+def test_state_that_gains_a_history_in_place_has_no_gradient_of_its_own():
+    total = torch.ones(2)
+
+    def update(x):
+        return total.add_(x) / 2
+
+    assert_matches_eager(update, (torch.ones(2, requires_grad=True),), backend="aot_eager")
