@@ -104,6 +104,7 @@ def measure():
     yield "Planted bugs missed, against pytest-torch", len(BUGS) - ours, len(BUGS) - theirs, "", 0.5
 
     model, x = blocks(), torch.randn(2, 8, 32)
+    assert_matches_eager(model[-2:], (x,), backend="aot_eager")  # for the imports
     _, plain = seconds(assert_matches_eager, model, (x,), backend="aot_eager", vary=())
     _, varied = seconds(assert_matches_eager, model, (x,), backend="aot_eager")
     yield "Default check of 20 blocks, against vary=()", varied, plain, "s", 1.3
