@@ -14,7 +14,7 @@ html_css_files = ["tables.css"]
 autodoc_member_order = "bysource"
 # Links to the types of Python and torch would need the network.
 nitpick_ignore_regex = [
-    ("py:class", r"(collections|contextlib|re|torch|typing|unittest)\..*"),
+    ("py:class", r"(collections|contextlib|os|pathlib|re|torch|typing|unittest)\..*"),
     ("py:class", r".*\.blocks\.F"),  # the type variable of decorators
 ]
 python_maximum_signature_line_length = 100

@@ -75,7 +75,7 @@ class _Dispatches(TorchDispatchMode):
 
 def operators_of(
     model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
-) -> list[TestedOperator]:
+) -> list[Any]:
     """Run a module or a function once, forward and backward, and return what ran, for an ``OperatorTestCase``.
 
     A failed model names one site. These tests list every kernel that is wrong for it, in one run. Each distinct ATen or
@@ -100,5 +100,5 @@ def operators_of(
                 torch.autograd.grad(terms, leaves, weights, allow_unused=True)
     dispatches.restore_gradients()
     if operators := [operator for operator in dispatches.operators.values() if operator.dtypes]:
-        return list(operators)
+        return operators
     raise ValueError(f"operators_of saw no operator, as {model!r:.100} computed nothing with torch on these arguments.")

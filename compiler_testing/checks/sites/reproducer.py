@@ -10,6 +10,7 @@ import sys
 import textwrap
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -90,17 +91,23 @@ if __name__ == "__main__":
 _FROM_TORCH = "device", "inf", "nan"
 
 
+def _path_to(module: ModuleType) -> list[str]:
+    """Return the lines that let a script find a module which is not installed."""
+    file = vars(module).get("__file__")
+    if not file or origin(file) is not Origin.USER:
+        return []
+    root = Path(file).absolute().parents[module.__name__.count(".") + hasattr(module, "__path__")]
+    return ["import sys", f"sys.path.append({str(root)!r})"]
+
+
 def _import_of(value: Any, alias: str) -> list[str]:
     """Return the lines that import an object under a name. A ``ValueError`` says if no module has it."""
     home = sys.modules.get(getattr(value, "__module__", ""))
-    modules = [module for module in [home, *sys.modules.values()] if getattr(module, "__spec__", None)]
-    for module in modules:
-        for name, member in list(vars(module).items()):
-            if member is value and module and not module.__name__.startswith(("__main__", "compiler_testing")):
-                root = Path(str(module.__file__)).parents[module.__name__.count(".") + hasattr(module, "__path__")]
-                is_users = origin(str(module.__file__)) is Origin.USER
-                path = ["import sys", f"sys.path.append({str(root)!r})"] if is_users else []
-                return [*path, f"from {module.__name__} import {name} as {alias}"]
+    plain = [module for module in [home, *sys.modules.values()] if type(module) is ModuleType]  # a lazy one would load
+    for module in plain:
+        names = [name for name, member in list(vars(module).items()) if member is value]
+        if names and not module.__name__.startswith(("__main__", "compiler_testing")):
+            return [*_path_to(module), f"from {module.__name__} import {names[0]} as {alias}"]
     raise ValueError(f"A script cannot import {value!r:.100}. Define it at the top level of a module of yours.")
 
 
