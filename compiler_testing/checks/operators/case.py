@@ -22,7 +22,7 @@ from ...test_case import CompilerTestCase
 from ..assertions.verdicts import InconclusiveWarning
 from ..comparison.copying import Call
 from . import database
-from .checking import SAMPLE_VARIABLE, SampleChecker, Tally
+from .checking import SAMPLE_VARIABLE, SampleChecker, SampleTally
 from .choosing import Choice, SampleChooser
 from .of_model import ModelOperator
 from .tested import TestedOperator, detached, for_export
@@ -149,11 +149,11 @@ class OperatorTestCase(CompilerTestCase):
         baseline = runner.options_for(self).baseline or runner.baseline
         return baseline, runner.id_of(self.id(), baseline)
 
-    def _new_tally(self) -> Tally:
+    def _new_tally(self) -> SampleTally:
         (baseline, owner), runner = self._baseline_and_id(), current_runner()
-        return Tally(None if baseline and runner.is_accepting else runner.listed(baseline, owner))
+        return SampleTally(None if baseline and runner.is_accepting else runner.listed(baseline, owner))
 
-    def _conclude(self, tally: Tally, is_complete: bool) -> None:
+    def _conclude(self, tally: SampleTally, is_complete: bool) -> None:
         """Tell the baseline and the table of the result, and raise it unless the test has passed."""
         __tracebackhide__ = True
         (baseline, owner), runner = self._baseline_and_id(), current_runner()

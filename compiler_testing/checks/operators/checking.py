@@ -30,7 +30,7 @@ SAMPLE_VARIABLE = "COMPILER_TESTING_SAMPLE"
 
 
 @dataclasses.dataclass
-class Tally:
+class SampleTally:
     """What the samples of one test have shown."""
 
     #: The baseline's entries for the test, or None if all are accepted.
@@ -90,7 +90,7 @@ class SampleChecker:
     operator: TestedOperator
     dtype: torch.dtype
     device: torch.device
-    tally: Tally
+    tally: SampleTally
     _shown: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def shows_something(self, name: str, sample: OperatorSample) -> bool:

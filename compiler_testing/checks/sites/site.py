@@ -56,7 +56,7 @@ class Site:
     line: int | None = None
     #: For a backend behind AOTAutograd, the ATen operator that it gets wrong, with its inputs' dtypes, shapes and
     #: strides. It may be one of the backward pass. Several that go wrong only together have semicolons between.
-    kernel: str | None = None
+    kernel: str | None = dataclasses.field(default=None, compare=False)
 
     def __str__(self) -> str:
         parts = [f"It goes wrong {_STAGES[self.stage]}" if self.stage else "It goes wrong"]
