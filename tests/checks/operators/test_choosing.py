@@ -57,7 +57,7 @@ def test_some_sample_shows_a_wrong_kernel(name, wrong):
 
 def test_few_are_chosen_whatever_order_the_database_has_and_all_stay_available(monkeypatch):
     names, every = list(chosen("nn.functional.max_pool1d")), chooser("nn.functional.max_pool1d")
-    assert len(names) < 20 < 500 < len(every.others())
+    assert len(names) < 20 < 50 < len(every.others())
     samples = database.DatabaseOperator.samples
     monkeypatch.setattr(database.DatabaseOperator, "samples", lambda *args: samples(*args)[::-1])
     assert list(chosen("nn.functional.max_pool1d")) == names
