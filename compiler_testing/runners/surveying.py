@@ -138,7 +138,8 @@ class Surveyor:
     @contextlib.contextmanager
     def noting(self, test: str, baseline: str | None) -> Iterator[None]:
         """Note the calls of a test's body."""
-        self._test, self._pinned_as, self._baseline = test, shown_id(test), baseline
+        self._test, self._baseline = test, baseline
+        self._pinned_as = shown_id(test) if baseline else test
         self._tries_in_test.clear()
         if sys.getprofile() is not None:
             current_runner().notify("The survey has missed some tests, as a profiler was on. Turn that off.")

@@ -65,7 +65,7 @@ class Loader:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        if f"{__package__}.isolation" not in sys.modules:
+        if not any(f"{__package__}.{name}" in sys.modules for name in ("isolation", "survey")):
             importing.bring_back()
         if item.get_closest_marker(MARKER) or not self._config.pluginmanager.has_plugin(_ISOLATION):  # it may be new
             self._load_for([item])
