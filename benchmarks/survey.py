@@ -14,14 +14,14 @@ LIBRARY = "import torch\n" + "".join(
 TESTS = f"""
 import os, resource, time, pytest, torch, mylib
 from compiler_testing import assert_export_matches_eager, assert_matches_eager
-from compiler_testing.checks.comparison.further import WherePossible
+from compiler_testing.checks.comparison.further import Frugal
 
 @pytest.mark.parametrize("n", range({FUNCTIONS}))
 def test_first(n):
     fn, args = getattr(mylib, f"layer{{n}}"), (torch.randn(4, 8),)
     fn(*args)
     if os.environ["BY_HAND"]:
-        assert_matches_eager(fn, args, vary=WherePossible(["values", "sizes"]), backend="aot_eager")
+        assert_matches_eager(fn, args, vary=Frugal(["values", "sizes"]), backend="aot_eager")
         assert_export_matches_eager(fn, args)
         shapes, other = [{{0: torch.export.Dim.AUTO}}], (torch.randn(7, 8),)
         assert_export_matches_eager(fn, (torch.randn(5, 8),), also=[other], dynamic_shapes=shapes, vary=())

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..report.events import Collected, CutShort
-from ..report.operator_table import FAILED, OperatorResult, table
+from ..report.operator_table import FAILED, OperatorResult, about_unchecked, table
 from ..report.report import Report
 from ..report.survey import SurveyScope, joined
-from ..report.survey_text import summary
 from .protocol import Mode
 from .suite import Suite, UsageError
 from .trial import Trial
@@ -59,16 +58,17 @@ class SurveyRun:
 
     def has_findings(self) -> bool:
         has_failed_operator = any(result.status == FAILED for result in self.report.operators())
-        return has_failed_operator or bool(self.report.survey_failures)
+        return has_failed_operator or bool(self.report.why_it_fails())
 
     def document(self) -> dict[str, Any]:
         document = self.report.document(self.suite.invocation.runner) | {"command": "survey"}
         return document | self._earlier if self._reports else document
 
     def lines(self) -> Iterator[str]:
-        yield from summary(self.report.survey_rows(), self.report.survey_scopes) if self.report.survey_scopes else ()
+        yield from self.report.survey_summary()
         yield from table(self.report.operators())
         if failed := list(filter(self.report.has_failed, self.report.outcomes)):
             yield f"{len(failed)} test(s) did not pass, such as {failed[0]}."
         yield from (notice.text for notice in self.report.notices if not notice.fails_run)
+        yield from about_unchecked(self.report.operators())
         yield from self.report.about_survey_failures()

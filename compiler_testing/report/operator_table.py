@@ -38,9 +38,6 @@ class OperatorResult(NamedTuple):
     def kinds(self) -> str:
         return ", ".join(sorted({failure.partition(": ")[0] for failure in self.failures}))
 
-    def plain(self) -> dict[str, Any]:
-        return {key: value for key, value in self._asdict().items() if key != "is_excused"}
-
     def properties(self) -> list[tuple[str, str]]:
         """Return its JUnit properties."""
         values = {

@@ -16,7 +16,7 @@ from .findings import Finding
 from .operator_table import FAILED, OperatorResult, about_unchecked, support_tables
 from .summary import first_of
 from .survey import Row, Surveyed, SurveyScope
-from .survey_text import support_table
+from .survey_text import summary, support_table
 
 VERSION = 1
 REPORT_VARIABLE = "COMPILER_TESTING_REPORT"
@@ -128,6 +128,12 @@ class Report:
     def survey_rows(self) -> list[Row]:
         return survey.joined([*survey.rows_of(self.surveyed, self.survey_scopes), *self.earlier_rows])
 
+    def survey_summary(self) -> list[str]:
+        """Return the lines for the terminal, where what fails the run comes before what a baseline has accepted."""
+        failing = {name for name, _ in self.survey_failures}
+        rows = sorted(self.survey_rows(), key=lambda row: row["name"] not in failing)
+        return summary(rows, self.survey_scopes) if self.survey_scopes else []
+
     def judge_survey(self, is_accepting: bool) -> list[str]:
         """Give the baselines the survey's evidence, and note what they do not list. Return the lines to show."""
         groups: dict[tuple[str, str | None], list[Surveyed]] = {}
@@ -196,7 +202,7 @@ class Report:
                 "survey_failures": failures,
             }
         if self._operators:
-            more["operators"] = [result.plain() for result in self.operators()]
+            more["operators"] = [result._asdict() for result in self.operators()]
         return {
             "version": VERSION,
             "command": "leaks",

@@ -22,7 +22,6 @@ from .events import Logged, Notice, Sink
 from .findings import ADVICE, MAX_OF_ONE_OWNER, Finding, object_of
 from .operator_table import about_unchecked, table
 from .report import Report
-from .survey_text import summary
 
 ON_LEAK_VARIABLE = "COMPILER_TESTING_ON_LEAK"
 BASELINE_VARIABLE = "COMPILER_TESTING_BASELINE"
@@ -186,9 +185,10 @@ class Runner:
             return
         if operators := self.report.take_operators():
             self.tell(logging.WARNING, "\n".join(["", *table(operators)]))
-        if self.report.survey_scopes:
-            self.tell(logging.WARNING, "\n".join(["", *summary(self.report.survey_rows(), self.report.survey_scopes)]))
-        if lines := self.report.settle_baselines(self.is_accepting):
+        lines = self.report.settle_baselines(self.is_accepting)
+        if summary := self.report.survey_summary():
+            self.tell(logging.WARNING, "\n".join(["", *summary]))
+        if lines:
             self.notify("\n".join(lines))
         if errors := [*about_unchecked(operators), *self.report.why_it_fails()]:
             self.report = Report()

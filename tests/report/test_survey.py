@@ -97,3 +97,12 @@ def test_run_without_any_test_that_the_baseline_names_says_so(settle, tmp_path):
     report.add(Surveyed("lib.f", "renamed", "1", str(tmp_path / "known.json"), BREAKING, PASSED))
     report.add(SCOPE)
     assert "Only a wrong result counts for 1 callable(s), such as lib.f" in report.settle_baselines(False)[0]
+
+
+def test_summary_starts_with_the_wrong_result_that_is_new():
+    report = Report()
+    for name in "abcdefgz":
+        report.add(Surveyed(name, "t", "1", None, Judgement("wrong", "differs"), PASSED))
+    report.add(SCOPE)
+    report.survey_failures["z", "compile: wrong"] = None
+    assert next(line for line in report.survey_summary() if "is wrong" in line) == "compile is wrong: z"

@@ -21,7 +21,7 @@ from ..comparison.checkpoint import Checkpoint
 from ..comparison.copying import Call, Copies
 from ..comparison.criteria import Criteria, Ignored, Raises, Tolerances, exception_types, usable_device
 from ..comparison.eager_side import EagerSide
-from ..comparison.further import VALUES, CallMaker, Unrolling, WherePossible, chosen_names, mark_resized
+from ..comparison.further import VALUES, CallMaker, Frugal, Unrolling, chosen_names, mark_resized
 from ..comparison.internals import COMPARING
 from ..comparison.judge import ending
 from ..comparison.originals import PythonCalls, entry_point
@@ -179,10 +179,10 @@ class _CompiledRun:
                 self.index += 1
                 if self.index == given:  # what Dynamo makes of the further calls is no evidence
                     self.record = CompileRecord(**{name: copy.copy(events) for name, events in vars(record).items()})
-                own = _further_call(unrolling.may_compile(call.further)) if call.further else NO_MODE
+                may_compile = not call.further or unrolling.may_compile(call.further)
+                own = _further_call(may_compile) if call.further else NO_MODE
                 # The first call is profiled when it is made again, as a profile of its compile takes long to read.
-                is_profiled = self.index == again or (self.index > 0 and (not call.further or call.further.may_compile))
-                profile = around_compared_call() if is_profiled else NO_MODE
+                profile = around_compared_call() if self.index == again or (self.index and may_compile) else NO_MODE
                 is_watched = call is copies.calls[-1] and not (record._attempts or wrappers.is_compiled(target))
                 return Modes(
                     lambda: own, lambda: profile, lambda: mode, lambda: self._python if is_watched else NO_MODE
@@ -288,8 +288,7 @@ def assert_matches_eager(
     else:
         fn, compilers, keeps_regions = wrappers.uncompiled(fn), [], False
     follows_model = compile_with is None and not wrappers.freezes(options)
-    maker = CallMaker(fn, calls, follows_model, is_dynamic=bool(options.get("dynamic")))
-    maker.resizes_only_the_batch = isinstance(vary, WherePossible)
+    maker = CallMaker(fn, calls, follows_model, bool(options.get("dynamic")), is_frugal=isinstance(vary, Frugal))
     eager = EagerSide(fn, calls, [] if criteria.raises else maker.make(names), criteria, keeps_regions)
     if compile_with is not None:
         compilers = [functools.partial(_with_function, functools.partial(compile_with, **compile_kwargs), eager)]
@@ -299,7 +298,7 @@ def assert_matches_eager(
         _check_raised(criteria.raises, eager.judge.expected)
 
     for compiler in compilers:
-        run = _CompiledRun(subject, eager, compiler, maker.resizes_only_the_batch)
+        run = _CompiledRun(subject, eager, compiler, maker.is_frugal)
         with locating(locate, CompiledSearch(criteria, run).find, started):
             run.check()
     run.check_was_compiled(compile_with is None)

@@ -33,7 +33,7 @@ SPECIALS = {
 Sizes = dict[tuple[str, int], int]
 
 
-class WherePossible(list[str]):
+class Frugal(list[str]):
     """Names for ``vary`` that need not yield a call. Only the size of the batch changes, and only in small graphs.
 
     A graph with several symbolic sizes, compiled again for each 1 and 0, takes ten times as long.
@@ -51,7 +51,7 @@ def chosen_names(vary: Any) -> tuple[list[str], list[str]]:
             choices = ", ".join(map(repr, NAMES))
             raise ValueError(f"vary takes {choices}, a list of those, 'all', or () for none; got {name!r}.")
     names = [name for name in NAMES if name in given or "all" in given]
-    return names, [] if isinstance(vary, WherePossible) else [name for name in names if name in given]
+    return names, [] if isinstance(vary, Frugal) else [name for name in names if name in given]
 
 
 def _is_no_input(path: str, value: Any) -> bool:
@@ -118,7 +118,7 @@ class CallMaker:
     is_dynamic: bool
     #: No tensor is resized to more.
     max_elements: int = 2**22
-    resizes_only_the_batch: bool = False
+    is_frugal: bool = False
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -223,7 +223,7 @@ class CallMaker:
 
     def _sizes(self) -> Iterator[Call]:
         call, further = self.given[0], Further(SIZES, may_compile=True)
-        for group in self.groups(call)[: 1 if self.resizes_only_the_batch else None]:
+        for group in self.groups(call)[: 1 if self.is_frugal else None]:
             size = next(iter(group.values()))
             past_a_tile = TILE + 1 if size != TILE + 1 else 2 * TILE + 1
             for other in dict.fromkeys([self._unseen(size), 2 * size, past_a_tile, 1, 0]):

@@ -26,7 +26,7 @@ from .outcome import (
     sharing,
     snapshot,
 )
-from .variations import NO_MODE
+from .variations import NO_MODE, present_autocasts
 from .walk import output_nodes
 
 _GRAPH_IS_USED_UP = "backward through the graph a second time"
@@ -66,10 +66,9 @@ def _has_history(tensor: torch.Tensor) -> bool:
 def _outside_autocast(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Turn autocast off for a block. A training step leaves autocast before its backward pass."""
     with contextlib.ExitStack() as stack:
-        for device in {"cpu", *_devices(tensors)}:
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                torch.set_autocast_enabled(device, False)
-                stack.callback(torch.set_autocast_enabled, device, True)
+        for device in present_autocasts({"cpu", *_devices(tensors)}):
+            torch.set_autocast_enabled(device, False)
+            stack.callback(torch.set_autocast_enabled, device, True)
         yield
 
 

@@ -54,10 +54,15 @@ def _modes(is_grad_enabled: bool, autocasts: Mapping[str, torch.dtype]) -> Itera
         yield
 
 
+def present_autocasts(devices: Iterable[str]) -> dict[str, torch.dtype]:
+    """Return the dtype of each of some devices for which autocast is on."""
+    on = [device for device in devices if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)]
+    return {device: torch.get_autocast_dtype(device) for device in on}
+
+
 def present_modes(devices: Iterable[str]) -> Callable[[], Manager]:
     """Return a function that gives the present grad mode, and the present autocast of some devices, for a block."""
-    on = [device for device in devices if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)]
-    return functools.partial(_modes, torch.is_grad_enabled(), {kind: torch.get_autocast_dtype(kind) for kind in on})
+    return functools.partial(_modes, torch.is_grad_enabled(), present_autocasts(devices))
 
 
 def _yes() -> bool:

@@ -17,6 +17,7 @@ import torch
 from ...report.baseline import ACCEPT_VARIABLE, Observation
 from ...report.operator_table import FAILED, KNOWN, SKIPPED, OperatorResult
 from ...report.runner import current_runner
+from ...report.summary import first_of
 from ...runners.lifecycle.bracket import method_name
 from ...test_case import CompilerTestCase
 from ..assertions.verdicts import InconclusiveWarning
@@ -175,9 +176,9 @@ class OperatorTestCase(CompilerTestCase):
         runner.emit(result)
         if tally.status == FAILED:
             first, *others = tally.new
-            notes = [f"{len(others)} more sample(s) fail:", *others[:_MAX_LISTED]] if others else []
-            if notes:
-                runner.add_note(tally.errors[first], "\n    ".join(notes))
+            if others:
+                notes = [f"{len(others)} more sample(s) fail:", *first_of(others, _MAX_LISTED)]
+                runner.add_note(tally.errors[first], "\n".join(notes))
             if baseline:
                 advice = f"To add this to the baseline {baseline}, run with {ACCEPT_VARIABLE}=1."
                 runner.add_note(tally.errors[first], advice)

@@ -72,15 +72,6 @@ def _kind_of(error: Exception) -> str:
     return "assertion" if isinstance(error, AssertionError) else "exception"
 
 
-def _eager_accepts(fn: OperatorModule, call: Call) -> bool:
-    own = moved(call, None)
-    try:
-        fn(*own.args, **own.kwargs)
-    except Exception:
-        return False
-    return True
-
-
 @dataclasses.dataclass
 class SampleChecker:
     """Checks the samples of one test, which is given by its id."""
@@ -124,8 +115,11 @@ class SampleChecker:
         """Make the calls that a comparison would have made."""
         __tracebackhide__ = True
         for call in CallMaker(None, [self._call(sample)], follows_model=False, is_dynamic=False).make([VALUES]):
-            needs_a_write = not call.with_gradients  # between two calls, which only a comparison can make
-            if not needs_a_write and _eager_accepts(self.operator.module(sample), call):
+            try:
+                self.operator.run_eagerly(sample._replace(call=call))
+            except Exception:
+                continue
+            if call.with_gradients:  # or it needs a write between two calls, which only a comparison can make
                 self._run(sample, moved(call, None))
 
     def _why_nothing_shows(self, sample: OperatorSample, watch: Watch) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator
@@ -147,9 +146,9 @@ class SampleChooser:
         return [answer.obstacle for answer in self._answers.values() if answer.obstacle]
 
     def _run_eagerly(self, sample: OperatorSample) -> _Answer:
-        own, before = moved(sample.call, None), torch.get_rng_state()
+        before = torch.get_rng_state()
         try:
-            results = walk.tensors({"result": self._operator.module(sample)(*own.args, **own.kwargs)})
+            results = walk.tensors({"result": self._operator.run_eagerly(sample)})
         except Exception as error:
             return _Answer(sample, f"eager raises {type(error).__name__}")
         if not torch.equal(before, torch.get_rng_state()):
@@ -168,7 +167,7 @@ class SampleChooser:
         """Take the sample with the most new traits, for as long as there are any."""
         left = sorted(candidates, key=lambda candidate: self.name_of(candidate.sample))
         while left := [candidate for candidate in left if candidate.traits - self._covered]:
-            best = max(left, key=functools.partial(self._gain, self._covered))
+            best = max(left, key=self._gain)
             left = [candidate for candidate in left if candidate is not best]
             if self._has_answer(best.sample):
                 new = best.traits - self._covered
@@ -177,11 +176,10 @@ class SampleChooser:
                 alike.sort(key=lambda other: -len(other.traits & new))
                 yield [best.sample, *filter(self._has_answer, [other.sample for other in alike[: _MAX_TRIES - 1]])]
 
-    def _gain(self, covered: set[Hashable], candidate: _Candidate) -> tuple[int, bool]:
+    def _gain(self, candidate: _Candidate) -> tuple[int, bool]:
         """Of empty inputs, one with a result that is not empty shows the most, as a sum of nothing does."""
-        return len(candidate.traits - covered), EMPTY in candidate.traits and self._answer(
-            candidate.sample
-        ).elements > 0
+        fills_from_nothing = EMPTY in candidate.traits and self._answer(candidate.sample).elements > 0
+        return len(candidate.traits - self._covered), fills_from_nothing
 
     def _cover_all_kinds(self, operator: DatabaseOperator) -> list[Choice]:
         choices = list(self._cover(map(_candidate, self._given)))

@@ -50,7 +50,9 @@ class TestedOperator:
     @property
     def is_custom(self) -> bool:
         found = identify(self.function)
-        return bool(found and found.function is None and not str(found.name).startswith(("aten::", "prim")))
+        return bool(
+            found and found.function is None and not str(found.name).startswith(("aten::", "prim::", "prims::"))
+        )
 
     def why_untestable(self, dtype: torch.dtype) -> str | None:
         plain = self.name.split(".")[1] if self.name.startswith("aten.") else self.name
@@ -65,6 +67,10 @@ class TestedOperator:
 
     def module(self, sample: OperatorSample) -> OperatorModule:
         return OperatorModule(self.in_place if sample.is_in_place else self.function).eval()
+
+    def run_eagerly(self, sample: OperatorSample) -> Any:
+        own = moved(sample.call, None)
+        return self.module(sample)(*own.args, **own.kwargs)
 
     def name_of(self, sample: OperatorSample, with_all: bool = False) -> str:
         """Name a sample by what it is, and not by its place in a list, which another release of torch would change."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.gate import Feature, lazy, resolve
+from ..._base.secrets import masked
 
 _ops = lazy("torch._ops")
 IDENTIFYING = Feature(
@@ -110,7 +111,7 @@ def _described(value: Any, with_all: bool) -> str:
         return f"{text} strides {value.stride()}" if has_strides else text
     if isinstance(value, float | complex) and not with_all and len(repr(value)) > _LONGEST_CHOSEN_NUMBER:
         return f"<{type(value).__name__}>"
-    return re.sub(r" at 0x\w+", "", repr(value))[:60]
+    return masked(re.sub(r" at 0x\w+", "", repr(value)))[:60]
 
 
 def signature(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], with_all: bool = True) -> str:

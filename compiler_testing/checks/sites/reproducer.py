@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 
 from ..._base.origin import Origin, origin
 from ..comparison.criteria import Criteria
+from ..comparison.variations import present_autocasts
 from ..comparison.wrappers import backend_behind
 
 _SCRIPT = '''"""A graph that compiler_testing has seen to differ from eager. This exits with 0 once they agree."""
@@ -144,8 +145,7 @@ def _as_leaves(value: Any) -> Any:
 
 def _modes() -> str:
     devices = ["cpu", *filter(None, [getattr(torch.accelerator.current_accelerator(), "type", None)])]
-    on = [device for device in devices if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)]
-    autocasts = [f"torch.autocast({device!r}, {torch.get_autocast_dtype(device)})" for device in on]
+    autocasts = [f"torch.autocast({device!r}, {dtype})" for device, dtype in present_autocasts(devices).items()]
     return ", ".join([f"torch.set_grad_enabled({torch.is_grad_enabled()})", *autocasts])
 
 
@@ -171,6 +171,7 @@ class Reproducer:
         """Make the script for a graph whose last call fails in the present modes, in one of some ``kinds``."""
         code, nodes = graph.graph.python_code("self"), list(graph.graph.nodes)
         forward = re.sub(r";  \w+( = \w+)* = None", "", code.src.strip())
+        forward = re.sub(r"(?<== self\.)[\w.]+", lambda name: name[0].replace(".", "_"), forward)
         used = {name: item for name, item in code.globals.items() if re.search(rf"(?<![\w.]){name}\b", forward)}
         held = {node.target: operator.attrgetter(node.target)(graph) for node in nodes if node.op == "get_attr"}
         try:
@@ -197,7 +198,6 @@ class Reproducer:
             computes_in=criteria.computes_in or "wanted.dtype",
         )
         constants = {name.replace(".", "_"): tensor.detach() for name, tensor in held.items()}
-        script = re.sub(r"self\.[\w.]+", lambda name: "self." + name[0][5:].replace(".", "_"), script)
         saved = {"calls": _as_leaves(calls), "example": _as_leaves(calls[0]), "constants": constants}
         names = [node.name for node in nodes if node.op.startswith("call_")]
         return cls(re.sub(r"_\d+$", "", names[-1]), script, saved)

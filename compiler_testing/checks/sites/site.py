@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import signal
 import threading
 import time
@@ -105,8 +106,9 @@ class Search:
     def run(self, find: Callable[[Search], None]) -> None:
         """Search. Whatever goes wrong, short of Ctrl-C, becomes a note, so that it hides no failure."""
         try:
-            with warnings.catch_warnings(), paused(), self._interrupting():
-                warnings.simplefilter("ignore")  # the first run has given them
+            # The first run has given the warnings. FX prints each error of a stretch.
+            with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()), paused(), self._interrupting():
+                warnings.simplefilter("ignore")
                 find(self)
         except OutOfTime:
             self.notes.append(f"The search for the site was stopped after {self._seconds:.0f} s.")

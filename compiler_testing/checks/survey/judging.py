@@ -78,7 +78,7 @@ def check_compiled(sample: Sample, with_sizes: bool, backend: str | None, packag
     """Compare a call compiled. With no ``backend``, torch's default is the one that was chosen for the run."""
     if why := _why_unusable(sample):
         return Judgement(UNCHECKED, why)
-    options: dict[str, Any] = {"vary": further.WherePossible(["values", "sizes"] if with_sizes else ["values"])}
+    options: dict[str, Any] = {"vary": further.Frugal(["values", "sizes"] if with_sizes else ["values"])}
     options |= {"backend": backend} if backend else {}
     with sample.surroundings(), recording() as record:
         found = _judgement(lambda: assert_matches_eager(sample.fn, sample.call.args, sample.call.kwargs, **options))

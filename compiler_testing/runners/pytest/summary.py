@@ -19,7 +19,6 @@ from ...report.operator_table import table
 from ...report.report import REPORT_VARIABLE, why_unwritable
 from ...report.runner import BASELINE_VARIABLE
 from ...report.summary import leaks_by_state
-from ...report.survey_text import summary
 from ..default_backend import about_backend
 from .results import Results
 from .runner import PytestRunner, events_of
@@ -140,9 +139,9 @@ class Summary:
         if operators := report.operators():
             terminal.section("operators")
             terminal.line("\n".join(table(operators)))
-        if report.survey_scopes:
+        if summary := report.survey_summary():
             terminal.section("compiler survey")
-            terminal.line("\n".join(summary(report.survey_rows(), report.survey_scopes)))
+            terminal.line("\n".join(summary))
         for line in self._about_baselines:
             terminal.line(line, green=True)
         if failing := list(report.failing):

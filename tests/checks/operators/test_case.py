@@ -198,6 +198,7 @@ def test_backend_that_crashes(tmp_path, runner):
     assert counts(0, "-n1", COMPILER_TESTING_ACCEPT=1) == ["0", "1", "0", "2", "0"]
     owners = json.loads((tmp_path / "known.json").read_text())["owners"]
     assert owners["test_it.Ops.test_erf_float32"] == ["crash"]
+    assert owners["test_it.Ops.test_cos_float32"] == ["values: cos(float32[20])"]
     assert counts(0) == ["0", "1", "0", "2", "0"]
 
 
@@ -321,3 +322,20 @@ def test_reports_have_every_test(tmp_path, runner):
     assert rows["erf"]["worst_error"] == pytest.approx(0.001, rel=0.01)
     python("-m", "compiler_testing", "survey", "--join=r.json", "--markdown=t.md", cwd=tmp_path, status=1, fork=True)
     assert "| erf | float32 | fell back | 0.001 | aten::erf, aten::mul |  |" in (tmp_path / "t.md").read_text()
+
+
+@pytest.mark.spawns
+def test_joined_reports_fail_for_a_class_that_compared_nothing(tmp_path):
+    source = """
+        import compiler_testing
+
+        class Ops(compiler_testing.OperatorTestCase):
+            operators, max_samples = "sin", 1
+
+            def check(self, fn, args, kwargs):
+                pass
+    """
+    write(tmp_path, test_it=source)
+    run(tmp_path, "--compiler-report=r.json", status=1)
+    joined = python("-m", "compiler_testing", "survey", "--join=r.json", cwd=tmp_path, status=1, fork=True)
+    assert "Ops has compared nothing" in joined

@@ -88,3 +88,14 @@ def test_custom_operator_gets_opcheck(tmp_path):
     output = script(tmp_path, source, status=1)
     assert "failed in float32 (opcheck): mine.wrong\n" in output
     assert "test_faketensor failed" in output
+
+
+@pytest.mark.parametrize("namespace", ["primus", "atenx"])
+def test_custom_operator_may_be_named_much_like_torchs(namespace):
+    with torch.library._scoped_library(namespace, "DEF") as library:
+        library.define("tagged(Tensor x, str tag) -> Tensor")
+        library.impl("tagged", lambda x, tag: x + 1, "CPU")
+        tagged = getattr(torch.ops, namespace).tagged
+        (operator,) = operators_of(lambda x: tagged(x, "sk-abcdefghijklmnop"), (torch.ones(2),))
+        assert operator.is_custom
+    assert list(operator.dtypes[torch.float32]) == [f"{namespace}.tagged(float32[2], '<hidden>')"]

@@ -130,3 +130,13 @@ def test_switch_writes_one_for_each_failure_and_nothing_is_written_unasked(tmp_p
     assert list(tmp_path.rglob("*.pt")) == []
     assert "Reproducer: " in run(tmp_path, "--compiler-reproducers=out", status=1, BUG="size")
     assert sorted(file.name for file in tmp_path.glob("out/*.py")) == ["reproduce_tanh_1.py", "reproduce_tanh_2.py"]
+
+
+def test_stretches_that_raise_print_nothing(capfd):
+    def widens(graph, _):
+        for node in graph.graph.find_nodes(op="call_method", target="sin"):
+            node.target = "flatten"
+        return torch.fx.Interpreter(graph).run
+
+    assert failure(lambda x: torch.mm(x.sin(), x), torch.ones(2, 2), backend=widens).site
+    assert "Traceback" not in capfd.readouterr().err
