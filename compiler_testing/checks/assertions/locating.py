@@ -245,7 +245,8 @@ class CompiledSearch:
             return self._recurs_with(symptom, splicing(numbers, nodes, lower))
 
         def on_found(fails_with: Callable[[Lower], bool]) -> None:
-            is_aot_autograds = self._has_aot_autograd and fails_with(functools.partial(lower, backend="aot_eager"))
+            may_be_aot_autograds = self._has_aot_autograd or symptom.error  # which may have come before any graph
+            is_aot_autograds = may_be_aot_autograds and fails_with(functools.partial(lower, backend="aot_eager"))
             search.site = Site("aot_autograd" if is_aot_autograds else "backend")
 
         lower = functools.partial(torch.compile, backend=run.backend, dynamic=run.is_dynamic)

@@ -16,6 +16,7 @@ import torch
 
 from ..._base.gate import patched_config
 from ..._base.introspection import is_foreign
+from ..._base.patching import patched
 from ..._base.values import CONTAINERS, is_array, refill, same
 from ...isolation.door import undoing_state
 from . import internals, walk
@@ -213,7 +214,7 @@ def repeatable(
     if keeps_graphs:
         config["torch._functorch.config.donated_buffer"] = False
     try:
-        with undoing_state(on_leaks), patched_config(config):
+        with undoing_state(on_leaks), patched_config(config), patched(internals.UNTIMED_GUARDS.patches):
             yield
     finally:
         checkpoint.restore()

@@ -40,6 +40,9 @@ COMPARING = Feature(
     ],
 )
 _CONTROL_FLOW = Feature("Eager cannot run torch.cond in a comparison", ["torch._dynamo.utils.disable_cache_limit"])
+_TIMER = "torch._dynamo.guards.profile_guard_manager"
+#: To time the guards for a log, each compile flushes the CPU's caches. That is a quarter of a small compile.
+UNTIMED_GUARDS = Feature("A comparison is slower", wraps={_TIMER: lambda _: lambda *args: 0.0}, only_with=[_TIMER])
 
 
 @contextlib.contextmanager

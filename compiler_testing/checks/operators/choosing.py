@@ -21,6 +21,8 @@ Choice = list[OperatorSample]
 
 _MAX_ELEMENTS, _MAX_TRIES, _MAX_BASES = 2**17, 3, 4
 _FOR_INFERENCE = "without gradients"
+#: No narrower integer holds these, and float32 does not either.
+_LARGE_INTEGERS = {torch.int32: 2**24 + 1, torch.int64: 2**32 + 1}
 
 
 class _Candidate(NamedTuple):
@@ -92,6 +94,15 @@ def _with_special(call: Call, *kinds: str) -> Call:
             values = inputs.with_special(tensor, [value for kind in kinds for value in SPECIALS[kind]], generator)
             new[id(tensor)] = inputs.placed(values, tensor, tensor.stride())
     return with_inputs(call, new)
+
+
+def _with_large_integer(call: Call) -> Iterator[OperatorSample]:
+    """Only the first tensor gets one. A second may be the degree of a polynomial, which takes as many steps."""
+    for tensor in list(_tensors(call).values())[:1]:
+        if tensor.dtype in _LARGE_INTEGERS and tensor.numel() and inputs.is_varied(tensor):
+            values = tensor.flatten().clone()
+            values[0] = _LARGE_INTEGERS[tensor.dtype]
+            yield OperatorSample(with_inputs(call, {id(tensor): values.view(tensor.shape)}), "with a large integer")
 
 
 def _maker(call: Call) -> CallMaker:
@@ -191,7 +202,10 @@ class SampleChooser:
         dims = operator.dim_arguments()
         turned = [OperatorSample(_from_the_end(sample.call, dims)) for sample in self._given]
         candidates += [_candidate(sample) for sample in turned if "-" in operator.name_of(sample)]
-        candidates += self._made_from(self._base(rank=2), self._base(rank=4))
+        matrix = self._base(rank=2)
+        candidates += self._made_from(matrix, self._base(rank=4))
+        if operator.takes_any_number:
+            candidates += [_candidate(sample, sample.how) for sample in _with_large_integer(matrix)]
         candidates = [candidate for candidate in candidates if candidate.traits - self._covered]
         self._add_names(candidate.sample for candidate in candidates)
         choices += self._cover(candidates)

@@ -57,6 +57,12 @@ class DatabaseOperator(TestedOperator):
         super().__init__(".".join(filter(None, [info.name, info.variant_test_name])), info.op)
         self._info, self.in_place = info, info.inplace_variant
 
+    @property
+    def takes_any_number(self) -> bool:
+        """Whether it works element by element or is a reduction, so that no input is an index or a size."""
+        kinds = {"UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo"}
+        return not kinds.isdisjoint(cls.__name__ for cls in type(self._info).__mro__)
+
     def matches(self, pattern: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for name in (self.name, self._info.name))
 

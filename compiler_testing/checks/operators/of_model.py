@@ -26,8 +26,6 @@ class ModelOperator(TestedOperator):
         super().__init__(str(overload).removesuffix(".default"), overload)
         #: By dtype and then by name, the samples.
         self.dtypes: dict[torch.dtype, dict[str, Call]] = {}
-        # The inputs of a backward kernel belong together, as its indices do with its gradient.
-        self.vary = () if "backward" in self.name else None
 
     def samples(self, dtype: torch.dtype, requires_grad: bool) -> list[Call]:
         return [call if requires_grad else detached(call) for call in self.dtypes[dtype].values()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ from ..comparison.copying import Call, Copier
 from ..comparison.further import inputs_of, with_inputs
 from ..recording.operators import identify, signature
 
+_TORCHS = "aten::", "prim::", "prims::"
+#: The inputs of a backward kernel belong together, and as_strided would read what lies before an input with an offset.
+_NOT_VARIED = "backward", "as_strided"
 _NO_ANSWER = {
     "it returns uninitialised memory": (
         *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
@@ -37,12 +40,12 @@ class TestedOperator:
     __test__ = False
     #: None where the test class chooses them.
     dtypes: Collection[torch.dtype] | None = None
-    #: The ``vary`` of a comparison that names none.
-    vary: Sequence[str] | None = None
     in_place: Callable[..., Any] | None = None
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
+        #: The ``vary`` of a comparison that names none.
+        self.vary = () if any(part in name for part in _NOT_VARIED) else None
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -50,9 +53,7 @@ class TestedOperator:
     @property
     def is_custom(self) -> bool:
         found = identify(self.function)
-        return bool(
-            found and found.function is None and not str(found.name).startswith(("aten::", "prim::", "prims::"))
-        )
+        return bool(found and found.function is None and not str(found.name).startswith(_TORCHS))
 
     def why_untestable(self, dtype: torch.dtype) -> str | None:
         plain = self.name.split(".")[1] if self.name.startswith("aten.") else self.name

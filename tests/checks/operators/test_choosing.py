@@ -18,8 +18,8 @@ def chooser(name, dtype=torch.float32):
     return SampleChooser(database.matching(name, "")[0], dtype, requires_grad=True)
 
 
-def chosen(name):
-    found = chooser(name)
+def chosen(name, dtype=torch.float32):
+    found = chooser(name, dtype)
     return {found.name_of(choice[0]): choice[0] for choice in found.covering}
 
 
@@ -53,6 +53,17 @@ def naive_softmax(x, dim):
 )
 def test_some_sample_shows_a_wrong_kernel(name, wrong):
     assert any(differs(sample, getattr(torch, name), wrong) for sample in chosen(name).values())
+
+
+@pytest.mark.parametrize("name", ["abs", "maximum", "amax"])
+@pytest.mark.parametrize("dtype, narrower", [(torch.int64, torch.int32), (torch.int32, torch.float32)])
+def test_some_sample_shows_integers_that_are_computed_in_a_narrower_type(name, dtype, narrower):
+    results = [getattr(torch, name)(*sample.call.args, **sample.call.kwargs) for sample in chosen(name, dtype).values()]
+    assert any(not torch.equal(y, y.to(narrower).to(dtype)) for y in results if y.dtype == dtype)
+
+
+def test_no_large_integer_where_it_may_be_a_size():
+    assert not any("large integer" in name for name in chosen("bincount", torch.int64))
 
 
 def test_few_are_chosen_whatever_order_the_database_has_and_all_stay_available(monkeypatch):
@@ -127,3 +138,8 @@ def test_argument_that_torch_wants_on_the_host_stays_there():
     (call, *_) = [call for call in operator.samples(torch.float32, False) if torch.is_tensor(call.args[1])]
     own = moved(call, torch.device("meta"), operator.paths_on_host(torch.float32))
     assert [tensor.device.type for tensor in own.args[:2]] == ["meta", "cpu"]
+
+
+def test_operator_that_addresses_the_storage_gets_no_input_at_an_offset():
+    result = run_classes(make(operators="as_strided_copy", max_samples="covering"))
+    assert (problems(result), result.skipped) == ([], [])

@@ -302,6 +302,14 @@ def test_aot_autograd():
     assert (found.stage, found.op) == ("aot_autograd", "sites.bump.default")
 
 
+def test_error_in_aot_autograds_own_trace_is_not_the_backends():
+    with torch.library._scoped_library("untraceable", "DEF") as library:
+        library.define("same(Tensor(a) x) -> Tensor(a)")  # functionalization refuses a custom view
+        library.impl("same", lambda x: x.view_as(x), "CompositeExplicitAutograd")
+        found = failure(lambda x: torch.ops.untraceable.same(x.detach()).cos(), backend="aot_eager").site
+    assert (found.stage, found.op) == ("aot_autograd", "untraceable.same")
+
+
 def test_no_operator_is_named_if_all_are_wrong():
     error = failure(backend=lambda graph, _: lambda *inputs: [2 * result for result in graph(*inputs)])
     assert error.site == Site("backend")
