@@ -143,3 +143,8 @@ def test_argument_that_torch_wants_on_the_host_stays_there():
 def test_operator_that_addresses_the_storage_gets_no_input_at_an_offset():
     result = run_classes(make(operators="as_strided_copy", max_samples="covering"))
     assert (problems(result), result.skipped) == ([], [])
+
+
+def test_layout_that_eagers_own_backward_pass_refuses_shows_nothing():
+    result = run_classes(make(operators=[database.matching("*.max_unpool2d", "")[0]._info], max_samples="covering"))
+    assert (result.testsRun, problems(result), result.skipped) == (1, [], [])
