@@ -215,8 +215,8 @@ class Verdicts:
                 watch.note(outcomes[index], self._judge.expected[index])
                 if watch.has_our_inputs:
                     verdict.differences = self._judge.certain(index, verdict.differences)
-                    if error := self._judge.expected[index].backward_error:  # a compiler meets that in the call
-                        verdict.differences, verdict.unasked_error = [], f"eager's backward pass {ending(error)}"
+                if error := self._judge.expected[index].backward_error:  # a compiler meets that in the call
+                    verdict.differences, verdict.unasked_error = [], f"eager's backward pass {ending(error)}"
 
     def _error_of(self, index: int) -> Exception | None:
         return self._outcomes[index].any_error or self._judge.expected[index].any_error

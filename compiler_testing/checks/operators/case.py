@@ -23,7 +23,7 @@ from ...test_case import CompilerTestCase
 from ..assertions.verdicts import InconclusiveWarning
 from ..comparison.copying import Call
 from . import database
-from .checking import SAMPLE_VARIABLE, SampleChecker, SampleTally
+from .checking import SAMPLE_VARIABLE, SampleChecker, SampleTally, sample_in
 from .choosing import Choice, SampleChooser
 from .of_model import ModelOperator
 from .tested import TestedOperator, detached, for_export
@@ -217,7 +217,7 @@ class OperatorTestCase(CompilerTestCase):
                 warnings.filterwarnings("ignore", category=category, module=r"torch\.|compiler_testing\.")
             chooser = SampleChooser(operator, dtype, self.requires_grad)
             # A known failure is run again even if another release of torch has changed the choice.
-            known = sorted(entry.partition(": ")[2] for entry in runner.listed(*self._baseline_and_id()) if not only)
+            known = sorted(sample_in(entry) for entry in runner.listed(*self._baseline_and_id()) if not only)
             choices = self._choices(chooser, only) + [[chooser.named[name]] for name in known if name in chooser.named]
             checker = SampleChecker(self.id(), self.check, operator, dtype, torch.device(self.device), tally)
             for choice in choices:

@@ -27,6 +27,12 @@ from .tested import OperatorModule, OperatorSample, TestedOperator, moved
 __unittest = True
 
 SAMPLE_VARIABLE = "COMPILER_TESTING_SAMPLE"
+_FURTHER = ", in a further call"
+
+
+def sample_in(entry: str) -> str:
+    """Return the name of the sample that an entry of the baseline is about. It is empty for one that is about all."""
+    return entry.partition(": ")[2].removesuffix(_FURTHER)
 
 
 @dataclasses.dataclass
@@ -47,9 +53,9 @@ class SampleTally:
     is_excused: bool = False
 
     def entry_for(self, failure: str) -> str:
-        """An entry with a kind and no sample stands for all samples."""
-        kind = failure.partition(": ")[0]
-        return kind if kind in (self.listed or ()) else failure
+        """An entry with a kind and no sample stands for all samples, and a sample's for its further calls."""
+        wider = failure.partition(": ")[0], failure.removesuffix(_FURTHER)
+        return next((entry for entry in wider if entry in (self.listed or ())), failure)
 
     @property
     def new(self) -> list[str]:
@@ -83,6 +89,7 @@ class SampleChecker:
     device: torch.device
     tally: SampleTally
     _shown: dict[str, bool] = dataclasses.field(default_factory=dict)
+    _has_passed_first_call: bool = False
 
     def shows_something(self, name: str, sample: OperatorSample) -> bool:
         """Check a sample, unless that has been done."""
@@ -100,7 +107,8 @@ class SampleChecker:
 
     def _run(self, sample: OperatorSample, call: Call) -> None:
         __tracebackhide__ = True
-        self.check(self.operator.module(sample), call.args, call.kwargs)
+        with self.operator.grad_mode():
+            self.check(self.operator.module(sample), call.args, call.kwargs)
 
     def _fails_eagerly(self, sample: OperatorSample) -> bool:
         """Whether the check cannot judge a sample, as when it takes two NaNs for different."""
@@ -134,6 +142,7 @@ class SampleChecker:
                 if not (watch.has_compared or record.graphs or OperatorModule.eager_calls > eager_calls):
                     return "check never runs the operator"
                 if not watch.has_compared and watch.vary is None:
+                    self._has_passed_first_call = True
                     self._make_further_calls(sample)
         except unittest.SkipTest as skip:
             self.tally.is_excused = True
@@ -150,7 +159,8 @@ class SampleChecker:
         return None
 
     def _note_failure(self, kind: str, name: str, sample: OperatorSample, error: Exception) -> None:
-        runner, entry = current_runner(), f"{kind}: {name}"
+        is_further = self._has_passed_first_call or (isinstance(error, ParityError) and error.call is not None)
+        runner, entry = current_runner(), f"{kind}: {name}{_FURTHER * is_further}"
         self.tally.errors[entry] = error
         if self.tally.new == [entry]:  # the one that the test raises
             command = f"{SAMPLE_VARIABLE}={shlex.quote(name)} {runner.command_for(self.test)}"
@@ -161,12 +171,13 @@ class SampleChecker:
         __tracebackhide__ = True
         torch.compiler.reset()  # or the samples would use up the recompile limit of a check's own torch.compile
         tally, watch = self.tally, Watch(self.operator.vary, has_our_inputs=bool(sample.how))
+        self._has_passed_first_call = False
         if self.operator.is_custom and not sample.is_in_place:
             try:
                 database.opcheck(self.operator, self._call(sample))
             except Exception as error:
                 self._note_failure("opcheck", name, sample, error)
-        is_known = tally.listed is None or any(entry.partition(": ")[2] in ("", name) for entry in tally.listed)
+        is_known = tally.listed is None or any(sample_in(entry) in ("", name) for entry in tally.listed)
         try:
             with site.paused() if is_known or tally.new else contextlib.nullcontext():
                 reason = self._why_nothing_shows(sample, watch)

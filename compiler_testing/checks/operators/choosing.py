@@ -20,6 +20,7 @@ from .traits import EMPTY, Traits, special_values, traits_of
 Choice = list[OperatorSample]
 
 _MAX_ELEMENTS, _MAX_TRIES, _MAX_BASES = 2**17, 3, 4
+_PAST_A_TILE = TILE + 3
 _FOR_INFERENCE = "without gradients"
 #: No narrower integer holds these, and float32 does not either.
 _LARGE_INTEGERS = {torch.int32: 2**24 + 1, torch.int64: 2**32 + 1}
@@ -96,13 +97,36 @@ def _with_special(call: Call, *kinds: str) -> Call:
     return with_inputs(call, new)
 
 
-def _with_large_integer(call: Call) -> Iterator[OperatorSample]:
-    """Only the first tensor gets one. A second may be the degree of a polynomial, which takes as many steps."""
-    for tensor in list(_tensors(call).values())[:1]:
-        if tensor.dtype in _LARGE_INTEGERS and tensor.numel() and inputs.is_varied(tensor):
-            values = tensor.flatten().clone()
-            values[0] = _LARGE_INTEGERS[tensor.dtype]
-            yield OperatorSample(with_inputs(call, {id(tensor): values.view(tensor.shape)}), "with a large integer")
+def _with_hard_numbers(call: Call) -> Iterator[OperatorSample]:
+    """Yield a sample with ties, and one with a large integer."""
+    tensors = [tensor for tensor in _tensors(call).values() if tensor.numel() and inputs.is_varied(tensor)]
+    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
+        yield OperatorSample(with_inputs(call, {id(tensor): tensor.sign() for tensor in floats}), "with ties")
+    # The first alone, as a second may be the degree of a polynomial, which takes as many steps.
+    if tensors and tensors[0].dtype in _LARGE_INTEGERS:
+        values = tensors[0].flatten().clone()
+        values[0] = _LARGE_INTEGERS[values.dtype]
+        yield OperatorSample(with_inputs(call, {id(tensors[0]): values.view_as(tensors[0])}), "with a large integer")
+
+
+def _put_extremes_last(tensor: torch.Tensor) -> None:
+    """Have the least and the greatest element in the last partial tile, or a maximum would pass without that."""
+    if tensor.is_contiguous() and tensor.numel() > 1 and tensor.is_floating_point():
+        values = tensor.detach().view(-1)
+        for place, find in ((-1, torch.argmax), (-2, torch.argmin)):
+            index = int(find(values))
+            values[[place, index]] = values[[index, place]]
+
+
+def _following_the_shape(base: Call, call: Call) -> Call:
+    """Resize the options that repeat the first tensor's last sizes too, as a layer norm's ``normalized_shape`` does."""
+    old, new = (next(iter(_tensors(each).values())).shape for each in (base, call))
+
+    def follow(_: object, value: Any) -> Any:
+        is_sizes = isinstance(value, list | tuple) and value and all(type(item) is int for item in value)
+        return tuple(new[-len(value) :]) if is_sizes and tuple(value) == old[-len(value) :] else value
+
+    return _with_options(call, follow)
 
 
 def _maker(call: Call) -> CallMaker:
@@ -164,6 +188,8 @@ class SampleChooser:
             return _Answer(sample, f"eager raises {type(error).__name__}")
         if not torch.equal(before, torch.get_rng_state()):
             return _Answer(sample, "it draws random numbers")
+        if any(result.is_nested and result.layout == torch.strided for result in results):
+            return _Answer(sample, "torch.compile takes only jagged nested tensors")
         return _Answer(sample, None, sum(map(torch.numel, results)))
 
     def _answer(self, sample: OperatorSample) -> _Answer:
@@ -203,9 +229,9 @@ class SampleChooser:
         turned = [OperatorSample(_from_the_end(sample.call, dims)) for sample in self._given]
         candidates += [_candidate(sample) for sample in turned if "-" in operator.name_of(sample)]
         matrix = self._base(rank=2)
-        candidates += self._made_from(matrix, self._base(rank=4))
+        candidates += self._made_from(matrix, self._base(rank=4), operator.takes_any_number)
         if operator.takes_any_number:
-            candidates += [_candidate(sample, sample.how) for sample in _with_large_integer(matrix)]
+            candidates += [_candidate(sample, sample.how) for sample in _with_hard_numbers(detached(matrix))]
         candidates = [candidate for candidate in candidates if candidate.traits - self._covered]
         self._add_names(candidate.sample for candidate in candidates)
         choices += self._cover(candidates)
@@ -222,7 +248,7 @@ class SampleChooser:
         # One NaN would be all that is left of a result with one element.
         return max(usable, key=lambda sample: self._answer(sample).elements > 1).call
 
-    def _made_from(self, matrix: Call, image: Call) -> Iterator[_Candidate]:
+    def _made_from(self, matrix: Call, image: Call, takes_any_number: bool) -> Iterator[_Candidate]:
         """Yield the kinds of call that ``vary`` makes, and those that only an operator has.
 
         Each is a compile, so some have two kinds at once.
@@ -238,25 +264,33 @@ class SampleChooser:
                 yield _candidate(_for_inference(call), ("mixed types", number))
             if self._operator.in_place:
                 yield _candidate(_for_inference(base, is_in_place=True), "in place")
-        yield from self._resized(matrix)
+        yield from self._resized(matrix, takes_any_number)
 
-    def _resized(self, base: Call) -> Iterator[_Candidate]:
+    def _resized(self, base: Call, takes_any_number: bool) -> Iterator[_Candidate]:
         maker = _maker(base)
 
-        def at(*sizes: tuple[Sizes, int]) -> list[OperatorSample]:
+        def at(*sizes: tuple[Sizes, int], may_change_options: bool = True) -> list[OperatorSample]:
             wanted = {place: size for group, size in sizes for place in group}
-            made = [_for_inference(Call(*call[:2])) for call in maker.resized(base, wanted, Further(SIZES))]
-            return list(filter(self._has_answer, made))
+            made = [Call(*call[:2]) for call in maker.resized(base, wanted, Further(SIZES))]
+            for call in made if takes_any_number and _PAST_A_TILE in wanted.values() else ():
+                _put_extremes_last(next(iter(_tensors(call).values())))
+            made += [_following_the_shape(base, call) for call in made if may_change_options]
+            return list(itertools.islice(filter(self._has_answer, map(_for_inference, made)), 1))
 
-        groups = [group for group in maker.groups(base) if at((group, 2 * max(group.values())))]
-        mixes = [[(group, size)] for group in groups for size in (1, TILE + 1)]
-        mixes += [[(a, 1), (b, TILE + 1)] for a, b in itertools.permutations(groups, 2) if a.keys().isdisjoint(b)]
-        for mix in mixes:
+        def can_grow(group: Sizes, may_change_options: bool = False) -> bool:
+            return bool(at((group, 2 * max(group.values())), may_change_options=may_change_options))
+
+        batch = [{(path, 0): len(tensor)} for path, tensor in list(_tensors(base).items())[:1] if tensor.dim()]
+        dynamic = list(filter(can_grow, maker.groups(base))) or list(filter(can_grow, batch))
+        groups = dynamic + [group for group in maker.groups(base) if group not in dynamic and can_grow(group, True)]
+        mixes = [[(group, size)] for group in groups for size in (1, _PAST_A_TILE)]
+        mixes += [[(a, 1), (b, _PAST_A_TILE)] for a, b in itertools.permutations(groups, 2) if a.keys().isdisjoint(b)]
+        for mix in mixes if self._operator.vary is None else ():
             traits = frozenset((place, size) for group, size in mix for place in group)
             yield from (_Candidate(sample, traits) for sample in at(*mix))
         yield from (_candidate(sample) for group in groups for sample in at((group, 0)))
-        if groups:  # the comparison's own further calls then run that graph at other sizes
+        if dynamic:  # the comparison's own further calls then run that graph at other sizes
             marked = moved(base, None)
             for path, tensor in _tensors(marked).items():
-                internals.mark_dims(tensor, [dim for group in groups for other, dim in group if other == path])
+                internals.mark_dims(tensor, [dim for group in dynamic for other, dim in group if other == path])
             yield _candidate(OperatorSample(marked, "with dynamic sizes"), "dynamic")

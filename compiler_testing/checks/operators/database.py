@@ -20,8 +20,8 @@ from ...isolation.catalogue import ROWS, TORCH_STATE
 from ...isolation.generators import SavedGenerators
 from ...isolation.table import Table, write
 from ..comparison.copying import Call
-from ..comparison.further import inputs_of
-from .tested import TestedOperator
+from ..comparison.further import inputs_of, with_inputs
+from .tested import OperatorSample, TestedOperator
 
 _MODULE = "torch.testing._internal.common_methods_invocations"
 _OPCHECK = "torch.testing._internal.optests"
@@ -50,6 +50,11 @@ def _as_call(sample: Any) -> Call:
     return Call((sample.input, *sample.args), dict(sample.kwargs))
 
 
+def _with_gradient(call: Call) -> Call:
+    floats = [tensor for tensor in inputs_of(call._asdict()).values() if tensor.is_floating_point()]
+    return with_inputs(call, {id(tensor): tensor.detach().requires_grad_() for tensor in floats[:1]})
+
+
 class DatabaseOperator(TestedOperator):
     """An ``OpInfo``, of the database or of the user's. Its name has its variant, as in ``div.floor_rounding``."""
 
@@ -75,7 +80,12 @@ class DatabaseOperator(TestedOperator):
         """They are made on the CPU, so that a device needs no kernel for that."""
         has_gradient = self._info.supports_autograd and dtype in self._info.supported_backward_dtypes("cpu")
         needs_one = requires_grad and has_gradient and (dtype.is_floating_point or dtype.is_complex)
-        return list(map(_as_call, self._info.sample_inputs("cpu", dtype, requires_grad=needs_one)))
+        calls = list(map(_as_call, self._info.sample_inputs("cpu", dtype, requires_grad=needs_one)))
+        plain = list(map(_as_call, self._info.sample_inputs("cpu", dtype))) if needs_one else calls
+        if len(plain) > len(calls):  # torch keeps some from its numerical gradients, as those with a padding_idx
+            seen = {self.name_of(OperatorSample(call)) for call in calls}
+            calls += [_with_gradient(call) for call in plain if self.name_of(OperatorSample(call)) not in seen]
+        return calls
 
     def reference_inputs(self, dtype: torch.dtype) -> list[Call]:
         """Return the harder samples that some operators have."""

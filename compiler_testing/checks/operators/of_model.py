@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._base.blocks import Manager
 from ..comparison import internals, walk
 from ..comparison.calls import CallRunner, check_call
 from ..comparison.copying import Call
@@ -26,6 +27,10 @@ class ModelOperator(TestedOperator):
         super().__init__(str(overload).removesuffix(".default"), overload)
         #: By dtype and then by name, the samples.
         self.dtypes: dict[torch.dtype, dict[str, Call]] = {}
+
+    def grad_mode(self) -> Manager:
+        """An inference graph runs with no gradients, and some kernels then return no workspace."""
+        return super().grad_mode() if self.is_custom else torch.no_grad()
 
     def samples(self, dtype: torch.dtype, requires_grad: bool) -> list[Call]:
         return [call if requires_grad else detached(call) for call in self.dtypes[dtype].values()]

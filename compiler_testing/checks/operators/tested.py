@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from ..._base.blocks import Manager
 from ..assertions.export import NO_INPUTS
 from ..comparison.copying import Call, Copier
 from ..comparison.further import inputs_of, with_inputs
@@ -15,7 +18,8 @@ from ..recording.operators import identify, signature
 
 _TORCHS = "aten::", "prim::", "prims::"
 #: The inputs of a backward kernel belong together, and as_strided would read what lies before an input with an offset.
-_NOT_VARIED = "backward", "as_strided"
+#: The others write at indices. Shuffled or repeated, two of those would be equal, and either write may then win.
+_NOT_VARIED = re.compile(r"backward|as_strided|max_unpool|index_copy|(\b|_)put|\bscatter_?\b")
 _NO_ANSWER = {
     "it returns uninitialised memory": (
         *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
@@ -45,7 +49,7 @@ class TestedOperator:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
         #: The ``vary`` of a comparison that names none.
-        self.vary = () if any(part in name for part in _NOT_VARIED) else None
+        self.vary = () if _NOT_VARIED.search(name) else None
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -54,6 +58,10 @@ class TestedOperator:
     def is_custom(self) -> bool:
         found = identify(self.function)
         return bool(found and found.function is None and not str(found.name).startswith(_TORCHS))
+
+    def grad_mode(self) -> Manager:
+        """Return the block in which its samples are checked."""
+        return contextlib.nullcontext()
 
     def why_untestable(self, dtype: torch.dtype) -> str | None:
         plain = self.name.split(".")[1] if self.name.startswith("aten.") else self.name

@@ -106,9 +106,15 @@ def _described(value: Any, with_all: bool) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(_described(item, with_all) for item in value)}]"
     if isinstance(value, torch.Tensor):
-        text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        text = str(value.dtype).removeprefix("torch.")
+        if value.is_nested:
+            return f"nested {text}{[list(part.shape) for part in value.unbind()]}"
+        text += str(list(value.shape))
         has_strides = value.layout == torch.strided and value.dim() and (with_all or not value.is_contiguous())
-        return f"{text} strides {value.stride()}" if has_strides else text
+        text += f" strides {value.stride()}" if has_strides else ""
+        return (
+            f"{text} offset {value.storage_offset()}" if with_all and has_strides and value.storage_offset() else text
+        )
     if isinstance(value, float | complex) and not with_all and len(repr(value)) > _LONGEST_CHOSEN_NUMBER:
         return f"<{type(value).__name__}>"
     return masked(re.sub(r" at 0x\w+", "", repr(value)))[:60]
@@ -117,7 +123,7 @@ def _described(value: Any, with_all: bool) -> str:
 def signature(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], with_all: bool = True) -> str:
     """Describe a call, with the dtypes, shapes and strides of its tensors.
 
-    Without ``with_all``, it leaves out the strides of a contiguous tensor, and a number that looks drawn at random.
+    Without ``with_all``, it leaves out offsets, the strides of a contiguous tensor, and a number that looks random.
     """
     keywords = [f"{key}={_described(value, with_all)}" for key, value in kwargs.items()]
     return f"{name}({', '.join([*(_described(value, with_all) for value in args), *keywords])})"

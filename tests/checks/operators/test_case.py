@@ -339,3 +339,23 @@ def test_joined_reports_fail_for_a_class_that_compared_nothing(tmp_path):
     run(tmp_path, "--compiler-report=r.json", status=1)
     joined = python("-m", "compiler_testing", "survey", "--join=r.json", cwd=tmp_path, status=1, fork=True)
     assert "Ops has compared nothing" in joined
+
+
+@pytest.mark.parametrize("is_own_check", [False, True])
+def test_known_failure_of_a_further_call_does_not_excuse_the_first(tmp_path, monkeypatch, is_own_check):
+    def run_with(is_wrong):
+        def backend(graph, _):
+            return lambda x: [y + is_wrong(x) for y in graph(x)]
+
+        def check(self, fn, args, kwargs):
+            torch.testing.assert_close(torch.compile(fn, backend=backend)(*args), fn(*args))
+
+        options = {"check": check} if is_own_check else {}
+        return problems(run_classes(make(backend, operators="sin", max_samples=1, baseline=tmp_path / "b", **options)))
+
+    with monkeypatch.context() as patch:
+        patch.setenv("COMPILER_TESTING_ACCEPT", "1")
+        run_with(lambda x: x.storage_offset() > 0)
+    assert "]), in a further call" in (tmp_path / "b").read_text()
+    assert run_with(lambda x: x.storage_offset() > 0) == []
+    assert len(run_with(lambda x: True)) == 1

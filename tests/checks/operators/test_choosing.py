@@ -1,5 +1,6 @@
 """The samples that an operator gets by default find each kind of bug."""
 
+import functools
 import math
 
 import pytest
@@ -29,6 +30,12 @@ def differs(sample, right, wrong):
     return got.shape != wanted.shape or not got.to(wanted).isclose(wanted, 1e-3, 1e-3, equal_nan=True).all()
 
 
+def without_the_tail(name, x, dim=(), **options):
+    for each in range(x.dim()) if dim == () else [dim] if isinstance(dim, int) else dim:
+        x = x.narrow(each, 0, min(128, x.shape[each])) if x.dim() else x
+    return getattr(torch, name)(x, dim, **options)
+
+
 def naive_softmax(x, dim):
     return x.exp() / x.exp().sum(dim, keepdim=True)
 
@@ -44,6 +51,9 @@ def naive_softmax(x, dim):
         ("maximum", lambda a, b: torch.fmax(*map(torch.as_tensor, (a, b)))),
         ("softmax", naive_softmax),
         ("softmax", lambda x, dim: x.softmax(-1 if dim < 0 else dim)),
+        ("ge", torch.gt),
+        ("argmax", lambda x, **options: torch.argmax(x + 1e-6 * torch.arange(x.numel()).view(x.shape), **options)),
+        *[(name, functools.partial(without_the_tail, name)) for name in ("amax", "amin")],
         ("mm", lambda a, b: a[:, :128] @ b[:128]),
         ("mm", lambda a, b: a @ b * (a.shape[1] != 1)),
         ("mm", lambda a, b: a @ b + (a.shape[1] == 0)),
@@ -60,6 +70,24 @@ def test_some_sample_shows_a_wrong_kernel(name, wrong):
 def test_some_sample_shows_integers_that_are_computed_in_a_narrower_type(name, dtype, narrower):
     results = [getattr(torch, name)(*sample.call.args, **sample.call.kwargs) for sample in chosen(name, dtype).values()]
     assert any(not torch.equal(y, y.to(narrower).to(dtype)) for y in results if y.dtype == dtype)
+
+
+@pytest.mark.parametrize("name", ["nn.functional.layer_norm", "nn.functional.rms_norm"])
+def test_option_that_repeats_the_shape_is_resized_with_it(name):
+    samples = chosen(name)
+    assert any(max(sample.call.args[1]) > 128 for sample in samples.values())
+    assert any(sample.how == "with dynamic sizes" for sample in samples.values())
+
+
+def test_samples_that_torch_keeps_from_its_numerical_gradients_get_gradients_here():
+    calls = [sample.call for sample in chosen("nn.functional.embedding").values()]
+    assert any("padding_idx" in call.kwargs and call.args[0].requires_grad for call in calls)
+
+
+def test_indices_to_write_at_stay_distinct():
+    assert database.matching("index_copy", "")[0].vary == ()
+    assert all(len(sample.call.args[2].view(-1)) < 128 for sample in chosen("index_copy").values())
+    assert [database.matching(name, "")[0].vary for name in ("scatter_add", "slice_scatter")] == [None, None]
 
 
 def test_no_large_integer_where_it_may_be_a_size():

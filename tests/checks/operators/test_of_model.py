@@ -99,3 +99,17 @@ def test_custom_operator_may_be_named_much_like_torchs(namespace):
         (operator,) = operators_of(lambda x: tagged(x, "sk-abcdefghijklmnop"), (torch.ones(2),))
         assert operator.is_custom
     assert list(operator.dtypes[torch.float32]) == [f"{namespace}.tagged(float32[2], '<hidden>')"]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_model_with_nested_tensors():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    with torch.no_grad():
+        operators = operators_of(encoder, (torch.randn(1, 2, 8), None, torch.tensor([[False, True]])))
+    assert any("nested float32" in name for operator in operators for name in operator.dtypes.get(torch.float32, ()))
+    assert problems(run_classes(make(operators=operators))) == []
+
+
+def test_kernel_that_returns_a_workspace_only_with_gradients():
+    operators = [each for each in operators_of(torch.nn.LSTM(2, 2), (torch.randn(3, 1, 2),)) if "rnn" in each.name]
+    assert problems(run_classes(make(operators=[*operators, "sin"]))) == []
