@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,12 +52,15 @@ class _Callable:
     tried: int = 0
 
 
-class _Lost(Judgement):
-    """Stands for a check that has crashed or hung."""
+class _Loss(NamedTuple):
+    """Stands for the result of a job that has crashed or hung."""
+
+    reason: str
+    has_timed_out: bool = False
 
 
-def _in_a_fork(jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any]) -> Iterator[Any]:
-    """Yield the result of each job. One that crashes or hangs gets that of ``on_loss``, and a new fork goes on."""
+def _in_a_fork(jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+    """Yield the result of each job. After one that is lost, a new fork goes on."""
 
     def work(child: Child) -> None:
         redirect_output(f"{child.stem}.output")
@@ -71,7 +74,7 @@ def _in_a_fork(jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any])
     while jobs:
         child, done, deadline = Child(), 0, time.monotonic() + SECONDS_FOR_A_CHECK
         if obstacle := child.fork():
-            yield from (on_loss(obstacle) for _ in jobs)
+            yield from (_Loss(obstacle) for _ in jobs)
             return
         if child.is_inside:
             child.do(work)
@@ -91,7 +94,7 @@ def _in_a_fork(jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any])
             Path(f"{child.stem}.output").unlink(missing_ok=True)
         if done < len(jobs):
             cause = f"took over {SECONDS_FOR_A_CHECK:.0f} s" if status is None else f"crashed ({describe(status)})"
-            yield on_loss(f"its check {cause}")
+            yield _Loss(f"its check {cause}", has_timed_out=status is None)
         jobs = jobs[done + 1 :]
 
 
@@ -198,9 +201,9 @@ class Surveyor:
             taken.pinned.discard(row.variant)
         current_runner().emit(row)
 
-    def _run(self, jobs: Sequence[Callable[[], Any]], on_loss: Callable[[str], Any]) -> list[Any]:
+    def _run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
         if not why_no_fork():
-            return list(_in_a_fork(jobs, on_loss))
+            return list(_in_a_fork(jobs))
         with without_a_trace(), contextlib.redirect_stderr(io.StringIO()):  # a failed export prints its graph
             return [job() for job in jobs]
 
@@ -211,20 +214,34 @@ class Surveyor:
         if not is_at_the_end and (obstacle := why_no_fork()):
             current_runner().notify(f"The survey's checks wait until the run's end, and have no fork, as {obstacle}.")
             return
-        waiting, self._waiting, jobs = self._waiting, [], []
-        for _, sample, is_first in waiting:
-            jobs.append(functools.partial(judging.check_compiled, sample, is_first, self._backend, self._packages))
-            jobs.append(functools.partial(judging.check_exported, sample, is_first))
-        results = self._run(jobs, functools.partial(_Lost, UNCHECKED))
-        for (row, _, _), compiled, exported in zip(waiting, results[::2], results[1::2], strict=True):
-            self._emit(row, Judgement(*compiled), Judgement(*exported))
-            if isinstance(compiled, _Lost) or isinstance(exported, _Lost):
+        waiting, self._waiting = self._waiting, []
+        compiled = functools.partial(judging.check_compiled, backend=self._backend, packages=self._packages)
+        sides = compiled, judging.check_exported
+        jobs = [functools.partial(check, sample, is_first) for _, sample, is_first in waiting for check in sides]
+        results = iter(self._run(jobs))
+        for row, sample, is_first in waiting:
+            own = [(check, next(results)) for check in sides]
+            self._emit(row, *(self._judgement(check, sample, is_first, result) for check, result in own))
+            if any(isinstance(result, _Loss) for _, result in own):
                 self._callables[row.name].tried = MAX_TRIED  # each further try would take as long
+
+    def _judgement(
+        self, check: Callable[..., Judgement], sample: Sample, with_sizes: bool, result: Judgement | _Loss
+    ) -> Judgement:
+        """Make do without other sizes where those may be what has taken too long."""
+        if isinstance(result, Judgement):
+            return result
+        if with_sizes and result.has_timed_out:
+            (again,) = self._run([functools.partial(check, sample, False)])
+            if isinstance(again, Judgement):
+                return again._replace(reason=again.reason or f"with other sizes, {result.reason}")
+        return Judgement(UNCHECKED, result.reason)
 
     def finish(self) -> None:
         self.check_noted(is_at_the_end=True)
         loaded = functools.partial(_module_classes, self._packages, may_import=False)
-        (classes,) = self._run([functools.partial(loaded, may_import=not why_no_fork())], lambda _: loaded())
+        (classes,) = self._run([functools.partial(loaded, may_import=not why_no_fork())])
+        classes = loaded() if isinstance(classes, _Loss) else classes
         current_runner().emit(SurveyScope(self._packages, chosen_backend() or _DEFAULT_BACKEND, tuple(classes)))
 
 

@@ -79,6 +79,13 @@ def _difference(entry: Entry, subject: str, found: str, path: str, label: str) -
     return Difference(entry.kind, text, path, label if is_in_numbers else "", is_in_numbers and is_result)
 
 
+def _is_only_cast(got: Entry, wanted: Entry) -> bool:
+    """Whether eager has kept a model's own tensor in another dtype, where a graph casts it in each call."""
+    old, new = got.value, wanted.value
+    is_cast = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and old.dtype != new.dtype
+    return is_cast and wanted.kind == "writes" and is_in_model(wanted.path) and is_identical(old.to(new.dtype), new)
+
+
 def _has_gradients(outcome: Outcome) -> bool:
     return outcome.loss_terms is not None and not outcome.backward_error
 
@@ -226,6 +233,8 @@ class Judge:
             if entry.kind == "values" or (entry.is_from_backward and not has_gradients):
                 continue
             if self.criteria.ignored.covers(entry.kind, label) or not self._matters((index, label), got, wanted):
+                continue
+            if self.criteria.is_export and got and wanted and _is_only_cast(got, wanted):
                 continue
             if got and wanted:
                 pair = id(got.value), id(wanted.value), got.requires_grad, wanted.requires_grad

@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import random
 import re
+import warnings
 
 import pytest
 import torch
@@ -315,3 +317,20 @@ def test_module_among_the_arguments_is_the_same_in_the_call_that_is_made_again()
             self.points = torch.ones(2)
 
     assert_export_matches_eager(lambda holder, x: (holder.points, x + 1), (Holder(), torch.ones(2)))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_attribute_that_is_only_cast_need_not_be_written(step):
+    class Weighted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.rand(3)
+
+        def forward(self, x):
+            result = x * self.weights.to(x.dtype)
+            self.weights = self.weights.to(x.dtype) + step
+            return result
+
+    with warnings.catch_warnings(), pytest.raises(ParityError, match="weights") if step else contextlib.nullcontext():
+        warnings.simplefilter("ignore")  # of the assignment
+        assert_export_matches_eager(Weighted(), (torch.rand(3).double(),), vary=())

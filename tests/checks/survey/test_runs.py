@@ -99,6 +99,9 @@ def hanging(x):
     time.sleep(0 if os.getpid() == PID else 60)
     return x + 1
 
+def slow_at_other_sizes(x):
+    return x + 1 if len(x) == 2 else hanging(x)
+
 def large(x):
     return x + 1
 
@@ -120,6 +123,7 @@ def test_crash_hang_and_size_cost_only_their_own_rows(run, tmp_path):
             surveying.SECONDS_FOR_A_CHECK = 4
             x = torch.ones(2)
             mylib.crashing(x), mylib.hanging(x), mylib.large(torch.ones(2**24 + 2**20)), mylib.slow(x)
+            mylib.slow_at_other_sizes(x)
     """
     write(tmp_path, mylib=HARD, test_it=tests)
     output, rows = run(*PYTEST)
@@ -129,7 +133,9 @@ def test_crash_hang_and_size_cost_only_their_own_rows(run, tmp_path):
         "hanging": "its check took over 4 s",
         "large": "a copy would take 68 MB, and the limit is 64 MB",
         "slow": None,
+        "slow_at_other_sizes": "with other sizes, its check took over 4 s",
     }
+    assert rows["slow_at_other_sizes"]["compile"] == "passed"
 
 
 def test_where_no_fork_is_safe_the_checks_wait_for_the_end(run, tmp_path):
