@@ -79,11 +79,16 @@ def _difference(entry: Entry, subject: str, found: str, path: str, label: str) -
     return Difference(entry.kind, text, path, label if is_in_numbers else "", is_in_numbers and is_result)
 
 
+def _is_callables_own(entry: Entry) -> bool:
+    """Whether this is state of the model, or of a method's object."""
+    return entry.kind == "writes" and (is_in_model(entry.path) or entry.path.startswith("fn."))
+
+
 def _is_only_cast(got: Entry, wanted: Entry) -> bool:
     """Whether eager has kept a model's own tensor in another dtype, where a graph casts it in each call."""
     old, new = got.value, wanted.value
     is_cast = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and old.dtype != new.dtype
-    return is_cast and wanted.kind == "writes" and is_in_model(wanted.path) and is_identical(old.to(new.dtype), new)
+    return is_cast and _is_callables_own(wanted) and is_identical(old.to(new.dtype), new)
 
 
 def _has_gradients(outcome: Outcome) -> bool:
@@ -253,7 +258,8 @@ class Judge:
     def _one_sided(self, entry: Entry, actual: Outcome, is_eagers: bool) -> str | None:
         if (entry.is_from_backward and not entry.is_written) or (entry.kind == "gradients" and entry.value is None):
             return None
-        if not self.criteria.is_export or (entry.kind == "writes" and not is_in_model(entry.path)):
+        may_be_unseen = is_in_model(entry.path) or (entry.is_cache and _is_callables_own(entry))
+        if not self.criteria.is_export or (entry.kind == "writes" and not may_be_unseen):
             return "is missing" if is_eagers else "is not there in eager"
         # An export has its own names for some tensors. The next output shows whether it needed a Python value.
         if not (is_eagers and isinstance(entry.value, torch.Tensor)):

@@ -334,3 +334,14 @@ def test_attribute_that_is_only_cast_need_not_be_written(step):
     with warnings.catch_warnings(), pytest.raises(ParityError, match="weights") if step else contextlib.nullcontext():
         warnings.simplefilter("ignore")  # of the assignment
         assert_export_matches_eager(Weighted(), (torch.rand(3).double(),), vary=())
+
+
+@pytest.mark.parametrize("name", ["_root", "total"])
+def test_methods_object_may_lose_a_new_private_cache_as_a_module_may(name):
+    class Posterior:
+        def sample(self, x):
+            vars(self).setdefault(name, torch.full((2,), 3.0))
+            return x * getattr(self, name)
+
+    with pytest.warns(match="cannot be seen") if name == "_root" else pytest.raises(ParityError, match="is missing"):
+        assert_export_matches_eager(Posterior().sample, (torch.rand(2),))
