@@ -11,7 +11,9 @@ import torch
 
 from ..comparison import inputs, internals, walk
 from ..comparison.copying import Call, Further
-from ..comparison.further import LAYOUTS, SIZES, SPECIALS, TILE, CallMaker, Sizes, inputs_of, with_inputs
+from ..comparison.further import LAYOUTS, SIZES, TILE, CallMaker, Sizes
+from . import altering
+from .altering import for_inference, tensors_of
 from .database import DatabaseOperator
 from .tested import OperatorSample, TestedOperator, detached, moved
 from .traits import EMPTY, Traits, special_values, traits_of
@@ -19,11 +21,8 @@ from .traits import EMPTY, Traits, special_values, traits_of
 #: A sample, and those that take its place in turn if it shows nothing.
 Choice = list[OperatorSample]
 
-_MAX_ELEMENTS, _MAX_TRIES, _MAX_BASES = 2**17, 3, 4
+_MAX_ELEMENTS, _MAX_RESULT, _MAX_TRIES, _MAX_BASES = 2**17, 2**20, 3, 4
 _PAST_A_TILE = TILE + 3
-_FOR_INFERENCE = "without gradients"
-#: No narrower integer holds these, and float32 does not either.
-_LARGE_INTEGERS = {torch.int32: 2**24 + 1, torch.int64: 2**32 + 1}
 
 
 class _Candidate(NamedTuple):
@@ -39,94 +38,8 @@ class _Answer(NamedTuple):
     elements: int = 0
 
 
-def _tensors(call: Call) -> dict[str, torch.Tensor]:
-    return inputs_of(call._asdict())
-
-
-def _for_inference(call: Call, is_in_place: bool = False) -> OperatorSample:
-    """Which gradients of special values are NaN depends on how a formula is written, so those get none."""
-    specials = sorted({words for tensor in _tensors(call).values() for words in special_values(tensor)})
-    return OperatorSample(detached(call), f"with {' and '.join(specials)}" if specials else _FOR_INFERENCE, is_in_place)
-
-
 def _candidate(sample: OperatorSample, *more: Hashable) -> _Candidate:
     return _Candidate(sample, traits_of(sample.call).union(more))
-
-
-def _with_options(call: Call, change: Any) -> Call:
-    args = tuple(change(index, value) for index, value in enumerate(call.args))
-    return call._replace(args=args, kwargs={key: change(key, value) for key, value in call.kwargs.items()})
-
-
-def _from_the_end(call: Call, dim_arguments: set[int | str]) -> Call:
-    rank = next((tensor.dim() for tensor in _tensors(call).values()), 0)
-
-    def negative(key: int | str, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(negative(key, item) for item in value)
-        return value - rank if key in dim_arguments and type(value) is int and 0 <= value < rank else value
-
-    return _with_options(call, negative)
-
-
-def _has_floats(call: Call) -> bool:
-    return any(type(value) is float and value != value / 2 for value in (*call.args, *call.kwargs.values()))
-
-
-def _with_other_floats(call: Call) -> Call:
-    return _with_options(call, lambda _, value: value / 2 if type(value) is float else value)
-
-
-def _with_mixed_types(call: Call) -> Iterator[Call]:
-    """Make one of two tensors an integer and the other a float, and then put a number in the second's place."""
-    tensors = [value for value in call.args if isinstance(value, torch.Tensor) and inputs.is_varied(value)]
-    tensors = [tensor for tensor in tensors if tensor.dtype == tensors[-1].dtype and not tensor.is_complex()]
-    if len(tensors) == 2:
-        first, second = tensors
-        cast = {id(first): first.long()} if first.is_floating_point() else {id(second): second.float() + 0.25}
-        yield with_inputs(call, cast)
-        yield _with_options(call, lambda _, value: 2.5 if value is second else value)
-
-
-def _with_special(call: Call, *kinds: str) -> Call:
-    new, generator = {}, torch.Generator().manual_seed(0)
-    for tensor in _tensors(call).values():
-        if inputs.is_varied(tensor) and inputs.has_free_floats(tensor):
-            values = inputs.with_special(tensor, [value for kind in kinds for value in SPECIALS[kind]], generator)
-            new[id(tensor)] = inputs.placed(values, tensor, tensor.stride())
-    return with_inputs(call, new)
-
-
-def _with_hard_numbers(call: Call) -> Iterator[OperatorSample]:
-    """Yield a sample with ties, and one with a large integer."""
-    tensors = [tensor for tensor in _tensors(call).values() if tensor.numel() and inputs.is_varied(tensor)]
-    if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
-        yield OperatorSample(with_inputs(call, {id(tensor): tensor.sign() for tensor in floats}), "with ties")
-    # The first alone, as a second may be the degree of a polynomial, which takes as many steps.
-    if tensors and tensors[0].dtype in _LARGE_INTEGERS:
-        values = tensors[0].flatten().clone()
-        values[0] = _LARGE_INTEGERS[values.dtype]
-        yield OperatorSample(with_inputs(call, {id(tensors[0]): values.view_as(tensors[0])}), "with a large integer")
-
-
-def _put_extremes_last(tensor: torch.Tensor) -> None:
-    """Have the least and the greatest element in the last partial tile, or a maximum would pass without that."""
-    if tensor.is_contiguous() and tensor.numel() > 1 and tensor.is_floating_point():
-        values = tensor.detach().view(-1)
-        for place, find in ((-1, torch.argmax), (-2, torch.argmin)):
-            index = int(find(values))
-            values[[place, index]] = values[[index, place]]
-
-
-def _following_the_shape(base: Call, call: Call) -> Call:
-    """Resize the options that repeat the first tensor's last sizes too, as a layer norm's ``normalized_shape`` does."""
-    old, new = (next(iter(_tensors(each).values())).shape for each in (base, call))
-
-    def follow(_: object, value: Any) -> Any:
-        is_sizes = isinstance(value, list | tuple) and value and all(type(item) is int for item in value)
-        return tuple(new[-len(value) :]) if is_sizes and tuple(value) == old[-len(value) :] else value
-
-    return _with_options(call, follow)
 
 
 def _maker(call: Call) -> CallMaker:
@@ -135,7 +48,7 @@ def _maker(call: Call) -> CallMaker:
 
 def _fitness(rank: int, call: Call) -> tuple[Any, ...]:
     """Rate a sample as one to make others from. It should have tensors of a rank, with several rows and columns."""
-    tensors = list(_tensors(call).values())
+    tensors = list(tensors_of(call).values())
     full = [tensor for tensor in tensors if tensor.numel() > 1 and inputs.is_varied(tensor)]
     is_plain = all(tensor.numel() and not special_values(tensor) for tensor in tensors)
     matrices = [tensor for tensor in full if tensor.squeeze().dim() > 1 and tensor.is_contiguous()]
@@ -223,21 +136,21 @@ class SampleChooser:
         if not choices:
             return []
         harder = operator.reference_inputs(self._dtype)
-        harder = [call for call in harder if sum(map(torch.numel, _tensors(call).values())) <= _MAX_ELEMENTS]
-        candidates = [_candidate(_for_inference(call)) for call in harder]
+        harder = [call for call in harder if sum(map(torch.numel, tensors_of(call).values())) <= _MAX_ELEMENTS]
+        candidates = [_candidate(for_inference(call)) for call in harder]
         dims = operator.dim_arguments()
-        turned = [OperatorSample(_from_the_end(sample.call, dims)) for sample in self._given]
+        turned = [OperatorSample(altering.from_the_end(sample.call, dims)) for sample in self._given]
         candidates += [_candidate(sample) for sample in turned if "-" in operator.name_of(sample)]
         matrix = self._base(rank=2)
         candidates += self._made_from(matrix, self._base(rank=4), operator.takes_any_number)
         if operator.takes_any_number:
-            candidates += [_candidate(sample, sample.how) for sample in _with_hard_numbers(detached(matrix))]
+            candidates += [_candidate(sample, sample.how) for sample in altering.with_hard_numbers(detached(matrix))]
         candidates = [candidate for candidate in candidates if candidate.traits - self._covered]
         self._add_names(candidate.sample for candidate in candidates)
         choices += self._cover(candidates)
         # A compile cache has to tell the same graph with other constants apart.
-        with_floats = [first for first, *_ in choices if _has_floats(first.call)]
-        twins = [sample._replace(call=_with_other_floats(sample.call)) for sample in with_floats[:1]]
+        with_floats = [first for first, *_ in choices if altering.has_floats(first.call)]
+        twins = [sample._replace(call=altering.with_other_floats(sample.call)) for sample in with_floats[:1]]
         self._add_names(twins)
         return choices + [[twin] for twin in twins if self._has_answer(twin)]
 
@@ -256,15 +169,23 @@ class SampleChooser:
         for base in (matrix, image) if image is not matrix else (matrix,):
             layouts = [Call(*call[:2]) for call in _maker(base).make([LAYOUTS])]
             yield from (_candidate(OperatorSample(call, "in another layout")) for call in layouts)
-            yield _candidate(_for_inference(_with_special(base, "a NaN", "infinities")))
+            yield _candidate(for_inference(altering.with_special(base, "a NaN", "infinities")))
             for call in [base, *(call for call in layouts if (0, "strided") in traits_of(call))]:
-                sample = _for_inference(_with_special(call, "large numbers", "a zero and a tiny number"))
-                yield _candidate(sample, _FOR_INFERENCE)
-            for number, call in enumerate(_with_mixed_types(detached(base))):
-                yield _candidate(_for_inference(call), ("mixed types", number))
+                sample = for_inference(altering.with_special(call, "large numbers", "a zero and a tiny number"))
+                yield _candidate(sample, altering.FOR_INFERENCE)
+            for number, call in enumerate(altering.with_mixed_types(detached(base))):
+                yield _candidate(for_inference(call), ("mixed types", number))
             if self._operator.in_place:
-                yield _candidate(_for_inference(base, is_in_place=True), "in place")
+                yield _candidate(for_inference(base, is_in_place=True), "in place")
         yield from self._resized(matrix, takes_any_number)
+
+    def _is_too_large(self, call: Call) -> bool:
+        """Whether a result would take far more memory than its inputs, as that of ``diagflat`` does."""
+        try:
+            results = walk.tensors({"result": self._operator.run_eagerly(OperatorSample(call), torch.device("meta"))})
+        except Exception:  # its size depends on values
+            return False
+        return sum(map(torch.numel, results)) > _MAX_RESULT
 
     def _resized(self, base: Call, takes_any_number: bool) -> Iterator[_Candidate]:
         maker = _maker(base)
@@ -272,15 +193,16 @@ class SampleChooser:
         def at(*sizes: tuple[Sizes, int], may_change_options: bool = True) -> list[OperatorSample]:
             wanted = {place: size for group, size in sizes for place in group}
             made = [Call(*call[:2]) for call in maker.resized(base, wanted, Further(SIZES))]
+            made = [call for call in made if _PAST_A_TILE not in wanted.values() or not self._is_too_large(call)]
             for call in made if takes_any_number and _PAST_A_TILE in wanted.values() else ():
-                _put_extremes_last(next(iter(_tensors(call).values())))
-            made += [_following_the_shape(base, call) for call in made if may_change_options]
-            return list(itertools.islice(filter(self._has_answer, map(_for_inference, made)), 1))
+                altering.put_extremes_last(next(iter(tensors_of(call).values())))
+            made += [altering.following_the_shape(base, call) for call in made if may_change_options]
+            return list(itertools.islice(filter(self._has_answer, map(for_inference, made)), 1))
 
         def can_grow(group: Sizes, may_change_options: bool = False) -> bool:
             return bool(at((group, 2 * max(group.values())), may_change_options=may_change_options))
 
-        batch = [{(path, 0): len(tensor)} for path, tensor in list(_tensors(base).items())[:1] if tensor.dim()]
+        batch = [{(path, 0): len(tensor)} for path, tensor in list(tensors_of(base).items())[:1] if tensor.dim()]
         dynamic = list(filter(can_grow, maker.groups(base))) or list(filter(can_grow, batch))
         groups = dynamic + [group for group in maker.groups(base) if group not in dynamic and can_grow(group, True)]
         mixes = [[(group, size)] for group in groups for size in (1, _PAST_A_TILE)]
@@ -291,6 +213,6 @@ class SampleChooser:
         yield from (_candidate(sample) for group in groups for sample in at((group, 0)))
         if dynamic:  # the comparison's own further calls then run that graph at other sizes
             marked = moved(base, None)
-            for path, tensor in _tensors(marked).items():
+            for path, tensor in tensors_of(marked).items():
                 internals.mark_dims(tensor, [dim for group in dynamic for other, dim in group if other == path])
             yield _candidate(OperatorSample(marked, "with dynamic sizes"), "dynamic")

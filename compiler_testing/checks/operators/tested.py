@@ -77,8 +77,8 @@ class TestedOperator:
     def module(self, sample: OperatorSample) -> OperatorModule:
         return OperatorModule(self.in_place if sample.is_in_place else self.function).eval()
 
-    def run_eagerly(self, sample: OperatorSample) -> Any:
-        own = moved(sample.call, None)
+    def run_eagerly(self, sample: OperatorSample, device: torch.device | None = None) -> Any:
+        own = moved(sample.call, device)
         return self.module(sample)(*own.args, **own.kwargs)
 
     def name_of(self, sample: OperatorSample, with_all: bool = False) -> str:

@@ -90,6 +90,10 @@ def test_indices_to_write_at_stay_distinct():
     assert [database.matching(name, "")[0].vary for name in ("scatter_add", "slice_scatter")] == [None, None]
 
 
+def test_no_sample_has_a_huge_result():
+    assert 128 < max(sample.call.args[0].numel() for sample in chosen("diagflat").values()) < 2**10
+
+
 def test_no_large_integer_where_it_may_be_a_size():
     assert not any("large integer" in name for name in chosen("bincount", torch.int64))
 
