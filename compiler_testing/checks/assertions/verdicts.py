@@ -214,7 +214,7 @@ class Verdicts:
             for index, verdict in enumerate(self._verdicts):
                 watch.note(outcomes[index], self._judge.expected[index])
                 if watch.has_our_inputs:
-                    verdict.differences = self._judge.certain(index, verdict.differences)
+                    verdict.differences = self._judge.certain(index, outcomes[index], verdict.differences)
                 if error := self._judge.expected[index].backward_error:  # a compiler meets that in the call
                     verdict.differences, verdict.unasked_error = [], f"eager's backward pass {ending(error)}"
 
@@ -271,7 +271,7 @@ class Verdicts:
             if differences and self._has_other_draws(index):
                 certain = [found for found in differences if found.kind == "exception"]
             else:
-                certain = self._judge.certain(index, differences)
+                certain = self._judge.certain(index, self._outcomes[index], differences)
             if certain:
                 return {index: certain}
             if any(found.kind == "writes" for found in differences):  # later calls would start from other state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -235,6 +236,14 @@ class FloatJudge:
             return False
         twice = self._flat(key, self._references.precise_repeat.values.get(key))
         return twice is not None and rms((twice - precise)[finite]) <= limits.TRUSTED_ERROR * spread
+
+    def is_within_eagers_error(self, key: Key, actual: Any) -> bool:
+        """Whether a result is as near to eager as that is to a float64 run, even to one that is too far to trust."""
+        got, eager, precise = self._flat(key, actual), self._eager(key), self._precise(key)
+        if got is None or precise is None or self._has_drawn or self._references.widened.has_drawn:
+            return False
+        is_distrusted = not self._basis(key).eagers_error and self._criteria.tolerances.min_snr is None
+        return is_distrusted and rms(got - eager) <= limits.WORST_RUN * rms(eager - precise) < math.inf
 
     @functools.cached_property
     def _drift(self) -> dict[Key, float]:

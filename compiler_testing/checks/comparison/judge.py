@@ -124,9 +124,14 @@ class Judge:
         """Return a judge of the first calls alone, which ``run`` makes again."""
         return self if count == len(self.expected) else Judge(run, self.criteria, self.expected[:count])
 
-    def certain(self, index: int, differences: list[Difference]) -> list[Difference]:
-        """Leave out the differences in numbers for which eager has no one answer."""
-        return [found for found in differences if not self._is_unstable(index, found)]
+    def certain(self, index: int, actual: Outcome, differences: list[Difference]) -> list[Difference]:
+        """Leave out the differences in numbers for which eager has no one answer, or no accurate one."""
+
+        def is_ill_conditioned(found: Difference) -> bool:
+            got = actual.entries.get(found.label) if isinstance(found.text, Inexact) else None
+            return got is not None and self._pairs.floats.is_within_eagers_error((index, found.label), got.value)
+
+        return [found for found in differences if not (self._is_unstable(index, found) or is_ill_conditioned(found))]
 
     def _is_unstable(self, index: int, found: Difference) -> bool:
         key = index, found.label

@@ -1,5 +1,6 @@
 """``vary``: each kind of further call finds its kind of bug, and correct code passes them all."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -299,3 +300,17 @@ def test_state_that_gains_a_history_in_place_has_no_gradient_of_its_own():
         return total.add_(x) / 2
 
     assert_matches_eager(update, (torch.ones(2, requires_grad=True),), backend="aot_eager")
+
+
+@pytest.mark.parametrize("error, fails", [(1, False), (5, True)])
+def test_numbers_that_eager_has_lost_to_cancellation_are_excused(error, fails):
+    def fn(x):
+        return (x + 2**20) - 2**20
+
+    def backend(graph, _):
+        # Only a further call has an offset. There this has eager's error with the other sign.
+        return lambda x: [x + error * (x - graph(x)[0])] if x.storage_offset() else graph(x)
+
+    x = torch.linspace(1, 2, 50)
+    with torch.no_grad(), pytest.raises(ParityError) if fails else contextlib.nullcontext():
+        assert_matches_eager(fn, (x,), backend=backend)
