@@ -17,9 +17,9 @@ from ..comparison.further import inputs_of, with_inputs
 from ..recording.operators import identify, signature
 
 _TORCHS = "aten::", "prim::", "prims::"
-#: The inputs of a backward kernel belong together, and as_strided would read what lies before an input with an offset.
-#: The others write at indices. Shuffled or repeated, two of those would be equal, and either write may then win.
-_NOT_VARIED = re.compile(r"backward|as_strided|max_unpool|index_copy|(\b|_)put|\bscatter_?\b")
+#: The inputs of a backward kernel belong together. as_strided, given an offset, and ctc_loss, given fewer classes,
+#: read outside an input. The others write at indices, and if two of those become equal, either write may win.
+_NOT_VARIED = re.compile(r"backward|as_strided|ctc_loss|max_unpool|index_copy|(\b|_)put|\bscatter_?\b")
 _NO_ANSWER = {
     "it returns uninitialised memory": (
         *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),

@@ -303,14 +303,12 @@ def test_state_that_gains_a_history_in_place_has_no_gradient_of_its_own():
 
 
 @pytest.mark.parametrize("error, fails", [(1, False), (5, True)])
-def test_numbers_that_eager_has_lost_to_cancellation_are_excused(error, fails):
+def test_result_may_be_as_far_from_eager_as_that_is_from_float64(error, fails):
     def fn(x):
-        return (x + 2**20) - 2**20
+        return x * (1 + 1e4 * torch.finfo(x.dtype).eps)  # an error of 0.1%, which no nudge shows
 
-    def backend(graph, _):
-        # Only a further call has an offset. There this has eager's error with the other sign.
-        return lambda x: [x + error * (x - graph(x)[0])] if x.storage_offset() else graph(x)
+    def backend(graph, _):  # only a further call has an offset
+        return lambda x: [graph(x)[0] * (1 + error * 1e-3 * bool(x.storage_offset()))]
 
-    x = torch.linspace(1, 2, 50)
     with torch.no_grad(), pytest.raises(ParityError) if fails else contextlib.nullcontext():
-        assert_matches_eager(fn, (x,), backend=backend)
+        assert_matches_eager(fn, (torch.linspace(1, 2, 50),), backend=backend)
