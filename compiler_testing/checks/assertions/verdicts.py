@@ -215,7 +215,8 @@ class Verdicts:
                 watch.note(outcomes[index], self._judge.expected[index])
                 if watch.has_our_inputs:
                     verdict.differences = self._judge.certain(index, outcomes[index], verdict.differences)
-                if error := self._judge.expected[index].backward_error:  # a compiler meets that in the call
+                error = self._judge.expected[index].backward_error
+                if error and outcomes[index].error:  # a compiler traces the backward pass during the call
                     verdict.differences, verdict.unasked_error = [], f"eager's backward pass {ending(error)}"
 
     def _error_of(self, index: int) -> Exception | None:

@@ -117,7 +117,7 @@ def _described(value: Any, with_all: bool) -> str:
         )
     if isinstance(value, float | complex) and not with_all and len(repr(value)) > _LONGEST_CHOSEN_NUMBER:
         return f"<{type(value).__name__}>"
-    return masked(re.sub(r" at 0x\w+", "", repr(value)))[:60]
+    return (masked(repr(value)) if isinstance(value, str) else re.sub(r" at 0x\w+", "", repr(value)))[:60]
 
 
 def signature(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], with_all: bool = True) -> str:
