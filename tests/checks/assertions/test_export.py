@@ -324,7 +324,7 @@ def test_attribute_that_is_only_cast_need_not_be_written(step):
     class Weighted(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.weights = torch.rand(3)
+            self.weights = torch.rand(3).half()
 
         def forward(self, x):
             result = x * self.weights.to(x.dtype)
@@ -333,7 +333,7 @@ def test_attribute_that_is_only_cast_need_not_be_written(step):
 
     with warnings.catch_warnings(), pytest.raises(ParityError, match="weights") if step else contextlib.nullcontext():
         warnings.simplefilter("ignore")  # of the assignment
-        assert_export_matches_eager(Weighted(), (torch.rand(3).double(),), vary=())
+        assert_export_matches_eager(Weighted(), (torch.rand(3),), vary=())
 
 
 @pytest.mark.parametrize("name", ["_root", "total"])
